@@ -1,0 +1,1 @@
+"""Ready jobs, which `raywake train NAME` finds by name."""

@@ -1,0 +1,1 @@
+"""What a checkpoint holds, and how it is saved, found, verified and loaded. Nothing here is pickled."""

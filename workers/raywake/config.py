@@ -1,0 +1,310 @@
+"""The keys of a job's config. docs/config.md explains each."""
+
+import math
+import re
+from typing import Annotated, Any, Literal, Self, get_args
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PlainSerializer,
+    PlainValidator,
+    PositiveFloat,
+    PositiveInt,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
+
+DEFAULT_STEPS = 3000
+_EPOCHS = re.compile(r"(\d+\.?\d*|\.\d+)ep")
+_HIGHER_IS_BETTER = re.compile(r"accuracy|f1|precision|recall|auc|(^|_)(acc|map|iou|bleu|r\d+|top\d+)($|_)")
+
+
+def _moment(value: Any) -> int | str:
+    if type(value) is int and value >= 0 or isinstance(value, str) and _EPOCHS.fullmatch(value):
+        return value
+    if isinstance(value, str) and value.isdecimal():
+        return int(value)
+    raise ValueError(f"expected a number of steps, or a share of an epoch such as 0.5ep; got {value!r}")
+
+
+def _interval(value: Any) -> int | str:
+    if float(str(moment := _moment(value)).removesuffix("ep")) == 0:
+        raise ValueError("an interval must be above 0; null turns it off")
+    return moment
+
+
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str | int) else value
+
+
+Moment = Annotated[int | str, PlainValidator(_moment), PlainSerializer(lambda value: value)]
+Interval = Annotated[int | str, PlainValidator(_interval), PlainSerializer(lambda value: value)]
+Names = Annotated[list[str], BeforeValidator(_listed), Field(min_length=1)]
+Beta = Annotated[float, Field(ge=0, lt=1)]
+
+
+def in_steps(moment: int | str, epoch_steps: int) -> float:
+    return moment if isinstance(moment, int) else float(moment.removesuffix("ep")) * epoch_steps
+
+
+def whole_steps(steps: float) -> int:
+    """Rounded up, but not for the error of a float such as 0.1 * 30."""
+    return math.ceil(round(steps, 6))
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _no_flag_for_a_number(cls, value: Any, info: ValidationInfo) -> Any:
+        kind = cls.model_fields[info.field_name or ""].annotation
+        if isinstance(value, bool) and bool not in (kind, *get_args(kind)):
+            raise ValueError(f"this is not a switch, so it cannot be {str(value).lower()}")
+        return value
+
+
+class RunConfig(Section):
+    dir: Annotated[str, Field(min_length=1)] = "runs/demo"
+    seed: NonNegativeInt = 0
+    resume: Literal["auto", "never", "must"] = "auto"
+
+
+class TaskConfig(Section):
+    model_config = ConfigDict(extra="allow")  # the task's own `Config` checks the rest
+    name: str
+
+
+class WorkersConfig(Section):
+    count: PositiveInt = 2
+    gpu: Literal["auto"] | bool = "auto"
+    threads: PositiveInt | None = None
+    strategy: Literal["ddp"] = "ddp"
+    max_failures: Annotated[int, Field(ge=-1)] = 3
+
+    @field_validator("count", "strategy", mode="before")
+    @classmethod
+    def _not_yet(cls, value: Any) -> Any:
+        if isinstance(value, list):
+            raise ValueError("a range of workers is not supported yet; give one number")
+        if value in ("zero", "fsdp"):
+            raise ValueError(f"{value} is not supported yet; use ddp")
+        return value
+
+
+class DataConfig(Section):
+    shuffle: bool = True
+    shuffle_rows: PositiveInt = 4096
+    drop_last: bool = False
+    loader_workers: NonNegativeInt = 0
+    cache_dir: None = None
+    cache_limit: None = None
+
+    @field_validator("cache_dir", "cache_limit", mode="before")
+    @classmethod
+    def _not_yet(cls, value: Any) -> None:
+        if value is not None:
+            raise ValueError("a shard cache is not supported yet; leave this key out")
+
+
+class LossScaleConfig(Section):
+    initial: PositiveFloat = 65536.0
+    growth: Annotated[float, Field(ge=1)] = 2.0
+    backoff: Annotated[float, Field(gt=0, lt=1)] = 0.5
+    growth_interval: PositiveInt = 2000
+
+
+class TrainConfig(Section):
+    batch_size: PositiveInt = 64
+    micro_batch_size: PositiveInt | None = None
+    max_steps: NonNegativeInt | None = None
+    epochs: PositiveFloat | None = None
+    limit_batches: PositiveInt | None = None
+    precision: Literal["fp32", "bf16", "fp16"] = "fp32"
+    loss_scale: LossScaleConfig = LossScaleConfig()
+    max_nonfinite_steps: PositiveInt = 10
+    deterministic: bool = False
+
+    def total_steps(self, epoch_steps: int) -> int:
+        """Whichever of `max_steps` and `epochs` comes first."""
+        by_epochs = None if self.epochs is None else whole_steps(self.epochs * epoch_steps)
+        return min((end for end in (self.max_steps, by_epochs) if end is not None), default=DEFAULT_STEPS)
+
+
+class GroupConfig(Section):
+    match: Names
+    lr: NonNegativeFloat | None = None
+    weight_decay: NonNegativeFloat | None = None
+
+
+class OptimConfig(Section):
+    name: Literal["adamw", "adam", "sgd"] = "adamw"
+    lr: NonNegativeFloat = 3e-3
+    weight_decay: NonNegativeFloat | None = None
+    betas: tuple[Beta, Beta] | None = None
+    eps: NonNegativeFloat | None = None
+    momentum: NonNegativeFloat | None = None
+    nesterov: bool | None = None
+    max_grad_norm: PositiveFloat | None = 1.0
+    groups: list[GroupConfig] = []
+    schedule: Literal["constant", "linear", "cosine", "piecewise"] = "constant"
+    warmup: Moment = 0
+    schedule_steps: Interval | None = None
+    final_factor: NonNegativeFloat = 0.0
+    milestones: Annotated[list[Moment], BeforeValidator(_listed)] = []
+    factor: NonNegativeFloat = 0.1
+
+    def arguments(self) -> dict[str, Any]:
+        """What the optimizer is called with. Keys that are not set keep its defaults."""
+        names = "lr", "weight_decay", "betas", "eps", "momentum", "nesterov"
+        return {name: value for name in names if (value := getattr(self, name)) is not None}
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        for name in ("betas", "eps") if self.name == "sgd" else ("momentum", "nesterov"):
+            if getattr(self, name) is not None:
+                raise ValueError(f"{self.name} has no {name}; leave optim.{name} out")
+        if self.nesterov and not self.momentum:
+            raise ValueError("nesterov needs optim.momentum above 0")
+        if (self.schedule == "piecewise") != bool(self.milestones):
+            raise ValueError("optim.schedule=piecewise and optim.milestones, such as [24ep, 32ep], go together")
+        return self
+
+
+class AverageConfig(Section):
+    decay: float | None = None
+    half_life: PositiveFloat | None = None
+    sigma_rel: Annotated[float, Field(gt=0, le=0.2886)] | None = None
+    warmup: Literal["ratio", "power"] | None = None
+    warmup_steps: PositiveFloat = 1.0
+    warmup_power: PositiveFloat = 2 / 3
+    start_step: NonNegativeInt = 0
+    every: PositiveInt = 1
+    buffers: Literal["average", "copy"] = "average"
+    device: Literal["cpu"] | None = None
+
+    @property
+    def is_on(self) -> bool:
+        return any(value is not None for value in (self.decay, self.half_life, self.sigma_rel))
+
+    def arguments(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in AverageConfig.model_fields}
+
+    @field_validator("decay")
+    @classmethod
+    def _a_fraction(cls, value: float | None) -> float | None:
+        if value is not None and not 0 <= value <= 1:
+            raise ValueError(f"must be between 0 and 1; got {value}")
+        return value
+
+    @model_validator(mode="after")
+    def _one_length(self) -> Self:
+        given = [name for name in ("decay", "half_life", "sigma_rel") if getattr(self, name) is not None]
+        if len(given) > 1:
+            raise ValueError(f"{' and '.join(given)} each set the average's length; set {given[0]} to null")
+        if self.sigma_rel is not None and self.warmup is not None:
+            raise ValueError("an average with sigma_rel warms up by itself; set warmup to null")
+        return self
+
+
+class EmaConfig(AverageConfig):
+    averages: dict[str, AverageConfig] = {}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _default_decay(cls, keys: Any) -> Any:
+        if isinstance(keys, dict) and keys.get("half_life") is None and keys.get("sigma_rel") is None:
+            return {"decay": 0.99, **keys}
+        return keys
+
+    @field_validator("averages")
+    @classmethod
+    def _usable(cls, averages: dict[str, AverageConfig]) -> dict[str, AverageConfig]:
+        for name, average in averages.items():
+            if name in ("base", "ema", "both") or not re.fullmatch(r"[a-z0-9_][a-z0-9_.-]{0,63}", name):
+                raise ValueError(f"{name!r} cannot name an average; use a-z, 0-9, _ and -, and not base or ema")
+            if not average.is_on:
+                raise ValueError(f"{name} needs one of decay, half_life and sigma_rel")
+        return averages
+
+
+class EvalConfig(Section):
+    every: Interval | None = 100
+    weights: Literal["base", "ema", "both"] = "both"
+    splits: Names = ["val"]
+    batch_size: PositiveInt | None = None
+    limit_batches: PositiveInt | None = None
+
+
+class CheckpointConfig(Section):
+    every: Interval | None = 100
+    keep: PositiveInt | None = 3
+    monitor: str | None = "loss"
+    mode: Literal["min", "max"] | None = None
+
+
+class LogConfig(Section):
+    every: Interval = 10
+    tensorboard: bool = True
+
+
+class Config(Section):
+    run: RunConfig = RunConfig()
+    task: TaskConfig
+    workers: WorkersConfig = WorkersConfig()
+    data: DataConfig = DataConfig()
+    train: TrainConfig = TrainConfig()
+    optim: OptimConfig = OptimConfig()
+    ema: EmaConfig | None = EmaConfig()
+    eval: EvalConfig = EvalConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
+    log: LogConfig = LogConfig()
+
+    @property
+    def averages(self) -> dict[str, AverageConfig]:
+        """The averages that the run keeps, by the name that their metrics and files carry."""
+        if self.ema is None:
+            return {}
+        main: dict[str, AverageConfig] = {"ema": self.ema} if self.ema.is_on else {}
+        return main | self.ema.averages
+
+    @property
+    def scored_weights(self) -> list[str]:
+        averages = [] if self.eval.weights == "base" else list(self.averages)
+        return averages if self.eval.weights == "ema" else ["base", *averages]
+
+    @property
+    def default_weights(self) -> str:
+        return "ema" if "ema" in self.averages else "base"
+
+    @property
+    def eval_batch_size(self) -> int:
+        return self.eval.batch_size or self.train.micro_batch_size or self.train.batch_size
+
+    @property
+    def monitor(self) -> str | None:
+        """The full name of the metric that ranks checkpoints."""
+        name = self.checkpoint.monitor
+        if name is None or "/" in name:
+            return name
+        if self.eval.every is None:
+            return None
+        split = "val" if "val" in self.eval.splits else self.eval.splits[0]
+        return f"{split}/{'ema' if 'ema' in self.scored_weights else self.scored_weights[0]}/{name}"
+
+    @property
+    def mode(self) -> Literal["min", "max"]:
+        name = (self.monitor or "").split("/", 2)[-1].lower()
+        return self.checkpoint.mode or ("max" if _HIGHER_IS_BETTER.search(name) and "loss" not in name else "min")
+
+    @model_validator(mode="after")
+    def _something_to_score(self) -> Self:
+        if not self.scored_weights:
+            raise ValueError("eval.weights is ema, but the EMA is off; set eval.weights=base")
+        return self

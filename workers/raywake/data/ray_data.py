@@ -1,0 +1,105 @@
+"""Reads a Ray Data dataset as one ordered stream, which rank 0 cuts into global batches and deals out.
+
+Ray's own split deals blocks as they arrive and drops rows to even the shares. One stream instead gives
+each row once, the same batches at any worker count, and a position that is a plain count.
+"""
+
+import sys
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import torch.distributed as dist
+
+from raywake.data.batches import Collate
+from raywake.data.order import SampleOrder
+from raywake.data.permutation import permute
+from raywake.data.shares import Cut, Deal, Piece
+from raywake.errors import InputError
+from raywake.seeds import Stream, derive, host_generators_kept, seed_host
+
+Rows = list[dict[str, Any]]
+Share = list[list[tuple[Cut, Rows]]]  # one rank's part of each batch of a window
+
+
+def is_ray_dataset(dataset: Any) -> bool:
+    module = sys.modules.get("ray.data")  # whoever made one has imported it
+    return module is not None and isinstance(dataset, module.Dataset)
+
+
+@dataclass(frozen=True)
+class RowStream:
+    """A `ray.data.DataIterator` that keeps its order, and the number of rows it gives."""
+
+    iterator: Any
+    rows: int
+
+    @classmethod
+    def of(cls, dataset: Any) -> "RowStream":
+        dataset.context.execution_options.preserve_order = True
+        return cls(dataset.iterator(), dataset.count())
+
+
+class RayDataSource:
+    def __init__(
+        self, stream: RowStream, collate: Collate, window: int, group: dist.ProcessGroup | None
+    ) -> None:
+        self._stream, self._collate, self._window, self._group = stream, collate, window, group
+        self._rank, self._world_size = (0, 1) if group is None else (group.rank(), group.size())
+
+    def order(self, batch_size: int, **settings: Any) -> SampleOrder:
+        window = -(-self._window // batch_size) * batch_size  # whole batches
+        return SampleOrder((self._stream.rows,), batch_size, window=window, **settings)
+
+    def read(self, order: SampleOrder, deal: Deal, epochs: Iterable[int], start: int) -> Iterator[list[Piece]]:
+        for epoch in epochs:
+            windows = self._windows(order, deal, epoch, start)
+            while start < order.batches:
+                for parts in self._scatter(next(windows) if self._rank == 0 else None):
+                    pieces = []
+                    with host_generators_kept():
+                        for cut, rows in parts:
+                            seed_host(derive(order.seed, Stream.SAMPLE, epoch, start * order.batch_size + cut.start))
+                            pieces.append(Piece(self._collate(rows), cut))
+                    start += 1
+                    yield pieces
+            start = 0
+
+    def _scatter(self, shares: list[Share] | None) -> Share:
+        if self._group is None:
+            assert shares is not None
+            return shares[0]
+        received: list[Any] = [None]
+        dist.scatter_object_list(received, shares, src=0, group=self._group)
+        return received[0]
+
+    def _windows(self, order: SampleOrder, deal: Deal, epoch: int, start: int) -> Iterator[list[Share]]:
+        """Every rank's share of each window that has batches from `start` on."""
+        assert order.window is not None
+        stream = self._rows()
+        size, stop = order.batch_size, min(order.samples, order.batches * order.batch_size)
+        for number, first in enumerate(range(0, stop, order.window)):
+            expected = min(order.window, (order.samples if order.shuffle else stop) - first)
+            last = first + expected == order.samples
+            rows = list(islice(stream, expected + last))  # asks for one more, to see that there is none
+            if len(rows) != expected:
+                raise InputError(
+                    f"A Ray dataset had {order.samples} rows when counted, and another number when read. "
+                    "Seed what is random in it, or call .materialize() on it."
+                )
+            if order.shuffle:
+                key = derive(order.seed, Stream.WINDOW, epoch, 0, number)
+                rows = [rows[index] for index in permute(np.arange(expected), expected, key)]
+            starts = range(max(0, start * size - first), min(expected, stop - first), size)
+            if batches := [rows[at : at + size] for at in starts]:
+                yield [
+                    [[(cut, batch[cut.start : cut.stop]) for cut in deal(len(batch), rank)] for batch in batches]
+                    for rank in range(self._world_size)
+                ]
+
+    def _rows(self) -> Iterator[dict[str, Any]]:
+        for block in self._stream.iterator.iter_batches(batch_size=None, batch_format="numpy"):
+            for values in zip(*block.values(), strict=True):
+                yield dict(zip(block, values, strict=True))

@@ -1,0 +1,207 @@
+"""The average of a model's weights."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from raywake.ema.binding import Binding
+from raywake.ema.decay import Decay, Warmup
+from raywake.errors import InputError, RaywakeError
+from raywake.modules import plain_state
+from raywake.optim.kernels.dispatch import Dispatcher
+from raywake.optim.kernels.table import Algorithm, Row, Scalar, conform, wide_dtype
+
+STATE_VERSION = 1
+
+
+class EMA:
+    """An exponential moving average of `model`'s parameters and buffers, kept in at least fp32.
+
+    It starts as a copy of the weights. Give it to a fused optimizer, or call `update()` after each step
+    of any other.
+
+    Args:
+        decay: each step makes `ema = decay * ema + (1 - decay) * weights`. 0.999 if nothing replaces it.
+        half_life: in place of `decay`, the samples after which a step counts half. Needs `batch_size`.
+        sigma_rel: in place of `decay`, a window that grows with the run and has this relative width.
+        warmup: starts from a low decay. At step t, "ratio" caps it at t / (9 + t), and "power" at
+            1 - (1 + (t - 1) / warmup_steps) ** -warmup_power.
+        start_step: up to this step the average is a copy of the weights.
+        every: updates at every Nth step only, with the decay corrected to span the same time.
+        buffers: whether float buffers are averaged or copied. Integer buffers are always copied.
+        device: where the average lives; by default beside each weight.
+        skip_frozen: keeps no copy of parameters that need no gradient now; their live values stand in.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        decay: float | None = None,
+        *,
+        half_life: float | None = None,
+        batch_size: int | None = None,
+        sigma_rel: float | None = None,
+        warmup: Warmup | None = None,
+        warmup_steps: float = 1.0,
+        warmup_power: float = 2 / 3,
+        start_step: int = 0,
+        every: int = 1,
+        buffers: Literal["average", "copy"] = "average",
+        device: torch.device | str | None = None,
+        skip_frozen: bool = False,
+    ) -> None:
+        if not isinstance(model, nn.Module):
+            raise InputError(f"EMA takes the model itself, not a {type(model).__name__}.")
+        if buffers not in ("average", "copy"):
+            raise InputError(f"buffers must be 'average' or 'copy'; got {buffers!r}.")
+        if decay is None and half_life is None and sigma_rel is None:
+            decay = 0.999
+        self._decay = Decay(
+            decay, half_life, batch_size, sigma_rel, warmup, warmup_steps, warmup_power, start_step, every
+        )
+        self._model = model
+        self._copies_buffers = buffers == "copy"
+        self._device = None if device is None else torch.empty(0, device=device).device
+        self._step: Scalar = 0
+        self._applied = False
+        self._averages: dict[str, Tensor] = {}
+        self._binding: Binding | None = None
+        self._alone: tuple[Binding, Dispatcher] | None = None  # the kernel of `update`
+        self._owned = False  # by an optimizer
+        found = Binding(model)
+        frozen = {name for name, tensor in found.tensors.items() if not tensor.requires_grad} - found.buffers
+        self._skipped = frozen if skip_frozen else set()
+        self._bind()
+
+    @property
+    def step(self) -> int:
+        """The optimizer steps seen so far; those skipped for an overflow do not count."""
+        return int(self._step)
+
+    @torch.no_grad()
+    def update(self) -> None:
+        """Move the average toward the weights. Call it once after each optimizer step."""
+        if self._owned:
+            raise RaywakeError("This EMA belongs to an optimizer, whose step() updates it. Remove update().")
+        binding = self._bind()
+        if self._alone is None or self._alone[0] is not binding:
+            rows: list[Row] = []
+            self._add_to(rows, 0)
+            self._alone = binding, Dispatcher(rows, 1, Algorithm.SGD)
+        self._alone[1].update([], 1.0, [self._advance(1)], 1.0)
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        """The model holds the averaged weights inside the block, and exactly its own after it."""
+        live = self._bind().tensors
+        own = {name: live[name].detach().clone() for name in self._distinct()}
+        was_applied, self._applied = self._applied, True
+        try:
+            _copy(self._averages, live, own)
+            yield
+        finally:
+            self._applied = was_applied
+            _copy(own, Binding(self._model).tensors, own)  # the block may have moved the model
+
+    def weights(self) -> dict[str, Any]:
+        """A copy of the averaged `state_dict`. It loads into the model without its wrappers."""
+        return {key: _copied(value) for key, value in self._view().items()}
+
+    def reset(self) -> None:
+        """Start again from the model's present weights, at step 0."""
+        _copy(self._bind().tensors, self._averages, self._distinct())
+        self._step = 0
+
+    def state_dict(self) -> dict[str, Any]:
+        """The state to resume from. As in torch, its tensors are the live ones. Settings are not in it."""
+        return {"version": STATE_VERSION, "step": self.step, "weights": self._view()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if state.get("version") != STATE_VERSION:
+            raise InputError("This is not the state_dict() of an EMA, or it is from a newer Raywake.")
+        live = self._bind().tensors
+        names = {id(tensor): name for name, tensor in reversed(live.items())}
+        keys = {names.get(id(value)): key for key, value in plain_state(self._model).items()}
+        loaded = {name: state["weights"].get(keys.get(name, name)) for name in self._distinct()}
+        for name, value in loaded.items():
+            if value is None or value.shape != live[name].shape:
+                found = "nothing" if value is None else f"shape {tuple(value.shape)}"
+                raise InputError(f"The EMA state has {found} for {name}, of shape {tuple(live[name].shape)}.")
+        _copy(loaded, self._averages, loaded)
+        self._step = state["step"]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_binding": None, "_alone": None, "_owned": False}
+
+    def _view(self) -> dict[str, Any]:
+        """The averaged `state_dict`, sharing memory with the average."""
+        live = self._bind().tensors
+        known = {id(tensor): self._averages.get(name, tensor).detach() for name, tensor in live.items()}
+        state = plain_state(self._model)
+        if all(id(value) in known for value in state.values()):
+            return {key: known[id(value)] for key, value in state.items()}
+        with self.applied():  # a hook derives some entries from the weights
+            state = plain_state(self._model)
+            return {key: known[id(item)] if id(item) in known else _copied(item) for key, item in state.items()}
+
+    def _distinct(self) -> list[str]:
+        """One name for each average: tied weights have several."""
+        return list({id(average): name for name, average in reversed(self._averages.items())}.values())[::-1]
+
+    # The rest is what a fused optimizer calls.
+
+    @torch.no_grad()
+    def _bind(self) -> Binding:
+        """The model's present tensors, each with an average of the same layout."""
+        if self._binding is not None and self._binding.is_current():
+            return self._binding
+        binding = Binding(self._model)
+        averages: dict[str, Tensor] = {}
+        by_tensor: dict[int, Tensor] = {}
+        taken: set[int] = set()
+        for name, tensor in binding.tensors.items():
+            if name in self._skipped:
+                continue
+            if id(tensor) not in by_tensor:
+                old = self._averages.get(name)
+                if old is None or old.shape != tensor.shape or old.is_meta:
+                    old = tensor.detach().clone()  # a new tensor's average starts from its value
+                elif id(old) in taken:
+                    old = old.clone()  # weights that were tied are apart now
+                by_tensor[id(tensor)] = conform(old, tensor, wide_dtype(tensor), self._device)
+                taken.add(id(by_tensor[id(tensor)]))
+            averages[name] = by_tensor[id(tensor)]
+        self._averages, self._binding = averages, binding
+        return binding
+
+    def _add_to(self, rows: list[Row], number: int) -> None:
+        """Put this average into the rows as their average `number`, adding rows for tensors without one."""
+        binding = self._bind()
+        by_tensor = {id(row.weight): row for row in rows}
+        for name in self._distinct():
+            tensor = binding.tensors[name]
+            if (row := by_tensor.get(id(tensor))) is None:
+                rows.append(row := Row(tensor))
+            row.averages[number] = self._averages[name]
+            row.copied |= (self._copies_buffers and name in binding.buffers) << number
+
+    def _advance(self, steps: Scalar) -> Scalar:
+        """Count a step (1) or a skipped one (0), and return the share that a step taken now has."""
+        if self._applied:
+            raise RaywakeError("The model holds the averaged weights: leave ema.applied() before a step.")
+        share = self._decay.share(self._step + 1)
+        self._step = self._step + (steps.double() if isinstance(steps, Tensor) else steps)
+        return share
+
+
+def _copied(value: Any) -> Any:
+    return value.detach().clone() if isinstance(value, Tensor) else value
+
+
+@torch.no_grad()
+def _copy(source: Mapping[str, Any], target: Mapping[str, Tensor], names: Any) -> None:
+    for name in names:
+        target[name].copy_(source[name])

@@ -1,0 +1,94 @@
+"""How far an average moves at each step. Pure functions of the step, with no tensor code."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal
+
+from raywake.errors import InputError
+
+Warmup = Literal["ratio", "power"]
+MAX_SIGMA_REL = 12**-0.5  # the plain mean of all steps
+
+
+def sigma_rel_of(gamma: float) -> float:
+    """The width of the profile t^gamma, as a share of the run (Karras et al. 2024, arXiv:2312.02696)."""
+    return ((gamma + 1) / ((gamma + 2) ** 2 * (gamma + 3))) ** 0.5
+
+
+def gamma_of(sigma_rel: float) -> float:
+    if not 0 < sigma_rel <= MAX_SIGMA_REL:
+        raise InputError(f"sigma_rel must be above 0 and at most {MAX_SIGMA_REL - 5e-5:.4f}; got {sigma_rel}.")
+    low, high = 0.0, 1 / sigma_rel
+    for _ in range(100):
+        middle = (low + high) / 2
+        low, high = (middle, high) if sigma_rel_of(middle) > sigma_rel else (low, middle)
+    return low
+
+
+def _at_least(value: Any, bound: float) -> Any:
+    return value.clamp(min=bound) if hasattr(value, "clamp") else max(value, bound)
+
+
+@dataclass(frozen=True)
+class Decay:
+    """See `EMA` for the fields."""
+
+    decay: float | None = None
+    half_life: float | None = None
+    batch_size: int | None = None
+    sigma_rel: float | None = None
+    warmup: Warmup | None = None
+    warmup_steps: float = 1.0
+    warmup_power: float = 2 / 3
+    start_step: int = 0
+    every: int = 1
+
+    def __post_init__(self) -> None:
+        given = [name for name in ("decay", "half_life", "sigma_rel") if getattr(self, name) is not None]
+        if len(given) != 1:
+            raise InputError(f"Set one of decay, half_life and sigma_rel; got {' and '.join(given) or 'none'}.")
+        if self.decay is not None and not 0 <= self.decay <= 1:
+            raise InputError(f"decay must be between 0 and 1; got {self.decay}.")
+        if self.half_life is not None and not (self.half_life > 0 and (self.batch_size or 0) > 0):
+            raise InputError("half_life counts samples: it must be above 0, and needs the global batch_size.")
+        if self.sigma_rel is not None:
+            gamma_of(self.sigma_rel)
+            if self.warmup is not None:
+                raise InputError("An average with sigma_rel warms up by itself: leave warmup out.")
+        if self.warmup not in (None, "ratio", "power"):
+            raise InputError(f"warmup must be 'ratio', 'power' or None; got {self.warmup!r}.")
+        if not (self.warmup_steps > 0 and self.warmup_power > 0):
+            raise InputError("warmup_steps and warmup_power must be above 0.")
+        if self.start_step < 0 or self.every < 1 or self.start_step % 1 or self.every % 1:
+            raise InputError("start_step must be a whole number from 0 up, and every one from 1 up.")
+
+    @cached_property
+    def _gamma(self) -> float | None:
+        return None if self.sigma_rel is None else gamma_of(self.sigma_rel)
+
+    @cached_property
+    def _limit(self) -> float:
+        """The decay of one step once any warm-up is over."""
+        if self.half_life and self.batch_size:
+            return 0.5 ** (self.batch_size / self.half_life)
+        return self.decay or 0.0
+
+    def share(self, step: Any) -> Any:
+        """1 - decay for optimizer step 1, 2, ...: 0 leaves the average as it is, 1 copies the weights.
+
+        `step` is a number, or a float64 tensor where the count of skipped steps is known on a GPU only.
+        Hence the arithmetic in place of branches.
+        """
+        if self._gamma is None and self.warmup is None and not self.start_step and self.every == 1:
+            return 1 - self._limit
+        age = _at_least(step - self.start_step, 1)
+        if self._gamma is not None:
+            kept = _at_least(1 - self.every / age, 0) ** (self._gamma + 1)
+        elif self.warmup is None:
+            kept = self._limit**self.every
+        else:
+            ratio = self.warmup == "ratio"
+            ramp = 9 / (9 + age) if ratio else (1 + (age - 1) / self.warmup_steps) ** -self.warmup_power
+            kept = (1 - _at_least(ramp, 1 - self._limit)) ** self.every
+        due = (step > self.start_step) * (age % self.every == 0)
+        return (step <= self.start_step) + (age * 0 + 1 - kept) * due

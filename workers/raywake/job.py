@@ -1,0 +1,95 @@
+"""A config with the directory that its relative paths and task module belong to; and the task it names."""
+
+import importlib
+import os
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel
+
+from raywake.config import Config
+from raywake.errors import InputError, suggest
+from raywake.paths import PathContext
+from raywake.seeds import Stream, derive, seed_all
+from raywake.storage import Folder
+from raywake.task import Context, Task
+from raywake.tracebacks import explain
+from raywake.validation import validate
+
+RECIPES = {
+    "language_model": "raywake.recipes.language_model.task:LanguageModel",
+    "classification": "raywake.recipes.classification.task:Classification",
+}
+ASSETS, WORK = "assets", "prepared"
+
+
+def import_object(path: str, key: str, directory: str) -> Any:
+    """What `module:Name` names, looking in the user's directory first."""
+    module_name, _, name = path.partition(":")
+    if not all(part.isidentifier() for part in (*module_name.split("."), name)) or module_name.endswith(".py"):
+        raise InputError(f"{key}: {path} is not of the form my_module:MyClass (no .py, and dots for slashes).")
+    if directory not in sys.path:
+        sys.path.insert(0, directory)
+    importlib.invalidate_caches()
+    try:
+        module = importlib.import_module(module_name)
+    except Exception as error:
+        if isinstance(error, ModuleNotFoundError) and f"{module_name}.".startswith(f"{error.name}."):
+            raise InputError(f"{key}: there is no module {module_name}, in {directory} or installed.") from None
+        raise InputError(f"{key}: importing {module_name} failed:\n{explain(error)}") from None
+    if not hasattr(module, name):
+        classes = [other for other, item in vars(module).items() if isinstance(item, type)]
+        raise InputError(f"{key}: {module_name} has no {name}. {suggest(name, classes)}")
+    return getattr(module, name)
+
+
+@dataclass(frozen=True)
+class Job:
+    config: Config
+    paths: PathContext
+    run: Folder
+
+    def task_class(self) -> type[Task]:
+        name = self.config.task.name
+        if ":" not in name and name not in RECIPES:
+            hint = f"{suggest(name, RECIPES)} A task of your own is named my_module:MyTask."
+            raise InputError(f"task.name: there is no recipe {name}. {hint}")
+        found = import_object(RECIPES.get(name, name), "task.name", self.paths.directory)
+        if not (isinstance(found, type) and issubclass(found, Task)):
+            raise InputError(f"task.name: {name} must be a subclass of raywake.Task.")
+        if missing := [hook for hook in ("build_model", "dataset", "loss") if not overrides(found, hook)]:
+            raise InputError(f"task.name: {name} must define {' and '.join(missing)}.")
+        if not (isinstance(found.Config, type) and issubclass(found.Config, BaseModel)):
+            raise InputError(f"task.name: the Config of {name} must be a subclass of pydantic.BaseModel.")
+        return found
+
+    def new_task(self, context: Context | None = None) -> Task:
+        kind = self.task_class()
+        keys = validate(kind.Config, self.config.task.model_extra, "task", self.paths)
+        context = context or Context()
+        context.work_dir = str(self.run / WORK)
+        task = kind.__new__(kind)
+        task.config, task.context = keys, context  # first, so that a task's own __init__ can use them
+        task.__init__()  # type: ignore[misc]
+        return task
+
+    def open_task(self, assets: Path, context: Context | None = None) -> Task:
+        """A task with its assets loaded from `assets`, an empty directory that must outlive the task."""
+        task = self.new_task(context)
+        (self.run / ASSETS).download_tree(assets)
+        task.load_assets(assets)
+        return task
+
+    def seed(self, stream: Stream, context: Context, *counters: int) -> None:
+        seed_all(derive(self.config.run.seed, stream, *counters), context.device)
+
+    def enter_directory(self) -> None:
+        """Make relative paths in the task's own code mean what they meant to the user."""
+        if os.path.isdir(self.paths.directory):
+            os.chdir(self.paths.directory)
+
+
+def overrides(kind: type[Task], hook: str) -> bool:
+    return getattr(kind, hook) is not getattr(Task, hook)

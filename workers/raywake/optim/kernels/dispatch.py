@@ -1,0 +1,92 @@
+"""Gives each row to the fastest kernel that can take it, and runs the kernels as one."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor, nn
+
+from raywake.optim.kernels import cpu
+from raywake.optim.kernels.reference import ReferenceKernel
+from raywake.optim.kernels.table import (
+    DTYPE_CODES,
+    Algorithm,
+    Group,
+    Kernel,
+    Row,
+    Scalar,
+    is_dense,
+    is_inexact,
+)
+
+KernelType = Callable[[Sequence[Row], int, Algorithm], Kernel]
+
+
+def fused_kernel(device: torch.device) -> KernelType | None:
+    if device.type == "cpu" and cpu.library() is not None:
+        return cpu.CpuKernel
+    return None
+
+
+def describe_kernel(device: torch.device) -> str:
+    """What updates ordinary tensors on `device`, for a run's log."""
+    if kernel := fused_kernel(device):
+        return kernel.name  # type: ignore[attr-defined]
+    if device.type == "cpu":
+        return f"{ReferenceKernel.name} (the C kernel is not built: install a C compiler, then Raywake again)"
+    return ReferenceKernel.name
+
+
+def _is_addressable(weight: Tensor) -> bool:
+    """Whether a kernel can reach every element from the first one's address."""
+    known_type = weight.dtype in DTYPE_CODES or not is_inexact(weight)
+    return known_type and type(weight) in (Tensor, nn.Parameter) and weight.numel() > 0 and is_dense(weight)
+
+
+class Dispatcher:
+    """The `Kernel` interface over any mix of rows. Their state must be laid out by `table.conform`."""
+
+    def __init__(self, rows: Sequence[Row], averages: int, algorithm: Algorithm) -> None:
+        self.size = len(rows)
+        uses = Counter(row.weight.data_ptr() for row in rows)
+        fused: dict[torch.device, dict[int, Row]] = defaultdict(dict)
+        plain: dict[int, Row] = {}
+        for index, row in enumerate(rows):
+            # An alias pins the memory, so that no address in a table can dangle or be used again.
+            row = replace(row, weight=row.weight.detach())
+            device = row.weight.device
+            # Two rows over one block of memory would be written by two threads at once.
+            if not (_is_addressable(row.weight) and uses[row.weight.data_ptr()] == 1 and fused_kernel(device)):
+                plain[index] = row
+                continue
+            near = {k: average for k, average in row.averages.items() if average.device == device}
+            fused[device][index] = replace(row, averages=near)
+            if far := {k: average for k, average in row.averages.items() if k not in near}:
+                plain[self.size + index] = Row(row.weight, averages=far, copied=row.copied)
+        # The reference comes last: it averages what the others have updated, for averages kept elsewhere.
+        parts = [(fused_kernel(device), part) for device, part in fused.items()] + [(ReferenceKernel, plain)]
+        self._parts = [
+            (kernel(list(part.values()), averages, algorithm), list(part))
+            for kernel, part in parts
+            if kernel and part
+        ]
+
+    def take(self, grads: Sequence[Tensor | None]) -> None:
+        """Gradients for the first rows; the others have none."""
+        padded = [*grads, *[None] * (2 * self.size - len(grads))]
+        for kernel, indices in self._parts:
+            kernel.take([padded[index] for index in indices])
+
+    def sum_squares(self, factor: Scalar) -> Scalar:
+        total: Scalar = 0.0
+        for kernel, _ in self._parts:
+            part = kernel.sum_squares(factor)
+            if isinstance(part, Tensor) and isinstance(total, Tensor):
+                part = part.to(total.device)
+            total = total + part
+        return total
+
+    def update(self, groups: Sequence[Group], factor: Scalar, shares: Sequence[Scalar], go: Scalar) -> None:
+        for kernel, _ in self._parts:
+            kernel.update(groups, factor, shares, go)

@@ -1,0 +1,72 @@
+"""The update in plain torch operations, for any device, type and layout. The other kernels must match it."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from raywake.optim.kernels.table import Algorithm, Group, Row, Scalar, is_inexact, wide_dtype
+
+
+class ReferenceKernel:
+    name = "torch's operations"
+
+    def __init__(self, rows: Sequence[Row], averages: int, algorithm: Algorithm) -> None:
+        self._rows = rows
+        self._optimise = _adam if algorithm == Algorithm.ADAM else _sgd
+        self._grads: Sequence[Tensor | None] = [None] * len(rows)
+
+    def take(self, grads: Sequence[Tensor | None]) -> None:
+        self._grads = grads
+
+    def sum_squares(self, factor: Scalar) -> float:
+        factor = float(factor)
+        sums = [(_wide(grad) * factor).square_().sum() for grad in self._grads if grad is not None]
+        return math.fsum(map(float, sums))
+
+    def update(self, groups: Sequence[Group], factor: Scalar, shares: Sequence[Scalar], go: Scalar) -> None:
+        grads, self._grads = self._grads, [None] * len(self._rows)
+        if not go:
+            return
+        factor, parts = float(factor), [float(share) for share in shares]
+        for row, grad in zip(self._rows, grads, strict=True):
+            if grad is not None:
+                group, weight = groups[row.group], _wide(row.weight)
+                self._optimise(row, weight, (_wide(grad) * factor).add_(weight, alpha=group.l2), group)
+                if wide_dtype(row.weight) != row.weight.dtype:
+                    row.weight.copy_(weight)
+            for k, average in row.averages.items():
+                if parts[k]:
+                    _blend(average, row.weight, 1.0 if row.copied >> k & 1 else parts[k])
+
+
+def _wide(tensor: Tensor) -> Tensor:
+    """Real numbers of at least 32 bits; the tensor's own memory where it has those."""
+    return torch.view_as_real(tensor) if tensor.is_complex() else tensor.to(wide_dtype(tensor))
+
+
+def _adam(row: Row, weight: Tensor, grad: Tensor, group: Group) -> None:
+    assert row.step is not None and row.first is not None and row.second is not None
+    count = float(row.step.add_(1))
+    first = _wide(row.first).lerp_(grad, 1 - group.beta1)
+    second = _wide(row.second).mul_(group.beta2).addcmul_(grad, grad, value=1 - group.beta2)
+    spread = second.sqrt().div_(math.sqrt(1 - group.beta2**count)).add_(group.eps)
+    weight.mul_(1 - group.lr * group.decoupled)
+    weight.addcdiv_(first, spread, value=-group.lr / (1 - group.beta1**count))
+
+
+def _sgd(row: Row, weight: Tensor, grad: Tensor, group: Group) -> None:
+    if row.first is not None and group.beta1:
+        momentum = _wide(row.first).mul_(group.beta1).add_(grad)
+        grad = grad.add_(momentum, alpha=group.beta1) if group.nesterov else momentum
+    weight.add_(grad, alpha=-group.lr)
+
+
+def _blend(average: Tensor, weight: Tensor, share: float) -> None:
+    if share == 1 or not is_inexact(average):
+        average.copy_(weight)
+    else:
+        weight = weight.to(average.device, average.dtype)
+        # Equal values stay as they are, or the infinities of a mask would turn into NaN.
+        torch.where(weight == average, average, average.lerp(weight, share), out=average)

@@ -1,0 +1,34 @@
+"""A config field for a path that the user gives."""
+
+import glob
+import os
+from typing import Annotated, NamedTuple
+
+from pydantic import AfterValidator, BeforeValidator, ValidationInfo
+
+
+class PathContext(NamedTuple):
+    """How relative paths are resolved while a task's keys are validated."""
+
+    directory: str  # where the run was started
+    must_exist: bool = True
+    typed_here: frozenset[str] = frozenset()  # keys just given on a command line: relative to where that is
+
+
+def _text(value: object) -> object:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _resolve(value: str, info: ValidationInfo) -> str:
+    context = info.context
+    if "://" in value or not isinstance(context, PathContext):
+        return value
+    start = os.getcwd() if info.field_name in context.typed_here else context.directory
+    path = os.path.normpath(os.path.join(start, os.path.expanduser(value)))
+    if context.must_exist and not (value and (os.path.exists(path) or any(glob.iglob(path, recursive=True)))):
+        raise ValueError(f"there is no file or folder {path if value else 'with an empty name'}")
+    return path
+
+
+InputPath = Annotated[str, BeforeValidator(_text), AfterValidator(_resolve)]
+"""A file, folder, glob or URI. A local one is checked before Ray starts, and made absolute."""

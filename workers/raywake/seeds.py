@@ -1,0 +1,63 @@
+"""Every random stream is derived from the run's seed and from counters, so none needs to be saved."""
+
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+from enum import IntEnum
+from typing import Any
+
+import numpy as np
+import torch
+
+_MASK = 2**64 - 1
+
+
+class Stream(IntEnum):
+    """Stored runs depend on these numbers."""
+
+    SHARDS = 1
+    WINDOW = 2
+    SAMPLE = 3
+    MODEL = 4
+    TRAIN = 5
+    EVAL = 6
+    TASK = 7
+
+
+def mix(x: Any) -> Any:
+    """SplitMix64's finaliser, on an int or a uint64 array: each input bit reaches every output bit."""
+    x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9 & _MASK
+    x = (x ^ x >> 27) * 0x94D049BB133111EB & _MASK
+    return x ^ x >> 31
+
+
+def derive(*parts: Any) -> Any:
+    """A 64-bit hash of ints or uint64 arrays. Adding them would make seed 1 replay seed 0 an epoch later."""
+    state = 0
+    for part in parts:
+        state = mix((state + 0x9E3779B97F4A7C15 & _MASK) ^ (part & _MASK))
+    return state
+
+
+def seed_host(seed: int) -> None:
+    """Seed the global generators of torch (on the CPU), numpy and Python."""
+    torch.default_generator.manual_seed(seed)
+    np.random.seed(seed >> 32)  # torch uses the lower half
+    random.seed(seed)
+
+
+def seed_all(seed: int, device: torch.device) -> None:
+    seed_host(seed)
+    if device.type == "cuda":
+        torch.cuda.manual_seed(seed)
+
+
+@contextmanager
+def host_generators_kept() -> Iterator[None]:
+    states = torch.get_rng_state(), np.random.get_state(), random.getstate()
+    try:
+        yield
+    finally:
+        torch.set_rng_state(states[0])
+        np.random.set_state(states[1])
+        random.setstate(states[2])

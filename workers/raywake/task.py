@@ -1,0 +1,137 @@
+"""What a user writes: a task says what to learn, and the loop does the rest."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+from pydantic import BaseModel
+from torch import Tensor, nn
+
+from raywake.data.batches import collate
+
+
+class Loss(NamedTuple):
+    """A sum and the number of units in it, such as tokens. The loop divides once, over the global batch."""
+
+    total: Tensor
+    count: Tensor | int | float  # type: ignore[assignment]
+
+
+class Sum(NamedTuple):
+    """A number or array from `Task.evaluate` that is added up over the split, and not divided."""
+
+    value: Any
+
+
+@dataclass
+class Context:
+    """Where a hook is running.
+
+    Attributes:
+        step: optimizer steps finished; in `evaluate`, the step that the weights are from.
+        work_dir: a path or URI in the run that all workers can read, for large files that `prepare` makes.
+        split, weights: during evaluation, what is being scored, such as "val" and "ema"; else None.
+    """
+
+    step: int = 0
+    rank: int = 0
+    world_size: int = 1
+    device: torch.device = field(default_factory=lambda: torch.device("cpu"))
+    work_dir: str = ""
+    split: str | None = None
+    weights: str | None = None
+    _values: list[tuple[str, Any]] = field(default_factory=list, repr=False)
+    _images: dict[str, Any] = field(default_factory=dict, repr=False)
+
+    def log(self, name: str, value: Tensor | float) -> None:
+        """Record a mean over the present batch, as `train/NAME` or `SPLIT/WEIGHTS/NAME`."""
+        self._values.append((name, value.detach() if isinstance(value, Tensor) else value))
+
+    def log_image(self, name: str, image: Any) -> None:
+        """Show a PIL image, or a [C, H, W] or [H, W] array (floats in 0..1, or uint8), in TensorBoard."""
+        if self.rank == 0:
+            prefix = f"{self.split}/{self.weights}" if self.split else "train"
+            self._images[f"{prefix}/{name}"] = image.detach().clone() if isinstance(image, Tensor) else image
+
+    def _take_values(self) -> list[tuple[str, Any]]:
+        values, self._values = self._values, []
+        return values
+
+
+class Task:
+    """Override `build_model`, `dataset` and `loss`; the rest is optional.
+
+    Every process has its own instance. Hooks get the module from `build_model`, never a wrapper.
+    """
+
+    class Config(BaseModel):
+        """The keys under `task:` other than `name`."""
+
+    metric_names: ClassVar[Sequence[str]] = ()
+    """The metrics beyond `loss` that evaluation gives, and that `checkpoint.monitor` may name."""
+
+    config: Any
+    context: Context
+
+    def __init__(self, config: BaseModel | None = None, context: Context | None = None) -> None:
+        """The arguments are for trying a task by hand. A run sets both attributes, then passes none."""
+        if config is not None or not hasattr(self, "config"):
+            self.config = self.Config() if config is None else config
+        if context is not None or not hasattr(self, "context"):
+            self.context = context or Context()
+
+    def build_model(self) -> nn.Module:
+        raise NotImplementedError
+
+    def dataset(self, split: str) -> Any:
+        """A sized, indexable dataset or a `ray.data.Dataset`; None if the task has no such split."""
+        raise NotImplementedError
+
+    def loss(self, model: Any, batch: Any) -> Tensor | Loss:
+        """A mean over the batch's samples, or `Loss(total, count)` where the unit is another one."""
+        raise NotImplementedError
+
+    def prepare(self) -> None:
+        """Runs once per run, before the workers start. `save_assets` carries its results to them."""
+
+    def save_assets(self, directory: Path) -> None:
+        """Write what `prepare` made. It is stored with the run and with each export."""
+
+    def load_assets(self, directory: Path) -> None:
+        """Read what `save_assets` wrote. Runs before any other hook, wherever `prepare` did not."""
+
+    def setup(self) -> None:
+        """Runs on each worker before `dataset` and `build_model`. What it loads is not trained or saved."""
+
+    def collate(self, samples: list[Any]) -> Any:
+        return collate(samples)
+
+    def param_groups(self, model: Any) -> Iterable[dict[str, Any]]:
+        """Groups as torch's optimizers take them. Together they hold each trainable parameter once."""
+        return [{"params": model.parameters()}]
+
+    def blocks(self, model: Any) -> Iterable[nn.Module]:
+        """The units of sharding and activation checkpointing. The `ddp` strategy has no use for them."""
+        return []
+
+    def evaluate(self, model: Any, batch: Any) -> Mapping[str, Any]:
+        """This batch's statistics, by name. Each is merged over the split according to its type:
+
+        - a tensor or array with one value for each sample, or a single mean over them: the mean;
+        - `Loss(total, count)`: the sum of totals over the sum of counts;
+        - `Sum(value)`: the sum;
+        - a list: all lists joined, in the dataset's order.
+
+        `loss` is called on the batch too, unless the result has a "loss".
+        """
+        return {}
+
+    def summarize(self, merged: Mapping[str, Any]) -> Mapping[str, float]:
+        """The split's metrics, from the merged statistics. Runs on one worker."""
+        return {name: value for name, value in merged.items() if isinstance(value, float)}
+
+    def predict(self, model: Any, source: Path, output: Path) -> None:
+        """Read `source` and write predictions to `output`. The model is in eval mode, with no gradients."""
+        raise NotImplementedError
