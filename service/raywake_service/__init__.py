@@ -1,0 +1,19 @@
+"""Raywake's driver side: configs, the launcher, runs in storage and the command line."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from raywake_service.launcher import train
+    from raywake_service.runs import Run
+
+__all__ = ["Run", "train"]
+
+# Imported on first use, so that `raywake --help` loads neither torch nor Ray.
+_HOMES = {"train": "launcher", "Run": "runs"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'raywake_service' has no attribute {name!r}")
+    return getattr(import_module(f"raywake_service.{_HOMES[name]}"), name)

@@ -13,7 +13,14 @@ if TYPE_CHECKING:
 __all__ = ["EMA", "Context", "InputError", "InputPath", "Loss", "RaywakeError", "Sum", "Task"]
 
 # Imported on first use, so that importing one part of the package does not load torch or pydantic.
-_HOMES = {"EMA": "ema", "InputPath": "paths", "Context": "task", "Loss": "task", "Sum": "task", "Task": "task"}
+_HOMES = {
+    "EMA": "ema",
+    "InputPath": "paths",
+    "Context": "task",
+    "Loss": "task",
+    "Sum": "task",
+    "Task": "task",
+}
 
 
 def __getattr__(name: str) -> Any:

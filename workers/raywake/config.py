@@ -26,7 +26,7 @@ _HIGHER_IS_BETTER = re.compile(r"accuracy|f1|precision|recall|auc|(^|_)(acc|map|
 
 
 def _moment(value: Any) -> int | str:
-    if type(value) is int and value >= 0 or isinstance(value, str) and _EPOCHS.fullmatch(value):
+    if (type(value) is int and value >= 0) or (isinstance(value, str) and _EPOCHS.fullmatch(value)):
         return value
     if isinstance(value, str) and value.isdecimal():
         return int(value)
@@ -173,7 +173,9 @@ class OptimConfig(Section):
         if self.nesterov and not self.momentum:
             raise ValueError("nesterov needs optim.momentum above 0")
         if (self.schedule == "piecewise") != bool(self.milestones):
-            raise ValueError("optim.schedule=piecewise and optim.milestones, such as [24ep, 32ep], go together")
+            raise ValueError(
+                "optim.schedule=piecewise and optim.milestones, such as [24ep, 32ep], go together"
+            )
         return self
 
 
@@ -228,7 +230,9 @@ class EmaConfig(AverageConfig):
     def _usable(cls, averages: dict[str, AverageConfig]) -> dict[str, AverageConfig]:
         for name, average in averages.items():
             if name in ("base", "ema", "both") or not re.fullmatch(r"[a-z0-9_][a-z0-9_.-]{0,63}", name):
-                raise ValueError(f"{name!r} cannot name an average; use a-z, 0-9, _ and -, and not base or ema")
+                raise ValueError(
+                    f"{name!r} cannot name an average; use a-z, 0-9, _ and -, and not base or ema"
+                )
             if not average.is_on:
                 raise ValueError(f"{name} needs one of decay, half_life and sigma_rel")
         return averages
@@ -301,7 +305,9 @@ class Config(Section):
     @property
     def mode(self) -> Literal["min", "max"]:
         name = (self.monitor or "").split("/", 2)[-1].lower()
-        return self.checkpoint.mode or ("max" if _HIGHER_IS_BETTER.search(name) and "loss" not in name else "min")
+        return self.checkpoint.mode or (
+            "max" if _HIGHER_IS_BETTER.search(name) and "loss" not in name else "min"
+        )
 
     @model_validator(mode="after")
     def _something_to_score(self) -> Self:

@@ -57,7 +57,9 @@ def read_history(run: Folder) -> list[Row]:
         try:
             header, *lines = [json.loads(line) for line in (run / METRICS).read(found[0]).splitlines()]
             if header["version"] > VERSION:
-                raise InputError(f"{path} has format version {header['version']}. Upgrade Raywake to read it.")
+                raise InputError(
+                    f"{path} has format version {header['version']}. Upgrade Raywake to read it."
+                )
             if found[1] != attempt:
                 attempt = found[1]
                 rows = {step: row for step, row in rows.items() if step <= header["resumed_from"]}

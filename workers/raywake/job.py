@@ -3,6 +3,7 @@
 import importlib
 import os
 import sys
+from contextlib import AbstractContextManager, chdir, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -28,16 +29,25 @@ ASSETS, WORK = "assets", "prepared"
 def import_object(path: str, key: str, directory: str) -> Any:
     """What `module:Name` names, looking in the user's directory first."""
     module_name, _, name = path.partition(":")
-    if not all(part.isidentifier() for part in (*module_name.split("."), name)) or module_name.endswith(".py"):
-        raise InputError(f"{key}: {path} is not of the form my_module:MyClass (no .py, and dots for slashes).")
-    if directory not in sys.path:
-        sys.path.insert(0, directory)
+    if not all(part.isidentifier() for part in (*module_name.split("."), name)) or module_name.endswith(
+        ".py"
+    ):
+        raise InputError(
+            f"{key}: {path} is not of the form my_module:MyClass (no .py, and dots for slashes)."
+        )
+    if module_name == "__main__":
+        raise InputError(f"{key}: workers cannot import __main__. Move {name} to a module of its own.")
+    for place in (os.getcwd(), directory):  # the first for a run that has moved with its code
+        if place not in sys.path:
+            sys.path.insert(0, place)
     importlib.invalidate_caches()
     try:
         module = importlib.import_module(module_name)
     except Exception as error:
         if isinstance(error, ModuleNotFoundError) and f"{module_name}.".startswith(f"{error.name}."):
-            raise InputError(f"{key}: there is no module {module_name}, in {directory} or installed.") from None
+            raise InputError(
+                f"{key}: there is no module {module_name}, in {directory} or installed."
+            ) from None
         raise InputError(f"{key}: importing {module_name} failed:\n{explain(error)}") from None
     if not hasattr(module, name):
         classes = [other for other, item in vars(module).items() if isinstance(item, type)]
@@ -50,6 +60,7 @@ class Job:
     config: Config
     paths: PathContext
     run: Folder
+    origin: str | None = None  # if `run` is an export: the run that it came from
 
     def task_class(self) -> type[Task]:
         name = self.config.task.name
@@ -69,26 +80,27 @@ class Job:
         kind = self.task_class()
         keys = validate(kind.Config, self.config.task.model_extra, "task", self.paths)
         context = context or Context()
-        context.work_dir = str(self.run / WORK)
+        context.work_dir = f"{self.origin or self.run}/{WORK}"
         task = kind.__new__(kind)
         task.config, task.context = keys, context  # first, so that a task's own __init__ can use them
-        task.__init__()  # type: ignore[misc]
+        with self.in_directory():
+            task.__init__()  # type: ignore[misc]
         return task
 
     def open_task(self, assets: Path, context: Context | None = None) -> Task:
         """A task with its assets loaded from `assets`, an empty directory that must outlive the task."""
         task = self.new_task(context)
         (self.run / ASSETS).download_tree(assets)
-        task.load_assets(assets)
+        with self.in_directory():
+            task.load_assets(assets)
         return task
 
     def seed(self, stream: Stream, context: Context, *counters: int) -> None:
         seed_all(derive(self.config.run.seed, stream, *counters), context.device)
 
-    def enter_directory(self) -> None:
-        """Make relative paths in the task's own code mean what they meant to the user."""
-        if os.path.isdir(self.paths.directory):
-            os.chdir(self.paths.directory)
+    def in_directory(self) -> AbstractContextManager[Any]:
+        """Inside it, relative paths in the task's own code mean what they meant to the user."""
+        return chdir(self.paths.directory) if os.path.isdir(self.paths.directory) else nullcontext()
 
 
 def overrides(kind: type[Task], hook: str) -> bool:

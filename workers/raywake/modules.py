@@ -7,7 +7,11 @@ from typing import Any
 from torch import Tensor, nn
 
 # By name, since importing torch.compile's wrapper takes seconds.
-_WRAPPED_CHILD = {"DistributedDataParallel": "module", "DataParallel": "module", "OptimizedModule": "_orig_mod"}
+_WRAPPED_CHILD = {
+    "DistributedDataParallel": "module",
+    "DataParallel": "module",
+    "OptimizedModule": "_orig_mod",
+}
 
 
 def walk(module: nn.Module, real: str = "", plain: str = "") -> Iterator[tuple[nn.Module, str, str]]:

@@ -50,6 +50,10 @@ class Folder:
         return posixpath.basename(self.path)
 
     @property
+    def parent(self) -> "Folder":
+        return replace(self, path=posixpath.dirname(self.path))
+
+    @property
     def is_local(self) -> bool:
         return not self.scheme
 
@@ -74,7 +78,9 @@ class Folder:
         if not isinstance(record, dict) or record.get("format") != kind or "version" not in record:
             raise InputError(f"{self / name} is not a {kind} file.")
         if record["version"] not in range(1, version + 1):
-            raise InputError(f"{self / name} has format version {record['version']}. Upgrade Raywake to read it.")
+            raise InputError(
+                f"{self / name} has format version {record['version']}. Upgrade Raywake to read it."
+            )
         return record
 
     def write_record(self, name: str, kind: str, version: int, fields: dict[str, Any]) -> None:
@@ -126,7 +132,10 @@ class Folder:
                 shutil.copyfile(source, path)
             return
         target = (self / name).path
-        with source.open("rb") as file, self.filesystem.open_output_stream(target, compression=None) as stream:
+        with (
+            source.open("rb") as file,
+            self.filesystem.open_output_stream(target, compression=None) as stream,
+        ):
             shutil.copyfileobj(file, stream, COPY_BYTES)
 
     def download(self, name: str, target: Path) -> None:

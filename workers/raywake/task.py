@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from pydantic import BaseModel
@@ -32,6 +32,7 @@ class Context:
     Attributes:
         step: optimizer steps finished; in `evaluate`, the step that the weights are from.
         work_dir: a path or URI in the run that all workers can read, for large files that `prepare` makes.
+        restoring: saved weights will replace those from `build_model`, so pretrained ones need not load.
         split, weights: during evaluation, what is being scored, such as "val" and "ema"; else None.
     """
 
@@ -40,6 +41,7 @@ class Context:
     world_size: int = 1
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
     work_dir: str = ""
+    restoring: bool = False
     split: str | None = None
     weights: str | None = None
     _values: list[tuple[str, Any]] = field(default_factory=list, repr=False)
@@ -59,6 +61,10 @@ class Context:
         values, self._values = self._values, []
         return values
 
+    def _take_images(self) -> dict[str, Any]:
+        images, self._images = self._images, {}
+        return images
+
 
 class Task:
     """Override `build_model`, `dataset` and `loss`; the rest is optional.
@@ -69,7 +75,7 @@ class Task:
     class Config(BaseModel):
         """The keys under `task:` other than `name`."""
 
-    metric_names: ClassVar[Sequence[str]] = ()
+    metric_names: Sequence[str] = ()
     """The metrics beyond `loss` that evaluation gives, and that `checkpoint.monitor` may name."""
 
     config: Any

@@ -50,7 +50,9 @@ def _unchanged(item: Any) -> Any:
 class IndexedSource:
     def __init__(self, dataset: Any, collate: Collate, rank: int, workers: int = 0) -> None:
         if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
-            raise InputError(f"A dataset needs __len__ and __getitem__, which {type(dataset).__name__} lacks.")
+            raise InputError(
+                f"A dataset needs __len__ and __getitem__, which {type(dataset).__name__} lacks."
+            )
         self._size = len(dataset)
         self._fetcher = _Fetcher(dataset, collate)
         self._rank, self._workers = rank, workers
@@ -58,7 +60,9 @@ class IndexedSource:
     def order(self, batch_size: int, **settings: Any) -> SampleOrder:
         return SampleOrder((self._size,), batch_size, **settings)
 
-    def read(self, order: SampleOrder, deal: Deal, epochs: Iterable[int], start: int) -> Iterator[list[Piece]]:
+    def read(
+        self, order: SampleOrder, deal: Deal, epochs: Iterable[int], start: int
+    ) -> Iterator[list[Piece]]:
         requests = self._requests(order, deal, epochs, start)
         if not self._workers:
             for request in requests:
@@ -79,7 +83,9 @@ class IndexedSource:
                 result.reraise()
             yield result
 
-    def _requests(self, order: SampleOrder, deal: Deal, epochs: Iterable[int], start: int) -> Iterator[_Request]:
+    def _requests(
+        self, order: SampleOrder, deal: Deal, epochs: Iterable[int], start: int
+    ) -> Iterator[_Request]:
         for epoch in epochs:
             for indices in order.epoch(epoch, start):
                 cuts = deal(len(indices), self._rank)

@@ -48,6 +48,9 @@ class SampleOrder:
         count = self.samples // self.batch_size if self.drop_last else -(-self.samples // self.batch_size)
         return min(count, self.limit or count)
 
+    def size_of(self, batch: int) -> int:
+        return min(self.batch_size, self.samples - batch * self.batch_size)
+
     def settings(self) -> dict[str, Any]:
         """What must be the same for a stored position to mean the same."""
         names = "samples", "batch_size", "seed", "shuffle", "drop_last", "lanes", "window", "limit"

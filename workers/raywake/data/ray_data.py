@@ -53,7 +53,9 @@ class RayDataSource:
         window = -(-self._window // batch_size) * batch_size  # whole batches
         return SampleOrder((self._stream.rows,), batch_size, window=window, **settings)
 
-    def read(self, order: SampleOrder, deal: Deal, epochs: Iterable[int], start: int) -> Iterator[list[Piece]]:
+    def read(
+        self, order: SampleOrder, deal: Deal, epochs: Iterable[int], start: int
+    ) -> Iterator[list[Piece]]:
         for epoch in epochs:
             windows = self._windows(order, deal, epoch, start)
             while start < order.batches:
@@ -61,7 +63,9 @@ class RayDataSource:
                     pieces = []
                     with host_generators_kept():
                         for cut, rows in parts:
-                            seed_host(derive(order.seed, Stream.SAMPLE, epoch, start * order.batch_size + cut.start))
+                            seed_host(
+                                derive(order.seed, Stream.SAMPLE, epoch, start * order.batch_size + cut.start)
+                            )
                             pieces.append(Piece(self._collate(rows), cut))
                     start += 1
                     yield pieces
@@ -95,7 +99,10 @@ class RayDataSource:
             starts = range(max(0, start * size - first), min(expected, stop - first), size)
             if batches := [rows[at : at + size] for at in starts]:
                 yield [
-                    [[(cut, batch[cut.start : cut.stop]) for cut in deal(len(batch), rank)] for batch in batches]
+                    [
+                        [(cut, batch[cut.start : cut.stop]) for cut in deal(len(batch), rank)]
+                        for batch in batches
+                    ]
                     for rank in range(self._world_size)
                 ]
 

@@ -34,7 +34,9 @@ class Source(Protocol):
 
     def order(self, batch_size: int, **settings: Any) -> SampleOrder: ...
 
-    def read(self, order: SampleOrder, deal: Deal, epochs: Iterable[int], start: int) -> Iterator[list[Piece]]:
+    def read(
+        self, order: SampleOrder, deal: Deal, epochs: Iterable[int], start: int
+    ) -> Iterator[list[Piece]]:
         """This rank's pieces of each global batch of `epochs`, the first of them from batch `start` on."""
 
 

@@ -145,7 +145,9 @@ class EMA:
             return {key: known[id(value)] for key, value in state.items()}
         with self.applied():  # a hook derives some entries from the weights
             state = plain_state(self._model)
-            return {key: known[id(item)] if id(item) in known else _copied(item) for key, item in state.items()}
+            return {
+                key: known[id(item)] if id(item) in known else _copied(item) for key, item in state.items()
+            }
 
     def _distinct(self) -> list[str]:
         """One name for each average: tied weights have several."""

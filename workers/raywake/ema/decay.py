@@ -17,7 +17,9 @@ def sigma_rel_of(gamma: float) -> float:
 
 def gamma_of(sigma_rel: float) -> float:
     if not 0 < sigma_rel <= MAX_SIGMA_REL:
-        raise InputError(f"sigma_rel must be above 0 and at most {MAX_SIGMA_REL - 5e-5:.4f}; got {sigma_rel}.")
+        raise InputError(
+            f"sigma_rel must be above 0 and at most {MAX_SIGMA_REL - 5e-5:.4f}; got {sigma_rel}."
+        )
     low, high = 0.0, 1 / sigma_rel
     for _ in range(100):
         middle = (low + high) / 2
@@ -46,7 +48,9 @@ class Decay:
     def __post_init__(self) -> None:
         given = [name for name in ("decay", "half_life", "sigma_rel") if getattr(self, name) is not None]
         if len(given) != 1:
-            raise InputError(f"Set one of decay, half_life and sigma_rel; got {' and '.join(given) or 'none'}.")
+            raise InputError(
+                f"Set one of decay, half_life and sigma_rel; got {' and '.join(given) or 'none'}."
+            )
         if self.decay is not None and not 0 <= self.decay <= 1:
             raise InputError(f"decay must be between 0 and 1; got {self.decay}.")
         if self.half_life is not None and not (self.half_life > 0 and (self.batch_size or 0) > 0):

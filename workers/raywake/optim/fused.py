@@ -27,6 +27,8 @@ class FusedOptimizer(torch.optim.Optimizer):
     algorithm: ClassVar[Algorithm]
     # torch.amp.GradScaler then sets `grad_scale` and `found_inf`, and leaves the unscaling to `step`.
     _step_supports_amp_scaling = True
+    grad_scale: Scalar | None
+    found_inf: Scalar | None
 
     def __init__(
         self,
@@ -47,7 +49,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         self._attach()
 
     def _attach(self) -> None:
-        self._norm: Scalar | None = None
+        self._norm: Scalar = math.nan
         self._go: Scalar = 1.0
         self._planned: tuple[Dispatcher, list[Tensor], object] | None = None
         self._good_layouts: object = None
@@ -72,9 +74,9 @@ class FusedOptimizer(torch.optim.Optimizer):
         return state[key]
 
     @property
-    def grad_norm(self) -> Tensor | None:
-        """The last step's unscaled gradient norm, if `max_grad_norm` or `skip_nonfinite` called for it."""
-        return None if self._norm is None else torch.as_tensor(self._norm)
+    def grad_norm(self) -> Tensor:
+        """The last step's unscaled gradient norm; NaN unless `max_grad_norm` or `skip_nonfinite` needed it."""
+        return torch.as_tensor(self._norm)
 
     @property
     def skipped(self) -> Tensor:

@@ -87,7 +87,14 @@ class AdamW(Adam):
         skip_nonfinite: bool = False,
     ) -> None:
         super().__init__(
-            params, lr, betas, eps, weight_decay, max_grad_norm=max_grad_norm, ema=ema, skip_nonfinite=skip_nonfinite
+            params,
+            lr,
+            betas,
+            eps,
+            weight_decay,
+            max_grad_norm=max_grad_norm,
+            ema=ema,
+            skip_nonfinite=skip_nonfinite,
         )
 
 

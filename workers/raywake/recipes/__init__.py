@@ -1,0 +1,1 @@
+"""Ready tasks. They use only the public Task API, as a task of your own would."""

@@ -57,7 +57,9 @@ class Dispatcher:
             row = replace(row, weight=row.weight.detach())
             device = row.weight.device
             # Two rows over one block of memory would be written by two threads at once.
-            if not (_is_addressable(row.weight) and uses[row.weight.data_ptr()] == 1 and fused_kernel(device)):
+            if not (
+                _is_addressable(row.weight) and uses[row.weight.data_ptr()] == 1 and fused_kernel(device)
+            ):
                 plain[index] = row
                 continue
             near = {k: average for k, average in row.averages.items() if average.device == device}

@@ -1,0 +1,1 @@
+"""Image classification from Parquet files or image folders."""

@@ -1,0 +1,3 @@
+from raywake_service.cli import main
+
+main()

@@ -1,0 +1,130 @@
+"""The `raywake` command. Each command imports what it needs, so that `--help` answers at once."""
+
+import json
+import sys
+from typing import Annotated, Any
+
+import typer
+
+from raywake.errors import InputError, RaywakeError
+from raywake_service.signals import Interrupted
+
+app = typer.Typer(
+    help="Train on Ray with a fused optimizer + EMA update, and keep base + EMA checkpoints.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+RunArgument = Annotated[str, typer.Argument(metavar="RUN", help="A run's directory or URI.")]
+SavedArgument = Annotated[str, typer.Argument(metavar="RUN", help="A run, or a folder from `export`.")]
+Overrides = Annotated[
+    list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Config keys to change.")
+]
+Output = Annotated[str, typer.Option("--output", "-o", metavar="PATH", help="Where to write.")]
+Weights = Annotated[str | None, typer.Option(metavar="NAME", help="base, ema or a further average's name.")]
+Which = Annotated[str, typer.Option("--checkpoint", metavar="WHICH", help="best, last or a step.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+def _print_json(value: Any) -> None:
+    from raywake.storage import finite_json
+
+    print(json.dumps(finite_json(value)))
+
+
+@app.command()
+def train(
+    config: Annotated[str, typer.Argument(help="A YAML file, or a ready config such as lm-tiny or digits.")],
+    overrides: Overrides = None,
+    address: Annotated[str | None, typer.Option(help="A Ray cluster to use in place of a local one.")] = None,
+) -> None:
+    """Train a job, or resume it if its run exists."""
+    from raywake_service.config import load_config
+
+    keys = load_config(config, overrides or [])  # first, so that a slip is reported before torch has loaded
+    from raywake_service.launcher import launch
+    from raywake_service.summary import print_run
+
+    print_run(launch(keys, address))
+
+
+@app.command()
+def show(run: RunArgument, as_json: AsJson = False) -> None:
+    """Print a run's status, scores and checkpoints."""
+    from raywake_service.runs import Run
+    from raywake_service.summary import print_run
+
+    if as_json:
+        _print_json(Run(run).to_dict())
+    else:
+        print_run(Run(run))
+
+
+@app.command()
+def export(run: RunArgument, output: Output, weights: Weights = None, which: Which = "best") -> None:
+    """Write weights as a .safetensors file, or as a folder for eval and predict. By default, the EMA's."""
+    from raywake_service import exports
+    from raywake_service.runs import Run
+
+    target, name, checkpoint = exports.export(Run(run), output, weights, which)
+    print(f"Exported the {name} weights of step {checkpoint.step}.", file=sys.stderr)
+    print(target)
+
+
+@app.command("eval")
+def evaluate(
+    run: SavedArgument,
+    overrides: Overrides = None,
+    split: Annotated[str, typer.Option(help="val, test or another of the task's splits.")] = "val",
+    weights: Weights = None,
+    which: Which = "best",
+    as_json: AsJson = False,
+) -> None:
+    """Score a checkpoint on a split. By default, with each set of weights that it has."""
+    from rich.console import Console
+
+    from raywake_service import inference
+    from raywake_service.summary import score_table
+
+    saved = inference.Saved.open(run, which, overrides or [])
+    print(f"Scoring step {saved.checkpoint.step} on {split}.", file=sys.stderr)
+    scores = inference.evaluate(saved, split, weights)
+    if as_json:
+        _print_json(scores)
+    else:
+        Console().print(score_table(scores))
+
+
+@app.command()
+def predict(
+    run: SavedArgument,
+    source: Annotated[str, typer.Argument(metavar="INPUT", help="A file or folder that the task reads.")],
+    output: Output,
+    overrides: Overrides = None,
+    weights: Weights = None,
+    which: Which = "best",
+) -> None:
+    """Write a task's predictions for an input. By default, with the EMA weights."""
+    from raywake_service import inference
+
+    print(inference.predict(inference.Saved.open(run, which, overrides or []), source, output, weights))
+
+
+def main() -> None:
+    """Exit status: 0 done, 1 the job failed, 2 bad input, 130 or 143 stopped by a signal."""
+    try:
+        app()
+    except (RaywakeError, OSError) as error:
+        print(f"Error: {error}", file=sys.stderr)
+        bad_path = isinstance(
+            error, FileNotFoundError | FileExistsError | NotADirectoryError | IsADirectoryError
+        )
+        sys.exit(2 if bad_path or isinstance(error, InputError | PermissionError) else 1)
+    except SystemExit as end:
+        # Typer gives 130 for every KeyboardInterrupt, and SIGTERM raises one too.
+        cause: BaseException | None = end
+        while cause is not None and not isinstance(cause, Interrupted):
+            cause = cause.__context__
+        sys.exit(end.code if cause is None else cause.exit_status)

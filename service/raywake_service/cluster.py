@@ -1,0 +1,191 @@
+"""The Ray that a command uses: one that this process is connected to, one at an address, or a private one."""
+
+import logging
+import os
+import secrets
+import signal
+import site
+import socket
+import sys
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory, gettempdir
+from typing import Any, Self
+from urllib.parse import urlsplit
+
+import ray
+import torch
+from ray._private import ray_constants
+
+from raywake.config import WorkersConfig
+from raywake.errors import InputError
+from raywake_service.processes import descendants, end_processes, usable_cores
+
+_TOKEN = secrets.token_hex(32)  # Ray reads its token once in a process
+_LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+_LONGEST_TEMP_DIR = 20  # Ray adds some 80 characters to it for its sockets, whose paths have 103 at most
+
+_TUNED = {
+    # `ray.train.report` waits for the controller's next poll, which by default comes every 2 seconds.
+    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.25",
+    "RAY_DATA_DISABLE_PROGRESS_BARS": "1",
+}
+_PRIVATE = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # binds all of Ray to 127.0.0.1
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_AUTH_TOKEN": _TOKEN,  # or Ray writes one into the home directory
+    "GLOO_SOCKET_IFNAME": _LOOPBACK,
+    "NCCL_SOCKET_IFNAME": _LOOPBACK,
+    # Nothing here is read without a dashboard, and idle workers would not have our runtime environment.
+    "RAY_TRAIN_METRICS_ENABLED": "0",
+    "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
+    "RAY_enable_worker_prestart": "0",
+    "RAY_prestart_worker_first_driver": "0",
+}
+
+
+@contextmanager
+def environment(values: Mapping[str, str]) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in values}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
+
+
+@contextmanager
+def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    before = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, before)
+
+
+class Cluster:
+    """Inside the `with` block, Ray starts when it is first needed. What was started ends with the block.
+
+    Attributes:
+        scratch: the temporary directory of a private Ray; None on any other cluster.
+    """
+
+    def __init__(self, workers: int, directory: str, address: str | None = None) -> None:
+        self._workers, self._directory, self._address = workers, directory, address
+        self.is_private = address is None and not ray.is_initialized()
+        self.scratch: str | None = None
+        self._cleanup = ExitStack()
+        self._init = ray.init
+
+    def __enter__(self) -> Self:
+        self._cleanup.enter_context(
+            environment({name: os.environ.get(name, v) for name, v in _TUNED.items()})
+        )
+        # Making a Ray dataset calls ray.init(), which would start a Ray that is open to the network.
+        self._cleanup.enter_context(_replaced(ray, "init", lambda *args, **kwargs: self.start()))
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._cleanup.close()
+
+    def start(self) -> None:
+        if ray.is_initialized():
+            return
+        handler = signal.getsignal(signal.SIGTERM)
+        try:
+            if self._address is None:
+                self._start_private()
+            else:
+                self._connect(self._address)
+        finally:
+            if threading.current_thread() is threading.main_thread():
+                signal.signal(signal.SIGTERM, handler)  # ray.init has put in its own
+
+    def gpus(self) -> int:
+        return torch.cuda.device_count() if self.is_private else int(self._resources().get("GPU", 0))
+
+    def uses_gpus(self, workers: WorkersConfig) -> bool:
+        enough = workers.gpu is not False and self.gpus() >= workers.count
+        if workers.gpu is True and not enough:
+            raise InputError(
+                f"workers.gpu: {workers.count} workers need a GPU each, but "
+                f"{'this machine' if self.is_private else 'the cluster'} has {self.gpus()}. "
+                "Lower workers.count, or set workers.gpu=false."
+            )
+        return enough
+
+    def threads(self, workers: WorkersConfig) -> int:
+        return workers.threads or (max(1, usable_cores() // workers.count) if self.is_private else 1)
+
+    def cpus_per_worker(self, workers: WorkersConfig, reads_ray_data: bool) -> int:
+        """What each worker reserves. Ray would wait for ever for CPUs that are not there."""
+        if self.is_private:
+            return 1
+        each, there = self.threads(workers), int(self._resources().get("CPU", 0))
+        if (needed := each * workers.count + reads_ray_data) > there:
+            raise InputError(
+                f"workers.count: the job needs {needed} CPUs{', one of them for Ray Data' * reads_ray_data}, "
+                f"but the cluster has {there}. Lower workers.count or workers.threads."
+            )
+        return each
+
+    def _resources(self) -> Mapping[str, float]:
+        self.start()
+        return ray.cluster_resources()
+
+    def _connect(self, address: str) -> None:
+        try:
+            if address != "auto":  # Ray itself tries for minutes
+                if "://" in address or not (target := urlsplit(f"//{address}")).port:
+                    raise ValueError("give the head node as HOST:PORT, or auto")
+                socket.create_connection((target.hostname, target.port), timeout=10).close()
+            self._cleanup.callback(ray.shutdown)
+            self._init(address=address, logging_level=logging.WARNING)
+        except (OSError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
+            raise InputError(f"--address: cannot use a Ray cluster at {address}: {error}") from None
+
+    def _start_private(self) -> None:
+        enter = self._cleanup.enter_context
+        parent = gettempdir() if len(gettempdir()) <= _LONGEST_TEMP_DIR else "/tmp"
+        self.scratch = enter(TemporaryDirectory(prefix="rw-", dir=parent, ignore_cleanup_errors=True))
+        enter(environment(_PRIVATE))
+        enter(_replaced(ray_constants, "ENABLE_RAY_CLUSTER", False))  # read from the environment at import
+        # Ray asks the cloud metadata addresses where it is, whatever its settings, unless this file is in
+        # its home. So its daemons get a home of their own, and the workers get the user's back.
+        Path(self.scratch, "ray_bootstrap_config.yaml").write_text("{}")
+        paths = filter(None, [self._directory, os.environ.get("PYTHONPATH")])
+        for_workers = {"HOME": os.path.expanduser("~"), "PYTHONPATH": os.pathsep.join(paths)}
+        before, started = descendants(), set()
+        self._cleanup.callback(self._stop_private, started)
+        try:
+            with environment({"HOME": self.scratch, "PYTHONUSERBASE": site.getuserbase()}):
+                self._init(
+                    address="local",
+                    num_cpus=self._workers
+                    + max(2, usable_cores()),  # workers hold theirs; Ray Data needs more
+                    num_gpus=self.gpus(),
+                    include_dashboard=False,
+                    logging_level=logging.WARNING,
+                    runtime_env={"env_vars": for_workers},
+                    _temp_dir=self.scratch,
+                )
+        finally:
+            started |= descendants() - before
+
+    @staticmethod
+    def _stop_private(started: set[Any]) -> None:
+        family = {child for process in started if process.is_running() for child in process.children(True)}
+        try:
+            ray.shutdown()
+        finally:
+            end_processes(started | family)

@@ -1,0 +1,85 @@
+"""The driver's work before any worker starts: checks, the task's `prepare`, and its Ray datasets."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from raywake.config import Config
+from raywake.data.ray_data import is_ray_dataset
+from raywake.errors import InputError, suggest
+from raywake.job import ASSETS, WORK, Job, overrides
+from raywake.seeds import Stream
+from raywake.task import Task
+from raywake.tracebacks import as_raywake_error
+from raywake.training.splits import check_sizes, make_dataset, split_names
+
+
+@contextmanager
+def task_errors(where: str) -> Iterator[None]:
+    """Around a call into the user's code."""
+    try:
+        yield
+    except (Exception, SystemExit) as error:
+        raise as_raywake_error(error, where) from None
+
+
+def check_monitor(config: Config, task: Task) -> None:
+    if config.monitor is None:
+        return
+    if config.eval.every is None:
+        raise InputError(
+            "checkpoint.monitor: eval.every is null, so nothing is scored. Set the monitor to null."
+        )
+    names = [
+        f"{split}/{weights}/{name}"
+        for split in config.eval.splits
+        for weights in config.scored_weights
+        for name in ("loss", *task.metric_names)
+    ]
+    if config.monitor not in names:
+        hint = f"{suggest(config.monitor, names)} A task declares its own metrics in metric_names."
+        raise InputError(f"checkpoint.monitor: this run has no metric {config.monitor}. {hint}")
+
+
+def prepare(job: Job) -> None:
+    """Run the task's `prepare`, and store its assets in the run."""
+    for name in (ASSETS, WORK):
+        job.run.delete(name)  # of an earlier start that saved no checkpoint
+    with task_errors("in prepare()"), job.in_directory(), TemporaryDirectory(prefix="raywake-") as assets:
+        task = job.new_task()
+        if overrides(type(task), "prepare") and job.run.is_local:
+            Path(task.context.work_dir).mkdir()
+        before = set(vars(task))
+        job.seed(Stream.TASK, task.context)
+        task.prepare()
+        if (made := sorted(set(vars(task)) - before)) and not overrides(type(task), "load_assets"):
+            raise InputError(
+                f"The task's prepare() sets self.{made[0]}, which workers would not have. Write it in "
+                "save_assets() and read it in load_assets(), or make it in setup()."
+            )
+        task.save_assets(Path(assets))
+        (job.run / ASSETS).upload_tree(Path(assets))
+
+
+def ray_datasets(job: Job, assets: Path) -> dict[str, tuple[Any, int]]:
+    """The splits that are Ray datasets, each with its row count. Checks the sizes of all splits."""
+    found: dict[str, tuple[Any, int]] = {}
+    sizes: dict[str, int | None] = {}
+    with task_errors("while making its datasets"), job.in_directory():
+        task = job.open_task(assets)
+        for split in split_names(job.config):
+            try:
+                dataset = make_dataset(job, task, split)
+            except Exception as error:
+                if isinstance(error, InputError) or not overrides(type(task), "setup"):
+                    raise
+                return found  # it may need setup(), which only workers run: they make it, and check again
+            if is_ray_dataset(dataset):
+                sizes[split] = rows = dataset.count()
+                found[split] = dataset, rows
+            else:
+                sizes[split] = None if dataset is None else len(dataset)
+    check_sizes(job.config, sizes)
+    return found

@@ -1,0 +1,44 @@
+"""This machine's cores, and the processes that this one has started."""
+
+import math
+import os
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+
+def usable_cores() -> int:
+    limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
+    if hasattr(os, "sched_getaffinity"):
+        limits.append(len(os.sched_getaffinity(0)))
+    with suppress(OSError, ValueError):  # a container's quota; "max" means that there is none
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        limits.append(math.ceil(int(quota) / int(period)))
+    return min(limits)
+
+
+def descendants() -> set[psutil.Process]:
+    return set(psutil.Process().children(recursive=True))
+
+
+def end_processes(processes: set[psutil.Process], seconds: float = 5) -> None:
+    """Kill them with their children, and wait. psutil makes sure that an id has not been used again."""
+    family = set(processes)
+    for process in processes:
+        with suppress(psutil.Error):
+            family.update(process.children(recursive=True))
+    for process in family:
+        with suppress(psutil.Error):
+            process.kill()
+    for _ in range(round(seconds / 0.05)):
+        family = {process for process in psutil.wait_procs(family, timeout=0.05)[1] if _is_alive(process)}
+        if not family:
+            break
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.Error:
+        return False

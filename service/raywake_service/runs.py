@@ -1,0 +1,110 @@
+"""A run in storage: its record, checkpoints and metric history."""
+
+import os
+from dataclasses import asdict, dataclass, fields
+from typing import Any, Literal
+
+from raywake.checkpoint.manifest import Checkpoint, best_of, list_checkpoints
+from raywake.config import Config
+from raywake.errors import InputError
+from raywake.history import Row, read_history
+from raywake.storage import Folder
+from raywake.validation import validate
+
+FORMAT, VERSION = "raywake.run", 1
+RECORD, LOGS = "run.json", "logs"
+Status = Literal["running", "finished", "stopped", "failed"]
+
+
+@dataclass
+class Record:
+    """What `run.json` holds. Only the driver writes it."""
+
+    status: Status
+    config: dict[str, Any]
+    directory: str  # where the run was started: its relative paths and its task's module are there
+    test: Row | None = None
+    error: str | None = None
+
+    @classmethod
+    def read(cls, folder: Folder) -> "Record":
+        stored = folder.read_record(RECORD, FORMAT, VERSION)
+        try:
+            return cls(**{field.name: stored[field.name] for field in fields(cls)})
+        except KeyError as error:
+            raise InputError(f"{folder / RECORD} is damaged: it has no {error}.") from None
+
+    def write(self, folder: Folder) -> None:
+        folder.write_record(RECORD, FORMAT, VERSION, asdict(self))
+
+
+class Run:
+    """A run as it stood in storage when this object was made.
+
+    Attributes:
+        path: its absolute directory, or its URI.
+        status: "running", "finished", "stopped" or "failed".
+        checkpoints: those that are kept, oldest first; each has `step`, `path` and `metrics`.
+    """
+
+    def __init__(self, location: str | os.PathLike[str]) -> None:
+        self._folder = Folder.at(location)
+        self.path = str(self._folder)
+        if not self._folder.has(RECORD):
+            raise InputError(f"{self.path} is not a run: it has no {RECORD}. Give the run.dir of a job.")
+        self._record = Record.read(self._folder)
+        self._config = validate(Config, self._record.config)
+        self._history: list[Row] | None = None
+        self.status = self._record.status
+        self.checkpoints = list_checkpoints(self._folder)
+
+    def __repr__(self) -> str:
+        return f"Run({self.path!r})"
+
+    @property
+    def metrics(self) -> list[Row]:
+        """One row for each step with metrics. A finished run's test scores are a last row."""
+        return [*self._rows(), *filter(None, [self._record.test])]
+
+    @property
+    def step(self) -> int:
+        """The last step that was logged or saved."""
+        return max(
+            [0, *(row["step"] for row in self._rows()[-1:]), *(item.step for item in self.checkpoints)]
+        )
+
+    @property
+    def best_step(self) -> int | None:
+        best = best_of(self.checkpoints, self._config.monitor, self._config.mode)
+        return None if best is None else best.step
+
+    def checkpoint(self, which: str | int = "best") -> Checkpoint:
+        """The "best" one, the "last" one, or the one of a step."""
+        if not self.checkpoints:
+            raise InputError(f"{self.path} has no checkpoint yet.")
+        step = {"best": self.best_step, "last": self.checkpoints[-1].step}.get(str(which), which)
+        for checkpoint in self.checkpoints:
+            if str(checkpoint.step) == (str(step).lstrip("0") or "0"):
+                return checkpoint
+        steps = ", ".join(str(item.step) for item in self.checkpoints)
+        raise InputError(f"{self.path} has no checkpoint {which}. Choose best, last or a step: {steps}.")
+
+    def to_dict(self) -> dict[str, Any]:
+        """What `raywake show --json` prints."""
+        kept = [{"step": item.step, "path": item.path, "metrics": item.metrics} for item in self.checkpoints]
+        return {
+            "path": self.path,
+            "status": self.status,
+            "error": self._record.error,
+            "step": self.step,
+            "checkpoints": kept,
+            "monitor": self._config.monitor,
+            "best_step": self.best_step,
+            "config": self._record.config,
+            "metrics": self.metrics,
+        }
+
+    def _rows(self) -> list[Row]:
+        if self._history is None:
+            self._history = read_history(self._folder)
+        return self._history

@@ -1,0 +1,173 @@
+"""The `classification` recipe."""
+
+import inspect
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, replace
+from itertools import islice
+from pathlib import Path
+from typing import Annotated, Any
+
+import torch
+import torch.nn.functional as F
+from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt
+from torch import Tensor, nn
+
+from raywake import InputError, InputPath, Task
+from raywake.recipes.classification import models
+from raywake.recipes.classification.digits import write_digits
+from raywake.recipes.classification.images import ImageFormat, guess_format, open_image
+from raywake.recipes.classification.sources import (
+    IMAGE_SUFFIXES,
+    ImageFolder,
+    ParquetFiles,
+    Selection,
+    find_parquet,
+    image_files,
+    open_source,
+)
+
+ASSET, ASSET_VERSION = "classification.json", 1
+CONVNET_LARGEST = 64  # pixels, unless `image_size` says otherwise
+PREDICT_BATCH = 64
+Fraction = Annotated[float, Field(ge=0, lt=1)]
+
+
+class Classification(Task):
+    class Config(BaseModel):
+        train: InputPath | None = None
+        val: InputPath | None = None
+        test: InputPath | None = None
+        val_fraction: Fraction = 0.1
+        image_column: str = "image"
+        label_column: str = "label"
+        model: str = "convnet"
+        pretrained: bool = True
+        image_size: Annotated[int, Field(ge=2)] | None = None
+        width: PositiveInt = 32
+        dropout: Fraction = 0.1
+        flip: bool = False
+        shift: NonNegativeInt = 0
+
+    config: Config
+    metric_names = ("accuracy",)
+
+    def prepare(self) -> None:
+        config = self.config
+        if config.train is None:
+            write_digits(self.context.work_dir)
+        train = self._source("train")
+        assert train is not None
+        self.classes = sorted(train.labels(), key=lambda label: (isinstance(label, str), label))
+        if len(self.classes) < 2:
+            raise InputError(f"{train.name} has {len(self.classes)} classes, and needs at least 2.")
+        self.image = guess_format([open_image(*item) for item in train.some_images(256)], CONVNET_LARGEST)
+        self.mean, self.std, self.hub = [0.5], [0.25], None
+        if config.model != "convnet":
+            self.hub = models.hub_config(config.model, [str(label) for label in self.classes])
+            inputs = models.hub_inputs(config.model, self.hub)
+            self.image = replace(self.image, size=inputs.size, channels=inputs.channels)
+            self.mean, self.std = list(inputs.mean), list(inputs.std)
+        self.image = replace(self.image, size=config.image_size or self.image.size)
+
+    def save_assets(self, directory: Path) -> None:
+        fields = {"classes": self.classes, "image": asdict(self.image), "mean": self.mean, "std": self.std}
+        (directory / ASSET).write_text(json.dumps({"version": ASSET_VERSION, **fields}, indent=1))
+        if self.hub is not None:
+            self.hub.save_pretrained(directory)
+
+    def load_assets(self, directory: Path) -> None:
+        fields = json.loads((directory / ASSET).read_text())
+        if fields["version"] > ASSET_VERSION:
+            raise InputError(f"{ASSET} has format version {fields['version']}. Upgrade Raywake to read it.")
+        self.classes, self.image = fields["classes"], ImageFormat(**fields["image"])
+        self.mean, self.std, self._assets = fields["mean"], fields["std"], directory
+
+    def build_model(self) -> nn.Module:
+        config = self.config
+        if config.model == "convnet":
+            return models.convnet(
+                self.image.channels, self.image.size, len(self.classes), config.width, config.dropout
+            )
+        hub = models.hub_config(str(self._assets), [str(label) for label in self.classes])
+        model = models.hub_model(config.model, hub, config.pretrained and not self.context.restoring)
+        # A vision transformer takes images of another size only when told to.
+        resizes = "interpolate_pos_encoding" in inspect.signature(model.forward).parameters
+        self._options = {"interpolate_pos_encoding": True} if resizes else {}
+        return model
+
+    def dataset(self, split: str) -> Any:
+        selection = Selection(self.image, self.classes)
+        if split in ("train", "val") and self._location("val") is None and self.config.val_fraction:
+            selection = replace(selection, fraction=self.config.val_fraction, held_out=split == "val")
+            split = "train"
+        if (source := self._source(split)) is None:
+            return None
+        if unknown := sorted(set(map(str, source.labels())) - set(selection.numbers())):
+            raise InputError(f"{source.name} has the class {unknown[0]}, which the training data lacks.")
+        source.some_images(1)  # a wrong column fails here, and not inside Ray
+        return source.dataset(selection)
+
+    def loss(self, model: nn.Module, batch: Mapping[str, Tensor]) -> Tensor:
+        images = self._augment(batch["image"]) if model.training else batch["image"]
+        return F.cross_entropy(self._logits(model, images), batch["label"])
+
+    def evaluate(self, model: nn.Module, batch: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        logits, labels = self._logits(model, batch["image"]), batch["label"]
+        return {
+            "loss": F.cross_entropy(logits, labels, reduction="none"),
+            "accuracy": logits.argmax(1) == labels,
+        }
+
+    def predict(self, model: nn.Module, source: Path, output: Path) -> None:
+        """Label an image, a folder of images or Parquet rows: JSON lines with `label` and `probability`."""
+        items = self._unlabelled(source)
+        with output.open("w", encoding="utf-8") as file:
+            while batch := list(islice(items, PREDICT_BATCH)):
+                images = self.collate([self.image(value, where) for value, where, _ in batch])
+                best = self._logits(model, images.to(self.context.device)).softmax(1).max(1)
+                for (_, _, row), probability, number in zip(batch, *best, strict=True):
+                    row |= {"label": self.classes[int(number)], "probability": float(probability)}
+                    print(json.dumps(row), file=file)
+
+    def _unlabelled(self, source: Path) -> Iterator[tuple[Any, str, dict[str, Any]]]:
+        if source.suffix.lower() in IMAGE_SUFFIXES:
+            files = [source]
+        elif (found := find_parquet(str(source)))[1]:
+            table = ParquetFiles(str(source), *found, self.config.image_column, self.config.label_column)
+            return ((value, where, {"row": row}) for row, (value, where) in enumerate(table.images()))
+        elif not (files := image_files(source)):
+            raise InputError(f"{source} holds neither Parquet files nor images.")
+        return ((path, str(path), {"path": str(path)}) for path in files)
+
+    def _location(self, split: str) -> str | None:
+        config = self.config
+        own = {"train": config.train, "val": config.val, "test": config.test}.get(split)
+        if own is None and config.train is None and split in ("train", "val"):
+            return f"{self.context.work_dir}/{split}.parquet"
+        return own
+
+    def _source(self, split: str) -> ImageFolder | ParquetFiles | None:
+        location = self._location(split)
+        return open_source(location, self.config.image_column, self.config.label_column) if location else None
+
+    def _logits(self, model: nn.Module, images: Tensor) -> Tensor:
+        mean, std = (
+            torch.tensor(values, device=images.device).view(-1, 1, 1) for values in (self.mean, self.std)
+        )
+        inputs = (images / 255 - mean) / std
+        return (
+            model(inputs) if self.config.model == "convnet" else model(inputs, **self._options).logits
+        ).float()
+
+    def _augment(self, images: Tensor) -> Tensor:
+        """Mirror and move each of [batch, channels, size, size] images by chance."""
+        (count, _, size, _), device, shift = images.shape, images.device, self.config.shift
+        if self.config.flip:
+            images = torch.where(torch.rand(count, 1, 1, 1, device=device) < 0.5, images.flip(3), images)
+        if shift:
+            offsets = torch.randint(-shift, shift + 1, (2, count, 1), device=device)
+            rows, columns = (torch.arange(size, device=device) + offsets).clamp(0, size - 1)
+            images = images.gather(2, rows[:, None, :, None].expand_as(images))
+            images = images.gather(3, columns[:, None, None, :].expand_as(images))
+        return images

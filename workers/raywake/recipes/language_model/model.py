@@ -1,0 +1,54 @@
+"""A small decoder-only transformer over bytes, with rotary positions."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+VOCABULARY = 256
+
+
+class Block(nn.Module):
+    def __init__(self, width: int, heads: int, dropout: float) -> None:
+        super().__init__()
+        self.heads = heads
+        self.attention_norm = nn.LayerNorm(width)
+        self.qkv = nn.Linear(width, 3 * width, bias=False)
+        self.attention_out = nn.Linear(width, width, bias=False)
+        self.mlp_norm = nn.LayerNorm(width)
+        self.mlp_in = nn.Linear(width, 4 * width, bias=False)
+        self.mlp_out = nn.Linear(4 * width, width, bias=False)
+        self.dropout = nn.Dropout(dropout)
+
+    def forward(self, x: Tensor, turns: Tensor) -> Tensor:
+        batch, length, _ = x.shape
+        qkv = self.qkv(self.attention_norm(x))
+        # Each pair of channels is a complex number, turned by an angle that grows with the position.
+        pairs = torch.view_as_complex(qkv.float().view(batch, length, 3, self.heads, -1, 2))
+        q, k, v = torch.view_as_real(pairs * turns).flatten(-2).to(qkv.dtype).permute(2, 0, 3, 1, 4)
+        attended = F.scaled_dot_product_attention(q, k, v, is_causal=True)  # [batch, heads, length, channels]
+        x = x + self.dropout(self.attention_out(attended.transpose(1, 2).flatten(2)))
+        return x + self.dropout(self.mlp_out(F.gelu(self.mlp_in(self.mlp_norm(x)))))
+
+
+class ByteTransformer(nn.Module):
+    turns: Tensor
+
+    def __init__(self, width: int, layers: int, heads: int, context: int, dropout: float) -> None:
+        super().__init__()
+        self.embedding = nn.Embedding(VOCABULARY, width)
+        self.blocks = nn.ModuleList(Block(width, heads, dropout) for _ in range(layers))
+        self.norm = nn.LayerNorm(width)
+        self.head = nn.Linear(width, VOCABULARY)
+        pairs = width // heads // 2
+        angles = torch.outer(torch.arange(context), 10_000 ** (-torch.arange(pairs) / pairs))
+        angles = torch.stack([angles, angles, 0 * angles], dim=1).unsqueeze(2)  # values are not turned
+        # [position, (q, k, v), head, pair, (cos, sin)]
+        self.register_buffer("turns", torch.stack([angles.cos(), angles.sin()], dim=-1), persistent=False)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        """[batch, length] bytes to [batch, length, 256] logits of the next byte."""
+        x = self.embedding(tokens)
+        turns = torch.view_as_complex(self.turns[: tokens.shape[1]].float())
+        for block in self.blocks:
+            x = block(x, turns)
+        return self.head(self.norm(x))

@@ -1,0 +1,74 @@
+"""Scores the weights that a model holds on one split, counting each sample once."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from raywake.data.batches import to_device
+from raywake.data.shares import Piece
+from raywake.errors import InputError
+from raywake.job import Job
+from raywake.modules import evaluating
+from raywake.seeds import Stream
+from raywake.task import Task
+from raywake.training.losses import autocast, summed
+from raywake.training.ranks import Ranks
+from raywake.training.splits import Splits
+from raywake.training.statistics import Statistics, merge
+
+
+class Stopped(Exception):
+    """All ranks have left an evaluation together, because the run was asked to stop."""
+
+
+@dataclass
+class Evaluator:
+    job: Job
+    task: Task
+    splits: Splits
+    ranks: Ranks
+    stop_requested: Callable[[], bool] = lambda: False
+
+    def score(self, model: nn.Module, split: str, weights: str, whole: bool = False) -> dict[str, float]:
+        """Metrics named SPLIT/WEIGHTS/NAME, on every rank. `whole` sets `eval.limit_batches` aside."""
+        context, statistics = self.task.context, Statistics()
+        limit = None if whole else self.job.config.eval.limit_batches
+        context.split, context.weights = split, weights
+        try:
+            with torch.no_grad(), evaluating(model):
+                for number, pieces in enumerate(self.splits.eval_rounds(split, limit)):
+                    stop = self.ranks.start_flag(self.stop_requested())
+                    for piece in pieces:
+                        self._add_batch(model, piece, number * self.ranks.size + self.ranks.rank, statistics)
+                    if stop():
+                        raise Stopped
+            parts = self.ranks.gather(statistics.on_host())
+            metrics = self.ranks.from_first(lambda: self._summarize(merge(parts)))
+        finally:
+            context.split = context.weights = None
+        return {f"{split}/{weights}/{name}": value for name, value in metrics.items()}
+
+    def _add_batch(self, model: nn.Module, piece: Piece, number: int, statistics: Statistics) -> None:
+        # The same draws for a batch whatever the step, the weights and the rank, so that scores compare.
+        self.job.seed(Stream.EVAL, self.task.context, number)
+        batch = to_device(piece.batch, self.ranks.device)
+        with autocast(self.job.config.train.precision, self.ranks.device):
+            values = self.task.evaluate(model, batch)
+            if not isinstance(values, Mapping):
+                raise InputError(f"The task's evaluate() must return a dict; got {type(values).__name__}.")
+            if "loss" not in values:
+                self.job.seed(Stream.EVAL, self.task.context, number)
+                values = {"loss": summed(self.task.loss(model, batch), piece.samples), **values}
+        for name, value in (dict(self.task.context._take_values()) | dict(values)).items():
+            statistics.add(name, value, piece.samples, number)
+
+    def _summarize(self, merged: Mapping[str, Any]) -> dict[str, float]:
+        metrics = {"loss": merged["loss"], **self.task.summarize(merged)}
+        if missing := [name for name in self.task.metric_names if name not in metrics]:
+            raise InputError(
+                f"The task declares the metric {missing[0]}, but gave only: {', '.join(metrics)}."
+            )
+        return {name: float(value) for name, value in metrics.items()}

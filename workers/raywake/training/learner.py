@@ -1,0 +1,156 @@
+"""What changes as a run goes on (model, averages, optimizer, loss scale), and the step that changes it."""
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from raywake.checkpoint.files import Contents, put_weights
+from raywake.data.shares import Piece
+from raywake.ema import EMA
+from raywake.errors import InputError
+from raywake.job import Job
+from raywake.modules import plain_state, start_training
+from raywake.optim.scaler import LossScaler
+from raywake.optim.schedules import Schedule
+from raywake.seeds import Stream
+from raywake.task import Task
+from raywake.training.losses import autocast
+from raywake.training.optimizer import build_optimizer, load_state_by_name, state_by_name
+from raywake.training.parallel import DataParallel
+from raywake.training.ranks import Ranks
+from raywake.training.statistics import Statistics
+
+
+def build_model(job: Job, task: Task) -> nn.Module:
+    job.seed(Stream.MODEL, task.context)
+    model = task.build_model()
+    if not isinstance(model, nn.Module):
+        raise InputError(
+            f"The task's build_model() must return a torch.nn.Module; got {type(model).__name__}."
+        )
+    if any(nn.parameter.is_lazy(param) for param in model.parameters()):
+        raise InputError(
+            "The task's model has lazy layers. Run it once in build_model(), to give them sizes."
+        )
+    return model.to(task.context.device)
+
+
+class Learner:
+    """Results of a step stay on the device; reading one makes the host wait for a GPU."""
+
+    def __init__(self, job: Job, task: Task, ranks: Ranks, schedule: Schedule) -> None:
+        self._job, self._task, self._ranks, self._schedule = job, task, ranks, schedule
+        config = job.config
+        self.model = build_model(job, task)
+        start_training(self.model)
+        self._parallel = DataParallel(task, self.model, ranks)  # copies rank 0's weights: averages come after
+        self.averages = {
+            name: EMA(self.model, **average.arguments(), batch_size=config.train.batch_size, skip_frozen=True)
+            for name, average in config.averages.items()
+        }
+        self.optimizer = build_optimizer(config.optim, task, self.model, list(self.averages.values()))
+        self._peak_rates = [group["lr"] for group in self.optimizer.param_groups]
+        self.scaler = None
+        if config.train.precision == "fp16":
+            self.scaler = LossScaler(**config.train.loss_scale.model_dump(), device=ranks.device)
+        self.step = 0
+        self.loss = torch.zeros(())
+        self.bad_steps = torch.zeros((), dtype=torch.int64, device=ranks.device)  # not finite, in a row
+        self.logged = Statistics()  # from `context.log`, since the last row of metrics
+
+    def train_step(self, pieces: list[Piece]) -> None:
+        for group, peak in zip(self.optimizer.param_groups, self._peak_rates, strict=True):
+            group["lr"] = peak * self._schedule(self.step)
+        buffers = self._parallel.copy_buffers()
+        total, count, scale = self._accumulate(pieces)
+        self._parallel.share_buffers()
+
+        # DDP has averaged the gradients of scale * (each rank's sum). The fused pass divides once, and
+        # so gives the gradient of one large batch. All ranks see the same numbers, and skip together.
+        count_or_one = torch.where(count > 0, count, 1)
+        self.loss = total / count_or_one
+        self.optimizer.grad_scale = scale * count_or_one / self._ranks.size
+        self.optimizer.found_inf = ~self.loss.isfinite() | (count == 0)
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+
+        self._parallel.restore_buffers(buffers, self.optimizer.skipped)
+        overflow = ~self.optimizer.grad_norm.isfinite().to(self._ranks.device)
+        if self.scaler is not None:
+            expected = ~self.scaler.exhausted  # overflows are how the scale finds its level
+            self.scaler.update(overflow)
+            overflow = overflow & ~expected
+        self.bad_steps = (self.bad_steps + 1) * (overflow | ~self.loss.isfinite())
+        self.step += 1
+
+    def _accumulate(self, pieces: list[Piece]) -> tuple[Tensor, Tensor, Tensor | float]:
+        """Run the micro-batches. Returns the global batch's loss sum and count, and the gradients' scale."""
+        context, device = self._task.context, self._ranks.device
+        context.step = self.step
+        tally = torch.zeros(2, dtype=torch.float64, device=device)
+        for piece in pieces:
+            last = piece is pieces[-1]
+            self._job.seed(Stream.TRAIN, context, self.step, piece.cut.start)
+            with self._parallel.accumulating(not last):
+                with autocast(self._job.config.train.precision, device):
+                    total, count = self._parallel.loss(piece)
+                if piece is pieces[0]:
+                    scale = self._gradient_scale(count, piece.samples)
+                tally[0] += total.detach()
+                tally[1] += count
+                if last:
+                    wait_for_tally = self._ranks.start_sum(tally)  # travels during the backward pass
+                (total * scale).backward()
+            for name, value in context._take_values():
+                if piece.samples:
+                    self.logged.add(name, value, piece.samples)
+        wait_for_tally()
+        return tally[0], tally[1], scale
+
+    def _gradient_scale(self, count: Tensor | float, samples: int) -> Tensor | float:
+        """Roughly one over the global count, times any loss scale. It is divided out exactly later."""
+        batch_size = self._job.config.train.batch_size
+        if self.scaler is None:
+            return 1 / batch_size
+        # In fp16 the size matters, so estimate the units in a sample from the first micro-batches.
+        seen = torch.zeros(2, dtype=torch.float64, device=self._ranks.device)
+        seen[0] += count
+        seen[1] += samples
+        self._ranks.start_sum(seen)()
+        return (self.scaler.scale / (batch_size * torch.where(seen[0] > 0, seen[0] / seen[1], 1))).float()
+
+    def metrics(self) -> dict[str, float]:
+        """Of the last step."""
+        values = {"loss": self.loss, "lr": self.optimizer.param_groups[0]["lr"]}
+        values["grad_norm"] = self.optimizer.grad_norm
+        values["loss_scale"] = 1 if self.scaler is None else self.scaler.scale
+        return {name: float(value) for name, value in values.items()}
+
+    def holding(self, weights: str) -> AbstractContextManager[Any]:
+        return nullcontext() if weights == "base" else self.averages[weights].applied()
+
+    def contents(self) -> Contents:
+        averages = {name: average.state_dict() for name, average in self.averages.items()}
+        weights = {"base": plain_state(self.model)} | {
+            name: state.pop("weights") for name, state in averages.items()
+        }
+        components = {"averages": averages, "optimizer": state_by_name(self.optimizer, self.model)}
+        if self.scaler is not None:
+            components["scaler"] = self.scaler.state_dict()
+        return Contents(weights, components)
+
+    def restore(self, step: int, contents: Contents, source: str) -> None:
+        put_weights(self.model, contents.weights["base"], source)
+        for name, average in self.averages.items():
+            average.load_state_dict(
+                contents.components["averages"][name] | {"weights": contents.weights[name]}
+            )
+        load_state_by_name(self.optimizer, self.model, contents.components["optimizer"])
+        if self.scaler is not None and "scaler" in contents.components:
+            self.scaler.load_state_dict(contents.components["scaler"])
+        self.step = step
+
+    def close(self) -> None:
+        self._parallel.close()
