@@ -15,13 +15,16 @@ from tempfile import TemporaryDirectory, gettempdir
 from typing import Any, Self
 from urllib.parse import urlsplit
 
-import ray
 import torch
-from ray._private import ray_constants
 
 from raywake.config import WorkersConfig
 from raywake.errors import InputError
-from raywake_service.processes import descendants, end_processes, usable_cores
+from raywake_service.processes import descendants, end_processes, environment, usable_cores
+
+# Read at import. Without a dashboard, Ray would log this line once a second.
+with environment({"RAY_DEDUP_LOGS_SKIP_REGEX": "Failed to query Ray Train Controller"}):
+    import ray
+    from ray._private import ray_constants
 
 _TOKEN = secrets.token_hex(32)  # Ray reads its token once in a process
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
@@ -31,6 +34,9 @@ _TUNED = {
     # `ray.train.report` waits for the controller's next poll, which by default comes every 2 seconds.
     "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.25",
     "RAY_DATA_DISABLE_PROGRESS_BARS": "1",
+    "RAY_COLOR_PREFIX": "0",
+    # The newer Parquet reader starts an actor for each pass, which costs seconds at every epoch.
+    "RAY_DATA_USE_DATASOURCE_V2": "0",
 }
 _PRIVATE = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # binds all of Ray to 127.0.0.1
@@ -43,21 +49,8 @@ _PRIVATE = {
     "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
     "RAY_enable_worker_prestart": "0",
     "RAY_prestart_worker_first_driver": "0",
+    "RAY_idle_worker_killing_time_threshold_ms": "600000",  # Ray Data's workers are needed again next epoch
 }
-
-
-@contextmanager
-def environment(values: Mapping[str, str]) -> Iterator[None]:
-    before = {name: os.environ.get(name) for name in values}
-    os.environ.update(values)
-    try:
-        yield
-    finally:
-        for name, value in before.items():
-            if value is None:
-                os.environ.pop(name, None)
-            else:
-                os.environ[name] = value
 
 
 @contextmanager
@@ -88,6 +81,9 @@ class Cluster:
         self._cleanup.enter_context(
             environment({name: os.environ.get(name, v) for name, v in _TUNED.items()})
         )
+        if data := sys.modules.get("ray.data"):  # it has read the environment already
+            newer = os.environ["RAY_DATA_USE_DATASOURCE_V2"] != "0"
+            self._cleanup.enter_context(_replaced(data.DataContext.get_current(), "use_datasource_v2", newer))
         # Making a Ray dataset calls ray.init(), which would start a Ray that is open to the network.
         self._cleanup.enter_context(_replaced(ray, "init", lambda *args, **kwargs: self.start()))
         return self
@@ -165,7 +161,8 @@ class Cluster:
         Path(self.scratch, "ray_bootstrap_config.yaml").write_text("{}")
         paths = filter(None, [self._directory, os.environ.get("PYTHONPATH")])
         for_workers = {"HOME": os.path.expanduser("~"), "PYTHONPATH": os.pathsep.join(paths)}
-        before, started = descendants(), set()
+        before = descendants()
+        started: set[Any] = set()
         self._cleanup.callback(self._stop_private, started)
         try:
             with environment({"HOME": self.scratch, "PYTHONUSERBASE": site.getuserbase()}):

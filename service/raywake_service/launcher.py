@@ -4,7 +4,7 @@ import os
 import sys
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -43,22 +43,19 @@ def train(config: Source, overrides: Sequence[str] = (), *, address: str | None 
 
 def launch(keys: Config, address: str | None) -> Run:
     job = Job(keys, PathContext(os.getcwd()), Folder.at(keys.run.dir))
-    with StopSignals() as signals, _storage_errors(job):
-        with Cluster(keys.workers.count, job.paths.directory, address) as cluster:
-            with preflight.task_errors("while starting"):
-                preflight.check_monitor(keys, job.new_task())
-            if cluster.is_private:
-                cluster.uses_gpus(keys.workers)
-            start = plan_start(job)
-            if start.nothing_to_do:
-                print(f"{job.run} has already finished: nothing to do.", file=sys.stderr)
-                return Run(str(job.run))
-            with _logged(job) as display:
-                try:
-                    _carry_out(job, start, cluster, display, signals)
-                finally:
-                    signals.hold()
-                    cluster.close()  # here, so that Ray's last words go to the log
+    cluster = Cluster(keys.workers.count, job.paths.directory, address)
+    with StopSignals() as signals, _storage_errors(job), cluster:
+        with preflight.task_errors("while starting"):
+            preflight.check_monitor(keys, job.new_task())
+        if cluster.is_private:
+            cluster.uses_gpus(keys.workers)
+        start = plan_start(job)
+        if start.nothing_to_do:
+            print(f"{job.run} has already finished: nothing to do.", file=sys.stderr)
+        else:
+            # The cluster closes inside the log, so that Ray's last words go there.
+            with _logged(job) as display, closing(cluster):
+                _carry_out(job, start, cluster, display, signals)
     return Run(str(job.run))
 
 

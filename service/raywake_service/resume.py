@@ -79,7 +79,7 @@ def _flat_keys(job: Job, config: Config) -> dict[str, Any]:
 
 
 def _flatten(keys: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in keys.items():
         flat |= _flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
     return flat

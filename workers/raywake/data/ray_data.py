@@ -43,11 +43,15 @@ class RowStream:
 
 
 class RayDataSource:
+    """`window` rows are shuffled together. With `keep`, a stream no longer than that is read only once."""
+
     def __init__(
-        self, stream: RowStream, collate: Collate, window: int, group: dist.ProcessGroup | None
+        self, stream: RowStream, collate: Collate, window: int, group: dist.ProcessGroup | None, keep: bool
     ) -> None:
         self._stream, self._collate, self._window, self._group = stream, collate, window, group
         self._rank, self._world_size = (0, 1) if group is None else (group.rank(), group.size())
+        self._keep = keep and stream.rows <= window
+        self._kept: list[dict[str, np.ndarray]] | None = None
 
     def order(self, batch_size: int, **settings: Any) -> SampleOrder:
         window = -(-self._window // batch_size) * batch_size  # whole batches
@@ -107,6 +111,9 @@ class RayDataSource:
                 ]
 
     def _rows(self) -> Iterator[dict[str, Any]]:
-        for block in self._stream.iterator.iter_batches(batch_size=None, batch_format="numpy"):
+        blocks = self._kept or self._stream.iterator.iter_batches(batch_size=None, batch_format="numpy")
+        if self._keep:
+            blocks = self._kept = list(blocks)
+        for block in blocks:
             for values in zip(*block.values(), strict=True):
                 yield dict(zip(block, values, strict=True))

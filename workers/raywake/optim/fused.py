@@ -75,7 +75,7 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     @property
     def grad_norm(self) -> Tensor:
-        """The last step's unscaled gradient norm; NaN unless `max_grad_norm` or `skip_nonfinite` needed it."""
+        """The last unscaled gradient norm; NaN unless `max_grad_norm` or `skip_nonfinite` needed it."""
         return torch.as_tensor(self._norm)
 
     @property

@@ -203,14 +203,15 @@ class Loop:
         self.learner.restore(checkpoint.step, contents, checkpoint.path)
 
     def test(self) -> dict[str, float] | None:
-        """Score the best checkpoint on the whole test split. Training is over: this replaces the weights."""
+        """Score the best checkpoint on the whole test split. This replaces the model's weights."""
         self.host.settle()
         if not self.splits.size("test"):
             return None
         monitor, mode = self.config.monitor, self.config.mode
         best = self.ranks.from_first(lambda: best_of(list_checkpoints(self.job.run), monitor, mode))
         assert best is not None
-        self.context.step, scores = best.step, {}
+        self.context.step = best.step
+        scores: dict[str, float] = {}
         for weights in filter(best.weights.__contains__, self.config.scored_weights):
             files.put_weights(self.learner.model, files.load_weights(best, weights), best.path)
             scores |= self.evaluator.score(self.learner.model, "test", weights, whole=True)

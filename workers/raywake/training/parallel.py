@@ -59,7 +59,7 @@ class DataParallel:
         return nullcontext()
 
     def share_buffers(self) -> None:
-        """Give every rank the buffers of rank 0. Done before the update, it keeps their averages equal too."""
+        """Give every rank the buffers of rank 0. Before the update, so that their averages are equal too."""
         if self._ranks.size > 1 and (buffers := self._buffers()):
             flat = _flatten(buffers)
             dist.broadcast(flat, src=0)

@@ -94,7 +94,7 @@ class RayHost:
         self._job, self._mailbox = assignment.job, assignment.mailbox
         self.rank = ray.train.get_context().get_world_rank()
         self.device = ray.train.torch.get_device()
-        self.streams = {
+        self.streams: Mapping[str, RowStream] = {
             split: RowStream(ray.train.get_dataset_shard(split) if self.rank == 0 else None, rows)
             for split, rows in assignment.rows.items()
         }

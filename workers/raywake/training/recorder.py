@@ -56,12 +56,14 @@ class Recorder:
         self.plot(step, metrics)
 
     def plot(self, step: int, metrics: Mapping[str, float]) -> None:
-        for name, value in metrics.items() if self._board else ():
-            self._board.add_scalar(name, value, step)
+        if self._board:
+            for name, value in metrics.items():
+                self._board.add_scalar(name, value, step)
 
     def add_images(self, step: int, images: Mapping[str, Any]) -> None:
-        for name, image in images.items() if self._board else ():
-            self._board.add_image(name, _pixels(name, image), step)
+        if self._board:
+            for name, image in images.items():
+                self._board.add_image(name, _pixels(name, image), step)
 
     def flush(self) -> None:
         self._history.flush()

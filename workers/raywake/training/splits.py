@@ -89,14 +89,21 @@ class Splits:
 
     def _source(self, split: str) -> Source | None:
         if split not in self._sources:
-            data, collate = self._job.config.data, self._task.collate
-            dataset = self._streams.get(split) or make_dataset(self._job, self._task, split)
-            if is_ray_dataset(dataset):
-                dataset = RowStream.of(dataset)
-            if isinstance(dataset, RowStream):
-                self._sources[split] = RayDataSource(dataset, collate, data.shuffle_rows, self._ranks.hosts)
-            elif dataset is not None:
-                self._sources[split] = IndexedSource(dataset, collate, self._ranks.rank, data.loader_workers)
-            else:
-                self._sources[split] = None
+            self._sources[split] = self._new_source(split)
         return self._sources[split]
+
+    def _new_source(self, split: str) -> Source | None:
+        data, collate = self._job.config.data, self._task.collate
+        dataset = self._streams.get(split) or make_dataset(self._job, self._task, split)
+        if is_ray_dataset(dataset):
+            dataset = RowStream.of(dataset)
+        if isinstance(dataset, RowStream):
+            # Training rows may be augmented anew in each pass, so only the other splits' are kept.
+            return RayDataSource(
+                dataset, collate, data.shuffle_rows, self._ranks.hosts, keep=split != "train"
+            )
+        return (
+            None
+            if dataset is None
+            else IndexedSource(dataset, collate, self._ranks.rank, data.loader_workers)
+        )

@@ -33,8 +33,8 @@ class Statistics:
             self._add(name, values.sum(), samples)
         else:
             raise InputError(
-                f"The task's {name!r} has shape {tuple(values.shape)} for {samples} samples. Give one value for "
-                "each sample, their mean, raywake.Loss(total, count), raywake.Sum(value) or a list."
+                f"The task's {name!r} has shape {tuple(values.shape)} for {samples} samples. Give one "
+                "value for each sample, their mean, raywake.Loss(total, count), raywake.Sum(value) or a list."
             )
 
     def _add(self, name: str, total: Tensor, count: Any) -> None:

@@ -47,7 +47,9 @@ def _wide(tensor: Tensor) -> Tensor:
 
 
 def _adam(row: Row, weight: Tensor, grad: Tensor, group: Group) -> None:
-    assert row.step is not None and row.first is not None and row.second is not None
+    assert row.step is not None
+    assert row.first is not None
+    assert row.second is not None
     count = float(row.step.add_(1))
     first = _wide(row.first).lerp_(grad, 1 - group.beta1)
     second = _wide(row.second).mul_(group.beta2).addcmul_(grad, grad, value=1 - group.beta2)

@@ -92,9 +92,9 @@ def same_layout(a: Tensor, b: Tensor) -> bool:
 def conform(tensor: Tensor, weight: Tensor, dtype: torch.dtype, device: torch.device | None = None) -> Tensor:
     """`tensor` with `weight`'s order in memory: itself if it has that already, else a copy."""
     device = device or weight.device
-    if tensor.dtype == dtype and tensor.device == device:
-        if same_layout(tensor, weight) or device != weight.device or not is_dense(weight):
-            return tensor
+    fits = same_layout(tensor, weight) or device != weight.device or not is_dense(weight)
+    if fits and tensor.dtype == dtype and tensor.device == device:
+        return tensor
     return torch.empty_like(weight, dtype=dtype, device=device).copy_(tensor)
 
 

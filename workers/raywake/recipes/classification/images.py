@@ -34,7 +34,7 @@ def _as_array(value: Any, where: str) -> np.ndarray:
     try:
         pixels = np.asarray(_nested(value), np.float32)
     except (TypeError, ValueError):
-        pixels = np.empty(0)
+        pixels = np.empty(0, np.float32)
     if pixels.ndim == 1 and (side := round(pixels.size**0.5)) ** 2 == pixels.size:
         pixels = pixels.reshape(side, side)
     if pixels.ndim == 2:

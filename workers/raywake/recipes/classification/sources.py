@@ -129,11 +129,15 @@ class ParquetFiles:
     def dataset(self, selection: Selection) -> Any:
         import ray.data
 
-        columns = [self.image_column, self.label_column]
-        rows = ray.data.read_parquet(list(self.paths), filesystem=self.filesystem, file_extensions=None)
-        return rows.select_columns(columns).map_batches(
-            _decode, fn_args=(self.name, selection), batch_format="pyarrow", batch_size=256
-        )
+        rows = ray.data.read_parquet(
+            list(self.paths),
+            filesystem=self.filesystem,
+            file_extensions=None,
+            partitioning=None,
+            override_num_blocks=len(self.paths),  # Ray would cut a small file into many tasks
+        ).select_columns([self.image_column, self.label_column])
+        arguments = self.name, self.image_column, self.label_column, selection
+        return rows.map_batches(_decode, fn_args=arguments, batch_format="pyarrow", batch_size=256)
 
 
 def _image_values(column: pa.Array | pa.ChunkedArray) -> Any:
@@ -152,15 +156,16 @@ def _label(value: Any, where: str) -> Label:
     return value
 
 
-def _decode(table: pa.Table, name: str, selection: Selection) -> dict[str, np.ndarray]:
-    numbers, image = selection.numbers(), selection.image
-    images = np.empty((len(table), image.channels, image.size, image.size), np.uint8)
-    for index, value in enumerate(_image_values(table.column(0))):
-        images[index] = image(value, name)
-    labels = np.array([numbers[str(_label(value, name))] for value in table.column(1).to_pylist()], np.int64)
+def _decode(
+    table: pa.Table, name: str, image_column: str, label_column: str, selection: Selection
+) -> dict[str, np.ndarray]:
+    numbers = selection.numbers()
+    images = np.stack([selection.image(value, name) for value in _image_values(table[image_column])])
+    labels = np.array([numbers[str(_label(value, name))] for value in table[label_column].to_pylist()])
     # A stream has no row numbers, so the hold-out goes by content. Copies of an image stay on one side.
-    held = np.array([zlib.crc32(pixels) < selection.fraction * 2**32 for pixels in images], bool)
-    return {"image": images[held == selection.held_out], "label": labels[held == selection.held_out]}
+    hashes = np.array([zlib.crc32(pixels.tobytes()) for pixels in images])
+    wanted = (hashes < selection.fraction * 2**32) == selection.held_out
+    return {"image": images[wanted], "label": labels[wanted]}
 
 
 def find_parquet(location: str) -> tuple[fs.FileSystem, list[str]]:

@@ -1,0 +1,141 @@
+"""Runs the real loop without Ray: in this process, or in several that gloo joins."""
+
+import multiprocessing
+import os
+import queue
+import tempfile
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from safetensors.torch import load_file
+
+from raywake.job import Job
+from raywake.paths import PathContext
+from raywake.storage import Folder
+from raywake.tracebacks import as_raywake_error
+from raywake.training import loop
+from raywake_service import Run, preflight
+from raywake_service.config import load_config
+from raywake_service.resume import plan_start
+from raywake_service.runs import Record
+
+TESTS = Path(__file__).parent
+REPOSITORY = TESTS.parent
+
+# Forked from a server that has done the imports, a rank starts in milliseconds.
+PROCESSES = multiprocessing.get_context("forkserver")
+PROCESSES.set_forkserver_preload(["torch._dynamo", "raywake.training.loop", "raywake_service.preflight"])
+
+
+class PlainHost:
+    """Keeps every checkpoint. Asks to stop from the `stop_at`-th time that it is asked."""
+
+    def __init__(self, stop_at=None):
+        self.device, self.streams, self.events = torch.device("cpu"), {}, []
+        self.stop_at, self.asked = stop_at, 0
+
+    def register(self, checkpoints):
+        pass
+
+    def settle(self):
+        pass
+
+    def tell(self, event):
+        self.events.append(event)
+
+    def stop_requested(self):
+        self.asked += 1
+        return self.stop_at is not None and self.asked >= self.stop_at
+
+
+def _rank(function, arguments, rank, size, store, results):
+    torch.set_num_threads(1)
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if os.uname().sysname == "Darwin" else "lo")
+    dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=size)
+    try:
+        results.put((rank, function(*arguments), None))
+    except Exception as error:
+        results.put((rank, None, as_raywake_error(error, f"on worker {rank}")))
+    else:
+        dist.barrier()
+
+
+def on_ranks(size, function, *arguments):
+    """Each rank's result of `function(*arguments)`."""
+    results, found = PROCESSES.Queue(), {}
+    with tempfile.TemporaryDirectory() as folder:
+        shared = size, f"{folder}/store", results
+        ranks = [
+            PROCESSES.Process(target=_rank, args=(function, arguments, rank, *shared)) for rank in range(size)
+        ]
+        for process in ranks:
+            process.start()
+        try:
+            while len(found) < size:
+                try:
+                    rank, found[rank], error = results.get(timeout=1)
+                except queue.Empty:
+                    assert all(process.exitcode in (None, 0) for process in ranks), "a rank has crashed"
+                    continue
+                if error is not None:
+                    raise error
+        finally:
+            for process in ranks:
+                process.join(5 if len(found) == size else 0)
+                process.kill()
+    return [found[rank] for rank in range(size)]
+
+
+def config_for(run_dir, task):
+    """A short run of one of the tasks in tasks.py, or of a task's full name."""
+    return {
+        "run": {"dir": str(run_dir)},
+        "task": {"name": f"tasks:{task}" if task[0].isupper() else task},
+        "train": {"batch_size": 8, "max_steps": 6},
+        "optim": {"lr": 0.01},
+        "ema": {"decay": 0.8},
+        "eval": {"every": 3},
+        "checkpoint": {"every": 3},
+        "log": {"every": 1},
+    }
+
+
+def train_here(job, stop_at):
+    return loop.train(job, PlainHost(stop_at))
+
+
+def make_job(run_dir, task, *overrides, directory=TESTS):
+    config = load_config(config_for(run_dir, task), overrides)
+    return Job(config, PathContext(str(directory)), Folder.at(run_dir))
+
+
+def train(run_dir, task, *overrides, workers=1, stop_at=None, directory=TESTS):
+    job = make_job(run_dir, task, f"workers.count={workers}", *overrides, directory=directory)
+    start = plan_start(job)
+    record = Record("failed", job.config.model_dump(mode="json"), job.paths.directory)
+    record.write(job.run)
+    if start.latest is None:
+        preflight.prepare(job)
+    outcome = train_here(job, stop_at) if workers == 1 else on_ranks(workers, train_here, job, stop_at)[0]
+    record.status, record.test = "finished" if outcome.finished else "stopped", outcome.test
+    record.write(job.run)
+    return Run(run_dir)
+
+
+def weights(run, name="base", which="last"):
+    file = "model.safetensors" if name == "base" else "model-EMA.safetensors"
+    return load_file(Path(run.checkpoint(which).path, file))
+
+
+def column(run, name):
+    """A metric by step."""
+    return {row["step"]: row[name] for row in run.metrics if name in row}
+
+
+def assert_same_weights(a, b, **tolerance):
+    """Base and EMA of two runs; bit for bit, unless a tolerance is given."""
+    for name in ("base", "ema"):
+        torch.testing.assert_close(
+            weights(a, name), weights(b, name), **(tolerance or {"rtol": 0, "atol": 0})
+        )

@@ -1,0 +1,291 @@
+"""Small tasks, written as a user would write them."""
+
+import json
+import os
+import random
+import signal
+from pathlib import Path
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from pydantic import BaseModel
+from torch import nn
+
+import raywake
+
+SEEDS = {"train": 1, "val": 2, "test": 3}
+
+
+def points(split, count):
+    generator = torch.Generator().manual_seed(SEEDS[split])
+    x = torch.randn(count, 4, generator=generator)
+    y = (x @ torch.tensor([1.0, -2.0, 0.5, 3.0])).tanh()
+    return [{"id": index, "x": x[index], "y": y[index]} for index in range(count)]
+
+
+def mlp():
+    model = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 1))
+    generator = torch.Generator().manual_seed(0)
+    for param in model.parameters():
+        nn.init.normal_(param, std=0.5, generator=generator)
+    return model
+
+
+class Regression(raywake.Task):
+    class Config(BaseModel):
+        train: int = 21
+        val: int | None = 11
+        test: int | None = None
+        at: int = 0  # the finished steps after which a subclass misbehaves
+        file: str = ""
+
+    def build_model(self):
+        return mlp()
+
+    def dataset(self, split):
+        count = getattr(self.config, split, None)
+        return None if count is None else points(split, count)
+
+    def loss(self, model, batch):
+        return F.mse_loss(model(batch["x"]).squeeze(1), batch["y"])
+
+
+class Counted(Regression):
+    """Has a metric of each kind."""
+
+    metric_names = ("positive", "samples", "in_order", "positive_error", "ids")
+
+    def evaluate(self, model, batch):
+        errors, positive = (model(batch["x"]).squeeze(1) - batch["y"]).abs(), batch["y"] > 0
+        self.context.log("mean_id", batch["id"].double().mean())
+        return {
+            "positive": positive,
+            "samples": raywake.Sum(len(errors)),
+            "positive_error": raywake.Loss(errors[positive].sum(), positive.sum()),
+            "seen": raywake.Sum(torch.bincount(batch["id"], minlength=64)),
+            "order": batch["id"].tolist(),
+        }
+
+    def summarize(self, merged):
+        in_order = merged["order"] == list(range(len(merged["order"])))
+        return {**super().summarize(merged), "in_order": in_order, "ids": np.count_nonzero(merged["seen"])}
+
+    def loss(self, model, batch):
+        if model.training:
+            self.context.log("mean_id", batch["id"].double().mean())
+        return super().loss(model, batch)
+
+
+class FromRay(Counted):
+    """The same rows through Ray Data, in uneven blocks."""
+
+    def dataset(self, split):
+        import ray.data
+
+        if (rows := super().dataset(split)) is None:
+            return None
+        items = [{"id": row["id"], "x": row["x"].numpy(), "y": row["y"].numpy()} for row in rows]
+        return ray.data.from_items(items, override_num_blocks=min(len(items), 4))
+
+
+class Tokens(raywake.Task):
+    """One sample has 10 labelled tokens, and one has 100."""
+
+    def build_model(self):
+        return mlp()
+
+    def dataset(self, split):
+        x = torch.randn(2, 100, 4, generator=torch.Generator().manual_seed(0))
+        return [(x[0], torch.arange(100) < 10), (x[1] + 1, torch.arange(100) < 100)]
+
+    def loss(self, model, batch):
+        x, labelled = batch
+        return raywake.Loss((model(x).squeeze(2) - 1).square()[labelled].sum(), labelled.sum())
+
+
+class Branches(Regression):
+    """Only sample 0 goes through `rare`, and nothing through `never`."""
+
+    def build_model(self):
+        return nn.ModuleDict({"main": mlp(), "rare": mlp(), "never": mlp()})
+
+    def loss(self, model, batch):
+        out = model["main"](batch["x"])
+        if (first := batch["id"] == 0).any():
+            out = out + first[:, None] * model["rare"](batch["x"])
+        return F.mse_loss(out.squeeze(1), batch["y"])
+
+
+class Jittered:
+    def __init__(self, rows):
+        self.rows = rows
+
+    def __len__(self):
+        return len(self.rows)
+
+    def __getitem__(self, index):
+        noise = torch.randn(4) + np.random.randn() + random.random()
+        return self.rows[index] | {"x": self.rows[index]["x"] + 5 + 0.1 * noise}
+
+
+class Noisy(Regression):
+    """Dropout, BatchNorm, augmentation from all three generators, and noise in the loss."""
+
+    def build_model(self):
+        layers = [nn.Linear(4, 8), nn.Unflatten(1, (4, 2)), nn.BatchNorm1d(4), nn.Flatten()]
+        return nn.Sequential(*layers, nn.Dropout(0.3), nn.Linear(8, 1))
+
+    def dataset(self, split):
+        rows = super().dataset(split)
+        return rows and Jittered(rows)
+
+    def loss(self, model, batch):
+        self.context.log("draw", draw := torch.rand(()))
+        return super().loss(model, batch | {"y": batch["y"] + 0.1 * draw})
+
+
+class NotFinite(Noisy):
+    """The inputs are NaN from step `at` + 1 on."""
+
+    def is_bad(self):
+        return self.context.step >= self.config.at
+
+    def loss(self, model, batch):
+        bad = model.training and self.is_bad() and self.context.rank == 0
+        return super().loss(model, batch | {"x": batch["x"] * (torch.nan if bad else 1)})
+
+
+class NotFiniteOnce(NotFinite):
+    def is_bad(self):
+        return self.context.step == self.config.at
+
+
+class Worsening(Regression):
+    """Its score is lowest at step 4, then at 2, 6 and so on."""
+
+    metric_names = ("distance",)
+
+    def evaluate(self, model, batch):
+        return {"distance": abs(self.context.step - 3.9)}
+
+
+class Raises(Regression):
+    def loss(self, model, batch):
+        if self.context.step == self.config.at and self.context.rank == self.context.world_size - 1:
+            with open(self.config.file, "a") as tries:
+                tries.write("try\n")
+            self.look_up(batch)
+        return super().loss(model, batch)
+
+    def look_up(self, batch):
+        return F.linear(batch["x"], torch.zeros(3, 3))
+
+
+class DiesOnce(Noisy):
+    def loss(self, model, batch):
+        marker = Path(self.config.file)
+        if (
+            model.training
+            and self.context.step == self.config.at
+            and self.context.rank
+            and not marker.exists()
+        ):
+            marker.touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+        return super().loss(model, batch)
+
+
+class Prepared(Regression):
+    """Finds a scale in prepare(), and has a helper that setup() loads."""
+
+    def prepare(self):
+        with open(self.config.file, "a") as calls:
+            calls.write("prepare\n")
+        self.scale = 2.5
+
+    def save_assets(self, directory):
+        (directory / "scale.json").write_text(json.dumps(self.scale))
+
+    def load_assets(self, directory):
+        self.scale = json.loads((directory / "scale.json").read_text())
+
+    def setup(self):
+        self.encoder = nn.Linear(4, 4).requires_grad_(False)
+
+    def dataset(self, split):
+        rows = super().dataset(split)
+        return rows and [row | {"x": self.encoder(row["x"])} for row in rows]
+
+    def collate(self, samples):
+        return super().collate(samples) | {"scale": self.scale}
+
+    def loss(self, model, batch):
+        assert type(model) is nn.Sequential, "hooks get the user's own module"
+        self.context.log("scale", batch["scale"])
+        self.context.log("encoder", self.encoder.weight.sum())
+        return super().loss(model, batch)
+
+
+class Forgetful(Regression):
+    def prepare(self):
+        self.vocabulary = ["a"]
+
+
+class PartlyFrozen(Regression):
+    def build_model(self):
+        frozen = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Dropout()).requires_grad_(False).eval()
+        pretrained = nn.Sequential(nn.Dropout(0.1), mlp()).eval()  # as from_pretrained leaves it
+        return nn.Sequential(frozen, pretrained)
+
+    def loss(self, model, batch):
+        self.context.log("frozen_mode", any(module.training for module in model[0].modules()))
+        self.context.log("other_mode", all(module.training for module in model[1].modules()))
+        return super().loss(model, batch)
+
+
+class Grouped(Regression):
+    def param_groups(self, model):
+        return [{"params": model[0].parameters()}, {"params": model[2].parameters(), "lr": 0.05}]
+
+
+class HalfGrouped(Regression):
+    def param_groups(self, model):
+        return [{"params": model[0].parameters()}]
+
+
+class Unreduced(Regression):
+    def loss(self, model, batch):
+        return model(batch["x"]).squeeze(1)
+
+
+class Stateful(nn.Module):
+    """Tied weights, a mask with infinities, and state that is not a tensor."""
+
+    def __init__(self):
+        super().__init__()
+        self.a, self.b, self.calls = nn.Linear(4, 4), nn.Linear(4, 4), 0
+        self.b.weight = self.a.weight
+        self.register_buffer("mask", torch.tensor([0, 0, 0, -torch.inf]))
+
+    def forward(self, x):
+        self.calls += self.training
+        return (self.b(self.a(x)) + self.mask).softmax(1)[:, :1]
+
+    def get_extra_state(self):
+        return {"calls": self.calls, "shape": (1, 2)}
+
+    def set_extra_state(self, state):
+        self.calls = state["calls"]
+
+
+class Unusual(Regression):
+    def build_model(self):
+        return Stateful()
+
+
+class FromFile(Regression):
+    """Reads a file by a relative path of its own."""
+
+    def dataset(self, split):
+        return points(split, int(Path(self.config.file).read_text()))

@@ -1,0 +1,78 @@
+import gzip
+import json
+
+import pytest
+import torch
+
+from harness import column, train
+from raywake import InputError
+from raywake.recipes.language_model.model import ByteTransformer
+from raywake.recipes.language_model.task import LanguageModel
+from raywake.recipes.language_model.text import IGNORED, Windows, find_files, hold_out, read_text
+
+TEXT = "the quick brown fox jumps over the lazy dog. \n"
+
+
+def test_a_position_sees_only_the_past_and_knows_its_order():
+    model, tokens = (
+        ByteTransformer(16, 1, 2, 8, 0.0),
+        torch.tensor([[1, 2, 3, 4], [1, 2, 3, 9], [2, 1, 3, 4]]),
+    )
+    logits = model(tokens)
+    torch.testing.assert_close(logits[0, :3], logits[1, :3])
+    assert (logits[0, 3] - logits[2, 3]).abs().max() > 1e-3
+
+
+@pytest.mark.parametrize("length", [2, 9, 10, 17, 200])
+def test_each_byte_but_the_first_is_a_target_once(length):
+    targets = [
+        int(byte) for window in Windows(bytes(range(length)), 8) for byte in window[1:] if byte != IGNORED
+    ]
+    assert sorted(targets) == list(range(1, length))
+
+
+def test_files_are_held_out_whole_if_there_are_enough(tmp_path):
+    for index in range(20):
+        (tmp_path / f"{index:02}.txt").write_bytes(bytes([65 + index]) * 10)
+    (tmp_path / ".hidden").write_bytes(b"\0")
+    files = find_files([str(tmp_path)])
+    assert hold_out(files, 0.1, "val") == b"J" * 10 + b"T" * 10
+    assert len(train_text := hold_out(files, 0.1, "train")) == 180
+    assert not set(train_text) & set(b"JT")
+    assert [hold_out(files[:2], 0.1, split) for split in ("train", "val")] == [b"A" * 9 + b"B" * 9, b"AB"]
+
+
+@pytest.mark.parametrize(
+    "data", ["é\r\nb".encode("utf-8-sig"), "é\nb".encode("utf-16"), gzip.compress("é\rb".encode())]
+)
+def test_text_reads_the_same_however_it_was_saved(tmp_path, data):
+    (tmp_path / "text").write_bytes(data)
+    assert read_text(tmp_path / "text") == "é\nb".encode()
+
+
+@pytest.mark.parametrize(
+    ("data", "message"), [(b"\x89PNG\0", "text.txt is not text"), (b"", "0 bytes of text")]
+)
+def test_what_is_not_text_is_refused(tmp_path, data, message):
+    (tmp_path / "text.txt").write_bytes(data)
+    with pytest.raises(InputError, match=message):
+        LanguageModel(LanguageModel.Config(files=str(tmp_path / "text.txt"))).dataset("train")
+
+
+def test_learns_a_users_text_and_continues_it(cli, tmp_path):
+    (tmp_path / "a [1].txt").write_text(TEXT * 100)
+    settings = (
+        "task.files=a [1].txt",
+        "task.context=16",
+        "task.width=32",
+        "train.max_steps=120",
+        "eval.every=120",
+    )
+    run = train(tmp_path / "run", "language_model", *settings, "checkpoint.every=null", directory=tmp_path)
+    assert column(run, "val/ema/loss")[120] < 0.5
+    (tmp_path / "a [1].txt").unlink()
+    (tmp_path / "prompts").write_text("the quick\n\njumps o\n")
+    options = "-o", tmp_path / "out.jsonl", "task.temperature=0", "task.new_bytes=6"
+    assert cli("predict", run.path, tmp_path / "prompts", *options)[0] == 0
+    rows = [json.loads(line) for line in (tmp_path / "out.jsonl").read_text().splitlines()]
+    assert rows == [{"prompt": "the quick", "text": " brown"}, {"prompt": "jumps o", "text": "ver th"}]

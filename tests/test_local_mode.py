@@ -1,0 +1,141 @@
+"""The installed command with a Ray of its own, as a user runs it."""
+
+import json
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from contextlib import suppress
+
+import psutil
+import pytest
+
+from harness import REPOSITORY, column
+from raywake_service import Run
+
+pytestmark = pytest.mark.ray
+LOOPBACK = ("127.0.0.1", "::1", "::ffff:127.0.0.1")
+
+
+class Command:
+    """In an empty home and its own process group, without the settings that keep a test's Ray quiet."""
+
+    def __init__(self, folder, *arguments, wrapper=()):
+        self.home, self.errors = folder / "home", folder / "stderr"
+        self.home.mkdir(exist_ok=True)
+        env = {
+            key: value for key, value in os.environ.items() if not key.startswith(("RAY_", "GLOO_", "NCCL_"))
+        }
+        with self.errors.open("w") as errors:
+            self.process = psutil.Popen(
+                [*wrapper, sys.executable, "-m", "raywake_service", *arguments],
+                cwd=folder,
+                env=env | {"HOME": str(self.home)},
+                stdout=subprocess.PIPE,
+                stderr=errors,
+                text=True,
+                start_new_session=True,
+            )
+        self.family, self.listening = set(), set()
+
+    def watch(self, until=lambda: False):
+        while self.process.poll() is None and not until():
+            with suppress(psutil.Error):
+                self.family.update(self.process.children(recursive=True))
+            for process in (self.process, *self.family):
+                with suppress(psutil.Error):
+                    self.listening.update(
+                        item.laddr.ip for item in process.net_connections() if not item.raddr
+                    )
+            time.sleep(0.5)
+
+    def finish(self):
+        self.watch()
+        return self.process.wait(), self.process.stdout.read(), self.errors.read_text()
+
+    def left_behind(self):
+        return [item for item in self.family if item.is_running() and item.status() != psutil.STATUS_ZOMBIE]
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *error):
+        for process in (self.process, *self.left_behind()):
+            with suppress(psutil.Error):
+                process.kill()
+        self.process.stdout.close()
+
+
+def test_lm_tiny_reaches_its_loss_and_keeps_to_itself(tmp_path):
+    with Command(tmp_path, "train", "lm-tiny") as command:
+        status, out, err = command.finish()
+        assert status == 0, err
+        assert len(command.family) > 5
+        assert not command.left_behind()
+    assert command.listening
+    assert command.listening <= set(LOOPBACK)
+    assert not list(command.home.iterdir())
+
+    run = Run(tmp_path / "runs/lm-tiny")
+    base, ema = (run.checkpoint("last").metrics[f"val/{name}/loss"] for name in ("base", "ema"))
+    assert ema + 0.02 <= base < 1.6
+    assert re.search(rf"val loss +{base:.4f} +{ema:.4f}", out)
+    assert 3 <= len(run.checkpoints) <= 4
+    assert all(item.path in out for item in run.checkpoints)
+    assert re.search(r"step \d+/\d+  loss \S+  lr \S+  \S+ samples/s  \S+ left", err)
+    assert "pid=" not in out + err
+    assert "pid=" in next((tmp_path / "runs/lm-tiny/logs").iterdir()).read_text()
+
+
+def test_ctrl_c_saves_and_the_same_command_resumes_without_calling_out(tmp_path, need):
+    for name in ("diffusion.py", "diffusion.yaml"):
+        shutil.copy(REPOSITORY / "examples" / name, tmp_path)
+    arguments = "train", "diffusion.yaml", "log.every=1", "checkpoint.every=null"
+    with Command(tmp_path, *arguments, "train.max_steps=1000000") as command:
+        command.watch(until=lambda: "samples/s" in command.errors.read_text())
+        os.killpg(command.process.pid, signal.SIGINT)  # as a terminal does
+        status, _, err = command.finish()
+        assert status == 130, err
+        assert not command.left_behind()
+    assert "Traceback" not in err
+    run = Run(tmp_path / "runs/diffusion")
+    assert (run.status, [item.step for item in run.checkpoints]) == (
+        "stopped",
+        [max(column(run, "train/loss"))],
+    )
+
+    need(shutil.which("strace"), "needs strace")
+    trace = (
+        "strace",
+        "-f",
+        "--seccomp-bpf",
+        "-e",
+        "trace=connect,sendto,sendmsg,sendmmsg",
+        "-s",
+        "0",
+        "-o",
+        "calls",
+    )
+    with Command(tmp_path, *arguments, f"train.max_steps={run.step + 5}", wrapper=trace) as command:
+        status, _, err = command.finish()
+    assert status == 0, err
+    assert list(column(Run(run.path), "train/loss")) == list(range(1, run.step + 6))
+    called = set(
+        re.findall(r'(?:inet_addr\(|inet_pton\(AF_INET6, )"([^"]+)"', (tmp_path / "calls").read_text())
+    )
+    assert called
+    assert called <= set(LOOPBACK)
+
+
+def test_sigterm_during_start_up_leaves_nothing_behind(tmp_path):
+    with Command(tmp_path, "train", "lm-tiny") as command:
+        command.watch(until=lambda: len(command.family) > 4)
+        command.process.terminate()
+        status, _, err = command.finish()
+        assert status == 143, err
+        assert not command.left_behind()
+    assert "Traceback" not in err
+    assert json.loads((tmp_path / "runs/lm-tiny/run.json").read_text())["status"] == "stopped"
