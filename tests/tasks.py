@@ -19,7 +19,7 @@ SEEDS = {"train": 1, "val": 2, "test": 3}
 
 def points(split, count):
     generator = torch.Generator().manual_seed(SEEDS[split])
-    x = torch.randn(count, 4, generator=generator)
+    x = torch.randn(64, 4, generator=generator)
     y = (x @ torch.tensor([1.0, -2.0, 0.5, 3.0])).tanh()
     return [{"id": index, "x": x[index], "y": y[index]} for index in range(count)]
 

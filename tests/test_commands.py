@@ -16,7 +16,7 @@ from harness import train, weights
 
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("commands") / "[red] it's ${a run}"
+    folder = tmp_path_factory.mktemp("commands") / "[red] it's $(a run)"
     settings = "eval.every=2", "checkpoint.every=2", "checkpoint.monitor=distance", "task.test=5"
     return train(folder, "Worsening", *settings, workers=2)
 

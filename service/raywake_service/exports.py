@@ -3,11 +3,11 @@
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from raywake.checkpoint.manifest import CHECKPOINTS, Checkpoint
+from raywake.checkpoint.manifest import Checkpoint
 from raywake.errors import InputError
-from raywake.job import ASSETS
+from raywake.layout import ASSETS, CHECKPOINTS, RECORD
 from raywake.storage import Folder
-from raywake_service.runs import RECORD, Run
+from raywake_service.runs import Run
 
 FORMAT, VERSION = "raywake.export", 1
 EXPORT = "export.json"

@@ -23,7 +23,6 @@ from raywake.training.ray_train import (
 )
 from raywake_service.cluster import Cluster
 from raywake_service.progress import Display
-from raywake_service.runs import RECORD
 from raywake_service.signals import Interrupted, StopSignals
 
 
@@ -55,7 +54,7 @@ def _trainer(
     rows = {split: count for split, (_, count) in datasets.items()}
     return TorchTrainer(
         work,
-        train_loop_config={"assignment": Assignment(job, rows, cluster.threads(workers), mailbox, RECORD)},
+        train_loop_config={"assignment": Assignment(job, rows, cluster.threads(workers), mailbox)},
         torch_config=LoopbackTorchConfig(directory=cluster.scratch) if cluster.scratch else None,
         scaling_config=ray.train.ScalingConfig(
             num_workers=workers.count,

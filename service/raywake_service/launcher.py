@@ -11,6 +11,7 @@ from tempfile import TemporaryDirectory
 from raywake.config import Config
 from raywake.errors import InputError, RaywakeError
 from raywake.job import Job
+from raywake.layout import LOGS
 from raywake.mailbox import Note, Outcome
 from raywake.paths import PathContext
 from raywake.storage import Folder
@@ -20,7 +21,7 @@ from raywake_service.config import Source, load_config
 from raywake_service.logs import output_to
 from raywake_service.progress import Display
 from raywake_service.resume import Start, plan_start
-from raywake_service.runs import LOGS, Record, Run
+from raywake_service.runs import Record, Run
 from raywake_service.signals import Interrupted, StopSignals
 
 

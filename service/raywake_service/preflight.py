@@ -9,7 +9,8 @@ from typing import Any
 from raywake.config import Config
 from raywake.data.ray_data import is_ray_dataset
 from raywake.errors import InputError, suggest
-from raywake.job import ASSETS, WORK, Job, overrides
+from raywake.job import Job, overrides
+from raywake.layout import ASSETS, WORK
 from raywake.seeds import Stream
 from raywake.task import Task
 from raywake.tracebacks import as_raywake_error

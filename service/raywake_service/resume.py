@@ -3,13 +3,13 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from raywake.checkpoint.manifest import CHECKPOINTS, Checkpoint, list_checkpoints
+from raywake.checkpoint.manifest import Checkpoint, list_checkpoints
 from raywake.config import Config
 from raywake.errors import InputError
-from raywake.history import METRICS
-from raywake.job import ASSETS, WORK, Job
+from raywake.job import Job
+from raywake.layout import ASSETS, CHECKPOINTS, METRICS, RECORD, WORK
 from raywake.validation import validate
-from raywake_service.runs import RECORD, Record
+from raywake_service.runs import Record
 
 # A change to one of these would give a run that is neither the old one nor a new one.
 FIXED = (

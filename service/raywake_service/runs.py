@@ -8,11 +8,11 @@ from raywake.checkpoint.manifest import Checkpoint, best_of, list_checkpoints
 from raywake.config import Config
 from raywake.errors import InputError
 from raywake.history import Row, read_history
+from raywake.layout import RECORD
 from raywake.storage import Folder
 from raywake.validation import validate
 
 FORMAT, VERSION = "raywake.run", 1
-RECORD, LOGS = "run.json", "logs"
 Status = Literal["running", "finished", "stopped", "failed"]
 
 

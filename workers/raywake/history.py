@@ -10,10 +10,10 @@ import time
 from typing import Any
 
 from raywake.errors import InputError
+from raywake.layout import METRICS
 from raywake.storage import Folder, finite_json
 
 FORMAT, VERSION = "raywake.metrics", 1
-METRICS = "metrics"
 SEGMENT_ROWS = 500
 FLUSH_SECONDS = 2.0
 _SEGMENT = re.compile(r"(\d{6})-\d{6}\.jsonl")

@@ -12,6 +12,7 @@ from pydantic import BaseModel
 
 from raywake.config import Config
 from raywake.errors import InputError, suggest
+from raywake.layout import ASSETS, WORK
 from raywake.paths import PathContext
 from raywake.seeds import Stream, derive, seed_all
 from raywake.storage import Folder
@@ -23,7 +24,6 @@ RECIPES = {
     "language_model": "raywake.recipes.language_model.task:LanguageModel",
     "classification": "raywake.recipes.classification.task:Classification",
 }
-ASSETS, WORK = "assets", "prepared"
 
 
 def import_object(path: str, key: str, directory: str) -> Any:

@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from raywake.errors import InputError, suggest
+from raywake.layout import CHECKPOINTS
 from raywake.storage import Folder
 
 FORMAT, VERSION = "raywake.checkpoint", 1
 MANIFEST = "manifest.json"
-CHECKPOINTS = "checkpoints"
 
 
 def weights_file(weights: str) -> str:

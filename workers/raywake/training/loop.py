@@ -197,8 +197,8 @@ class Loop:
         for name, value in self.order.settings().items():
             if (before := contents.components["data"][name]) != value:
                 raise InputError(
-                    f"The training data has changed since {checkpoint.path} was saved: {name} was {before} and "
-                    f"is {value}. Bring that data back, or start a new run with another run.dir."
+                    f"The training data has changed since {checkpoint.path} was saved: {name} was {before} "
+                    f"and is {value}. Bring that data back, or start a new run with another run.dir."
                 )
         self.learner.restore(checkpoint.step, contents, checkpoint.path)
 

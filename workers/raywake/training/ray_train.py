@@ -21,6 +21,7 @@ from raywake.checkpoint.manifest import Checkpoint
 from raywake.data.ray_data import RowStream
 from raywake.errors import InputError
 from raywake.job import Job
+from raywake.layout import RECORD
 from raywake.mailbox import Event, Outcome
 from raywake.storage import Folder
 from raywake.tracebacks import as_raywake_error
@@ -44,7 +45,6 @@ class Assignment:
     rows: Mapping[str, int]  # of each split in the trainer's `datasets`
     threads: int
     mailbox: Any  # a `Mailbox` actor
-    marker: str  # a file that the driver has written in the run
 
 
 def work(arguments: Mapping[str, Assignment]) -> Outcome:
@@ -53,7 +53,7 @@ def work(arguments: Mapping[str, Assignment]) -> Outcome:
     job, host = assignment.job, RayHost(assignment)
     torch.set_num_threads(assignment.threads)
     try:
-        if not job.run.has(assignment.marker):
+        if not job.run.has(RECORD):  # the driver has written it
             raise InputError(
                 f"run.dir: worker {host.rank} cannot see {job.run}. Use storage that all nodes share."
             )

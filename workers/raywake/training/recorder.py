@@ -13,9 +13,8 @@ from torch import Tensor
 
 from raywake.errors import InputError
 from raywake.history import HistoryWriter
+from raywake.layout import TENSORBOARD
 from raywake.storage import Folder
-
-TENSORBOARD = "tensorboard"
 
 
 class Pace:
