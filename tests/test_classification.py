@@ -9,10 +9,11 @@ import pytest
 import torch
 from PIL import Image
 
-from harness import column, train, weights
+from harness import column, make_job, train, weights
 from raywake import InputError
 from raywake.recipes.classification.images import ImageFormat
 from raywake.recipes.classification.task import Classification
+from raywake_service import preflight
 
 COLOURS = {"blue": (0, 0, 200), "red": (200, 0, 0)}
 BRIEF = "train.max_steps=2", "train.batch_size=4"
@@ -139,3 +140,15 @@ def test_a_hugging_face_model_by_name(tmp_path, folder, need):
         0.456,
         0.406,
     ]
+
+
+@pytest.mark.ray
+def test_a_broken_image_deep_in_parquet_is_named(cluster, tmp_path):
+    images = [png(picture("red", 0))] * 300 + [b"broken"]
+    pq.write_table(pa.table({"image": images, "label": [0, 1] * 150 + [0]}), tmp_path / "a.parquet")
+    job = make_job(tmp_path / "run", "classification", "task.train=a.parquet", directory=tmp_path)
+    preflight.prepare(job)
+    with pytest.raises(
+        InputError, match=r"^Cannot read the image in \S+a\.parquet: not an image file[^\n]*$"
+    ):
+        preflight.ray_datasets(job, tmp_path / "assets")

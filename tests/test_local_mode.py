@@ -1,5 +1,6 @@
 """The installed command with a Ray of its own, as a user runs it."""
 
+import itertools
 import json
 import os
 import re
@@ -42,15 +43,17 @@ class Command:
         self.family, self.listening = set(), set()
 
     def watch(self, until=lambda: False):
-        while self.process.poll() is None and not until():
+        for turn in itertools.count():
+            if self.process.poll() is not None or until():
+                break
             with suppress(psutil.Error):
                 self.family.update(self.process.children(recursive=True))
-            for process in (self.process, *self.family):
+            for process in (self.process, *self.family) if turn % 20 == 19 else ():  # this is slow
                 with suppress(psutil.Error):
                     self.listening.update(
                         item.laddr.ip for item in process.net_connections() if not item.raddr
                     )
-            time.sleep(0.5)
+            time.sleep(1)
 
     def finish(self):
         self.watch()

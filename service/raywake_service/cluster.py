@@ -24,7 +24,7 @@ from raywake_service.processes import descendants, end_processes, environment, u
 # Read at import. Without a dashboard, Ray would log this line once a second.
 with environment({"RAY_DEDUP_LOGS_SKIP_REGEX": "Failed to query Ray Train Controller"}):
     import ray
-    from ray._private import ray_constants
+    from ray._private import ray_constants, utils
 
 _TOKEN = secrets.token_hex(32)  # Ray reads its token once in a process
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
@@ -99,13 +99,14 @@ class Cluster:
             return
         handler = signal.getsignal(signal.SIGTERM)
         try:
-            if self._address is None:
-                self._start_private()
-            else:
-                self._connect(self._address)
+            with _replaced(utils, "set_sigterm_handler", lambda handler: None):
+                if self._address is None:
+                    self._start_private()
+                else:
+                    self._connect(self._address)
         finally:
             if threading.current_thread() is threading.main_thread():
-                signal.signal(signal.SIGTERM, handler)  # ray.init has put in its own
+                signal.signal(signal.SIGTERM, handler)  # Ray's C++ has put in its own
 
     def gpus(self) -> int:
         return torch.cuda.device_count() if self.is_private else int(self._resources().get("GPU", 0))

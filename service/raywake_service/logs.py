@@ -3,7 +3,7 @@
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
 from pathlib import Path
 from typing import TextIO
 
@@ -31,5 +31,10 @@ def output_to(log: Path) -> Iterator[TextIO]:
             undo.callback(os.close, saved)
             undo.callback(os.dup2, saved, descriptor)
             os.dup2(file.fileno(), descriptor)
+        # In a notebook, Python's streams do not lead to the descriptors. This one is never closed,
+        # since a logger may keep hold of it.
+        stream = open(2, "w", buffering=1, encoding="utf-8", errors="replace", closefd=False)  # noqa: SIM115
+        undo.enter_context(redirect_stdout(stream))
+        undo.enter_context(redirect_stderr(stream))
         undo.callback(_flush)
         yield terminal

@@ -51,7 +51,7 @@ def prepare(job: Job) -> None:
     with task_errors("in prepare()"), job.in_directory(), TemporaryDirectory(prefix="raywake-") as assets:
         task = job.new_task()
         if overrides(type(task), "prepare") and job.run.is_local:
-            Path(task.context.work_dir).mkdir()
+            Path(task.context.work_dir).mkdir(parents=True)
         before = set(vars(task))
         job.seed(Stream.TASK, task.context)
         task.prepare()

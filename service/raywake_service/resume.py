@@ -16,6 +16,7 @@ FIXED = (
     "run.seed",
     "task.",
     "data.shuffle",
+    "data.shuffle_rows",
     "data.drop_last",
     "train.batch_size",
     "train.limit_batches",

@@ -20,39 +20,35 @@ def _is_users(filename: str) -> bool:
     return not filename.startswith((*_LIBRARIES, "<frozen", "python/ray/"))
 
 
+def _remote_traceback(error: BaseException) -> str:
+    """Ray hands over an error from another process as text. The innermost exception comes first."""
+    if not type(error).__name__.startswith("RayTaskError"):
+        return ""
+    return re.split(r"\n\n(?:The above exception|During handling)", re.sub(r"\x1b\[\d+m", "", str(error)))[0]
+
+
 def explain(error: BaseException) -> str:
     """The user's frames, the line that raised if that is in a library, and the error."""
-    if isinstance(error, RaywakeError):
-        return str(error)
     if isinstance(error.__cause__, CarriedTraceback):
         return str(error.__cause__)
-    # Ray hands over an error from another process with its traceback as text.
-    remote = getattr(error, "traceback_str", None)
-    text = "".join(traceback.format_tb(error.__traceback__)) + re.sub(r"\x1b\[\d+m", "", remote or "")
-    frames = list(dict.fromkeys((found[1], found[0]) for found in _FRAME.finditer(text)))
-    shown = [lines for filename, lines in frames if _is_users(filename)]
+    remote = _remote_traceback(error)
+    frames = list(_FRAME.finditer("".join(traceback.format_tb(error.__traceback__)) + remote))
+    shown = [frame[0] for frame in frames if _is_users(frame[1])]
     if not shown:  # the task is an installed package, or the fault is ours
-        shown = [lines for _, lines in frames]
-    elif not _is_users(frames[-1][0]) and not isinstance(error, SyntaxError | ImportError):
-        shown += ["  ... which failed in:\n", frames[-1][1]]
-    summary = traceback.format_exception_only(root_cause(error))
-    return "".join([*shown, *summary]).rstrip()
-
-
-def root_cause(error: BaseException) -> BaseException:
-    """The exception inside Ray's wrappers."""
-    while type(error).__module__.startswith("ray."):
-        inner = getattr(error, "cause", None) or error.__cause__
-        if not isinstance(inner, BaseException):
-            break
-        error = inner
-    return error
+        shown = [frame[0] for frame in frames if not isinstance(error, SyntaxError)]
+    elif not _is_users(frames[-1][1]) and not isinstance(error, SyntaxError | ImportError):
+        shown += ["  ... which failed in:\n", frames[-1][0]]
+    summary = _FRAME.split(remote)[-1] or "".join(traceback.format_exception_only(error))
+    return "".join([*shown, summary]).rstrip()
 
 
 def as_raywake_error(error: BaseException, where: str) -> RaywakeError:
-    """`error` itself if it is one of ours, else a report headed "The task failed <where>"."""
-    if isinstance(cause := root_cause(error), RaywakeError):
-        return InputError(str(cause)) if isinstance(cause, InputError) else RaywakeError(str(cause))
+    """One of our errors with its own message, and any other as a report headed "The task failed <where>"."""
+    kind, _, message = _FRAME.split(_remote_traceback(error))[-1].partition(": ")
+    if kind == f"{InputError.__module__}.{InputError.__name__}":
+        return InputError(message.strip())
+    if isinstance(error, RaywakeError):
+        return InputError(str(error)) if isinstance(error, InputError) else RaywakeError(str(error))
     return RaywakeError(f"The task failed {where}:\n{explain(error)}")
 
 

@@ -1,0 +1,30 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: demo test lint setup pins
+
+demo: setup
+	$(BIN)/raywake train lm-tiny
+
+test: setup
+	$(BIN)/python -m pytest
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+setup: $(VENV)/.installed
+
+$(VENV)/.installed: pyproject.toml setup.py constraints.txt workers/raywake/optim/kernels/cpu.c
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Raywake needs Python 3.11 or later: make PYTHON=python3.11")'
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt torch
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+# Pins what the venv holds now. Run the tests before committing the result.
+pins:
+	{ echo '# The versions that the tests pass with, on Python 3.11. Written by `make pins`.'; \
+	  $(BIN)/python -m pip freeze --exclude-editable | sed 's/+.*//'; } > constraints.txt
