@@ -49,6 +49,9 @@ _PRIVATE = {
     "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
     "RAY_enable_worker_prestart": "0",
     "RAY_prestart_worker_first_driver": "0",
+    # Or glibc returns each step's activations to the system, and the next step faults them in again.
+    "MALLOC_MMAP_THRESHOLD_": str(32 * 2**20),
+    "MALLOC_TRIM_THRESHOLD_": str(256 * 2**20),
     "RAY_idle_worker_killing_time_threshold_ms": "600000",  # Ray Data's workers are needed again next epoch
 }
 

@@ -27,7 +27,7 @@ class Block(nn.Module):
         q, k, v = torch.view_as_real(pairs * turns).flatten(-2).to(qkv.dtype).permute(2, 0, 3, 1, 4)
         attended = F.scaled_dot_product_attention(q, k, v, is_causal=True)  # [batch, heads, length, channels]
         x = x + self.dropout(self.attention_out(attended.transpose(1, 2).flatten(2)))
-        return x + self.dropout(self.mlp_out(F.gelu(self.mlp_in(self.mlp_norm(x)))))
+        return x + self.dropout(self.mlp_out(self.mlp_in(self.mlp_norm(x)).relu().square()))
 
 
 class ByteTransformer(nn.Module):
@@ -36,6 +36,7 @@ class ByteTransformer(nn.Module):
     def __init__(self, width: int, layers: int, heads: int, context: int, dropout: float) -> None:
         super().__init__()
         self.embedding = nn.Embedding(VOCABULARY, width)
+        nn.init.normal_(self.embedding.weight, std=0.2)
         self.blocks = nn.ModuleList(Block(width, heads, dropout) for _ in range(layers))
         self.norm = nn.LayerNorm(width)
         self.head = nn.Linear(width, VOCABULARY)
