@@ -1,4 +1,5 @@
 import os
+from importlib.util import find_spec
 
 import pytest
 import torch
@@ -9,6 +10,8 @@ from harness import TESTS
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
 os.environ.setdefault("HF_HUB_OFFLINE", "1")  # tests download nothing
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
 
 
 @pytest.fixture(autouse=True)
@@ -57,13 +60,39 @@ def cli(monkeypatch, capfd):
     return run
 
 
-@pytest.fixture(params=["fused", "reference"])
+@pytest.fixture(params=["c", "reference", "triton", pytest.param("gpu", marks=pytest.mark.gpu)])
 def kernel(request, monkeypatch, need):
-    """Runs a test with the C kernel, and as on a machine without a compiler."""
-    from raywake.optim.kernels import cpu
+    """Runs a test with the C kernel, as without a compiler, in Triton's interpreter, and on a GPU."""
+    from raywake.optim.kernels import cpu, dispatch
 
-    if request.param == "reference":
-        monkeypatch.setattr(cpu, "library", lambda: None)
-    else:
+    device = "cpu"
+    if request.param == "c":
         need(cpu.library(), "the C kernel is not built: install a C compiler, then Raywake again")
-    return request.param
+    elif request.param == "reference":
+        monkeypatch.setattr(cpu, "library", lambda: None)
+    elif request.param == "triton":
+        if torch.cuda.is_available():
+            pytest.skip("runs on the GPU instead")
+        need(find_spec("triton"), "needs triton")
+        from raywake.optim.kernels import triton
+
+        monkeypatch.setattr(triton, "BLOCK", 2**15)  # the interpreter's time goes by the number of blocks
+        monkeypatch.setattr(triton, "BLOCKS_IN_CHUNK", 2)
+        monkeypatch.setattr(dispatch, "fused_kernel", lambda *_: triton.TritonKernel)
+    else:
+        device = "cuda"
+    torch.set_default_device(device if device == "cuda" else None)
+    yield request.param
+    torch.set_default_device(None)
+
+
+def pytest_collection_modifyitems(config, items):
+    """Without a GPU, tests that need one are left out, so that they do not bury the skips that matter."""
+    if not torch.cuda.is_available() and "gpu" not in config.option.markexpr:
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("gpu")])
+        items[:] = [item for item in items if not item.get_closest_marker("gpu")]
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")

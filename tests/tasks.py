@@ -289,3 +289,25 @@ class FromFile(Regression):
 
     def dataset(self, split):
         return points(split, int(Path(self.config.file).read_text()))
+
+
+class Compiled(Regression):
+    """Compiles the model, and a layer in it, while the file exists."""
+
+    def build_model(self):
+        model = mlp()
+        if not Path(self.config.file).exists():
+            return model
+        model[0] = torch.compile(model[0], backend="eager")
+        return torch.compile(model, backend="eager")
+
+
+class Slowing(torch.optim.SGD):
+    """Keeps a part of its state in its groups, as some optimizers do."""
+
+    def step(self):
+        for group in self.param_groups:
+            group["steps"] = group.get("steps", 0) + 1
+            for param in group["params"]:
+                param.grad /= group["steps"]
+        super().step()

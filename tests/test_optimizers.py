@@ -79,7 +79,7 @@ def test_norm_of_a_large_tensor_matches_fp64():
 
 def test_results_do_not_depend_on_the_thread_count(kernel):
     results = []
-    for threads in (1, 2, 5) if kernel == "fused" else (1, 1):
+    for threads in (1, 2, 5) if kernel == "c" else (1, 1):
         torch.manual_seed(1)
         model = tensors()
         optimizer = optim.AdamW(model.parameters(), max_grad_norm=0.1, ema=(ema := EMA(model, 0.9)))
@@ -218,7 +218,9 @@ def test_grad_scaler_and_lr_scheduler(unscale_first):
     ours = optim.AdamW(model.parameters(), lr=0.1, max_grad_norm=0.5, ema=(ema := EMA(model, 0.5)))
     theirs = torch.optim.AdamW(twin.parameters(), lr=0.1)
     schedulers = [torch.optim.lr_scheduler.OneCycleLR(item, 0.1, total_steps=10) for item in (ours, theirs)]
-    scalers = [torch.amp.GradScaler("cpu", init_scale=1024, growth_interval=2) for _ in range(2)]
+    scalers = [
+        torch.amp.GradScaler(model.weight.device.type, init_scale=1024, growth_interval=2) for _ in range(2)
+    ]
     for step in range(7):
         x = torch.randn(5, 4) * (torch.inf if step == 3 else 1)
         before = ema.weights()
@@ -256,6 +258,33 @@ def test_a_gradient_that_is_not_finite_is_skipped_only_on_request(bad, skip):
         assert ema.step == optimizer.state[model[0]]["step"] == 0
     else:
         assert model[2].isnan().any()
+
+
+def test_a_step_allocates_nothing_the_size_of_a_parameter(kernel):
+    model = tensors([(200, 200), (40_000,)])
+    optimizer = optim.AdamW(model.parameters(), max_grad_norm=1, ema=[EMA(model), EMA(model, sigma_rel=0.1)])
+    alone = EMA(model)
+    for _ in range(2):  # the first makes the state
+        give_gradients(model)
+        with torch.profiler.profile(profile_memory=True) as profile:
+            optimizer.step()
+            alone.update()
+    largest = max(
+        max(event.self_cpu_memory_usage, event.self_device_memory_usage) for event in profile.events()
+    )
+    assert (largest >= model[0].nbytes) == (kernel == "reference")
+
+
+def test_an_average_in_host_memory_matches_one_beside_the_weights():
+    model = tensors(SHAPES[:4])
+    near, far = EMA(model, 0.9, warmup="ratio"), EMA(model, 0.9, warmup="ratio", device="cpu")
+    optimizer = optim.AdamW(model.parameters(), lr=0.1, ema=[far, near])
+    for _ in range(3):
+        give_gradients(model)
+        optimizer.step()
+    assert all(value.is_cpu for value in far.weights().values())
+    with far.applied():
+        assert_near(model, near.weights().values())
 
 
 def test_autograd_sees_the_update():

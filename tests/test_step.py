@@ -19,10 +19,17 @@ CLOSE = {"rtol": 1e-4, "atol": 1e-5}
 LAYOUTS = [(1, "null"), (1, 3), (2, "null"), (2, 1), (3, 2)]
 
 
-def plain_torch(task, steps=6, batch_size=8, groups=lambda model: model.parameters(), factor=lambda step: 1):
+def plain_torch(
+    task,
+    steps=6,
+    batch_size=8,
+    groups=lambda model: model.parameters(),
+    factor=lambda step: 1,
+    optimizer=torch.optim.AdamW,
+):
     """Whole batches in one process. Returns the weights, their average, and each step's loss and norm."""
     model = task.build_model()
-    optimizer = torch.optim.AdamW(groups(model), lr=0.01)
+    optimizer = optimizer(groups(model), 0.01)
     scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, factor)
     average = {name: value.clone() for name, value in model.state_dict().items()}
     loader, losses, norms = Loader(task.dataset("train"), batch_size), [], []

@@ -25,6 +25,15 @@ Overrides = Annotated[
 Output = Annotated[str, typer.Option("--output", "-o", metavar="PATH", help="Where to write.")]
 Weights = Annotated[str | None, typer.Option(metavar="NAME", help="base, ema or a further average's name.")]
 Which = Annotated[str, typer.Option("--checkpoint", metavar="WHICH", help="best, last or a step.")]
+SigmaRel = Annotated[
+    str | None, typer.Option(metavar="WIDTH", help="Rebuild the average of this width; needs ema.posthoc.")
+]
+BatchNorm = Annotated[
+    int | None,
+    typer.Option(
+        "--recompute-bn", metavar="N", min=1, help="Measure BatchNorm statistics on N training batches."
+    ),
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
@@ -63,13 +72,23 @@ def show(run: RunArgument, as_json: AsJson = False) -> None:
 
 
 @app.command()
-def export(run: RunArgument, output: Output, weights: Weights = None, which: Which = "best") -> None:
+def export(
+    run: RunArgument,
+    output: Output,
+    overrides: Overrides = None,
+    weights: Weights = None,
+    which: Which = "best",
+    sigma_rel: SigmaRel = None,
+    bn_batches: BatchNorm = None,
+) -> None:
     """Write weights as a .safetensors file, or as a folder for eval and predict. By default, the EMA's."""
     from raywake_service import exports
-    from raywake_service.runs import Run
+    from raywake_service.saved import Saved
 
-    target, name, checkpoint = exports.export(Run(run), output, weights, which)
-    print(f"Exported the {name} weights of step {checkpoint.step}.", file=sys.stderr)
+    saved = Saved.open(run, which, overrides or [])
+    choice = saved.choose_one(weights, sigma_rel)
+    target = exports.export(saved, choice, output, bn_batches)
+    print(f"Exported the {choice.name} weights of step {saved.checkpoint.step}.", file=sys.stderr)
     print(target)
 
 
@@ -80,21 +99,29 @@ def evaluate(
     split: Annotated[str, typer.Option(help="val, test or another of the task's splits.")] = "val",
     weights: Weights = None,
     which: Which = "best",
+    sigma_rel: Annotated[
+        str | None, typer.Option(metavar="WIDTHS", help="Rebuild and compare averages, as in 0.05,0.1,0.2.")
+    ] = None,
+    bn_batches: BatchNorm = None,
     as_json: AsJson = False,
 ) -> None:
     """Score a checkpoint on a split. By default, with each set of weights that it has."""
-    from rich.console import Console
+    from raywake_service import inference, summary
+    from raywake_service.saved import Saved
 
-    from raywake_service import inference
-    from raywake_service.summary import score_table
-
-    saved = inference.Saved.open(run, which, overrides or [])
+    saved = Saved.open(run, which, overrides or [])
+    choices = saved.choose(weights, sigma_rel)
     print(f"Scoring step {saved.checkpoint.step} on {split}.", file=sys.stderr)
-    scores = inference.evaluate(saved, split, weights)
+    scores = inference.evaluate(saved, split, choices, bn_batches)
+    best, metric = (
+        inference.best_choice(saved.job.config, split, choices, scores) if sigma_rel else (None, "")
+    )
     if as_json:
-        _print_json(scores)
+        _print_json(scores | ({"best_sigma_rel": best.sigma_rel} if best else {}))
     else:
-        Console().print(score_table(scores))
+        summary.print_scores(scores)
+        if best:
+            print(f"The best by {metric} is --sigma-rel {best.sigma_rel}")
 
 
 @app.command()
@@ -105,11 +132,14 @@ def predict(
     overrides: Overrides = None,
     weights: Weights = None,
     which: Which = "best",
+    sigma_rel: SigmaRel = None,
 ) -> None:
     """Write a task's predictions for an input. By default, with the EMA weights."""
     from raywake_service import inference
+    from raywake_service.saved import Saved
 
-    print(inference.predict(inference.Saved.open(run, which, overrides or []), source, output, weights))
+    saved = Saved.open(run, which, overrides or [])
+    print(inference.predict(saved, source, output, saved.choose_one(weights, sigma_rel)))
 
 
 def main() -> None:

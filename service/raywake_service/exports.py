@@ -1,50 +1,55 @@
-"""Writes a checkpoint's weights as one file, or as a folder that needs no run."""
+"""Writes one set of weights as one file, or as a folder that needs no run."""
 
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
-from raywake.checkpoint.manifest import Checkpoint
+from torch import Tensor
+
+from raywake.checkpoint import files
+from raywake.checkpoint.manifest import MANIFEST
+from raywake.checkpoint.tensors import write_tensors
 from raywake.errors import InputError
-from raywake.layout import ASSETS, CHECKPOINTS, RECORD
+from raywake.layout import ASSETS, CHECKPOINTS, EXPORT, RECORD, SNAPSHOTS
 from raywake.storage import Folder
-from raywake_service.runs import Run
-
-FORMAT, VERSION = "raywake.export", 1
-EXPORT = "export.json"
+from raywake_service.saved import EXPORT_FORMAT, EXPORT_VERSION, Choice, Saved
 
 
-def export(run: Run, output: str, weights: str | None, which: str) -> tuple[Folder, str, Checkpoint]:
-    """Returns where it went, the weights' name and the checkpoint."""
-    checkpoint, target = run.checkpoint(which), Folder.at(output)
-    weights = weights or ("ema" if "ema" in checkpoint.weights else "base")
-    file = checkpoint.weights_file(weights)
-    if f"{target}/".startswith(f"{run._folder / CHECKPOINTS}/"):
+def export(saved: Saved, choice: Choice, output: str, bn_batches: int | None) -> Folder:
+    target = Folder.at(output)
+    one_file = target.name.endswith(".safetensors")
+    own = saved.checkpoint.folder, saved.job.run / CHECKPOINTS, saved.job.run / SNAPSHOTS
+    if any(f"{target}/".startswith(f"{folder}/") for folder in own):
         raise InputError(f"{target} is among the run's own checkpoints. Export to another place.")
-    if target.name.endswith(".safetensors"):
-        with checkpoint.verified(file) as path:
-            target.parent.upload(path, target.name)
-    else:
-        _export_folder(run, checkpoint, weights, target)
-    return target, weights, checkpoint
-
-
-def _export_folder(run: Run, checkpoint: Checkpoint, weights: str, target: Folder) -> None:
-    """A checkpoint whose model is the chosen weights, with the task's assets and the config."""
-    from raywake.checkpoint import files  # late: one file can be exported without torch
-
-    if target.entries() and (target.has(RECORD) or not target.has(EXPORT)):
+    if not one_file and target.entries() and (target.has(RECORD) or not target.has(EXPORT)):
         raise InputError(f"{target} is not empty, and is not an earlier export. Choose another path.")
-    contents = files.Contents({"base": files.load_weights(checkpoint, weights)}, {})
-    record = {
-        "weights": weights,
-        "run": run.path,
-        "directory": run._record.directory,
-        "config": run._record.config,
-    }
+
+    state = saved.state(choice)
+    if bn_batches:
+        from raywake_service.inference import with_new_statistics  # late: it imports Ray
+
+        state = with_new_statistics(saved, state, bn_batches)
+    if one_file:
+        with target.parent.writing(target.name) as path:
+            write_tensors({key: item for key, item in state.items() if isinstance(item, Tensor)}, path)
+    else:
+        stored = {} if bn_batches else saved.checkpoint.metrics
+        scores = {name: value for name, value in stored.items() if name.split("/")[1] == choice.name}
+        _export_folder(saved, choice.name, state, scores, target)
+    return target
+
+
+def _export_folder(
+    saved: Saved, name: str, state: dict[str, Any], scores: dict[str, float | None], target: Folder
+) -> None:
+    """A checkpoint whose model is the chosen weights, with the task's assets and the config."""
+    job = saved.job
+    record = {"weights": name, "run": job.origin or str(job.run), "directory": job.paths.directory}
     with TemporaryDirectory(prefix="raywake-") as assets:
-        (run._folder / ASSETS).download_tree(Path(assets))
-        target.write_record(EXPORT, FORMAT, VERSION, record)
+        (job.run / ASSETS).download_tree(Path(assets))
+        config = job.config.model_dump(mode="json")
+        target.write_record(EXPORT, EXPORT_FORMAT, EXPORT_VERSION, {**record, "config": config})
+        target.delete(MANIFEST)  # an earlier export is no longer whole
         target.delete(ASSETS)
         (target / ASSETS).upload_tree(Path(assets))
-    scores = {name: value for name, value in checkpoint.metrics.items() if name.split("/")[1] == weights}
-    files.save(target, checkpoint.step, scores, contents)
+    files.save(target, saved.checkpoint.step, scores, files.Contents({"base": state}, {}))

@@ -1,120 +1,116 @@
-"""`raywake eval` and `raywake predict`: saved weights put to work in this process."""
+"""Saved weights put to work in this process: evaluation, prediction, and new BatchNorm statistics."""
 
+import math
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import torch
-from torch import nn
 
 from raywake.checkpoint import files
-from raywake.checkpoint.manifest import MANIFEST, Checkpoint
 from raywake.config import Config
 from raywake.errors import InputError
 from raywake.job import Job, overrides
 from raywake.modules import evaluating
-from raywake.paths import PathContext
 from raywake.seeds import Stream
 from raywake.storage import Folder
 from raywake.task import Context, Task
+from raywake.training.batchnorm import measured_statistics
 from raywake.training.evaluation import Evaluator
 from raywake.training.learner import build_model
 from raywake.training.loop import worker_task
 from raywake.training.losses import autocast
 from raywake.training.ranks import Ranks
 from raywake.training.splits import Splits
-from raywake.validation import validate
-from raywake_service import exports
 from raywake_service.cluster import Cluster
-from raywake_service.config import override
 from raywake_service.logs import output_to
 from raywake_service.preflight import task_errors
-from raywake_service.runs import Run
+from raywake_service.saved import Choice, Saved
 from raywake_service.signals import StopSignals
 
 
-@dataclass
-class Saved:
-    """A checkpoint of a run, or an exported folder."""
+class _Session:
+    """A task with its model and data, as one worker."""
 
-    job: Job
-    checkpoint: Checkpoint
-    names: dict[str, str]  # from what the user calls some weights to what the checkpoint does
+    def __init__(self, saved: Saved, task: Task) -> None:
+        self.job, self.task, self._source = _as_one_worker(saved.job), task, saved.checkpoint.path
+        self.model = build_model(self.job, task)
+        self.ranks = Ranks(task.context.device, alone=True)
+        self.splits = Splits(self.job, task, self.ranks, {})
 
-    @classmethod
-    def open(cls, location: str, which: str, changes: Sequence[str]) -> "Saved":
-        folder, origin = Folder.at(location), None
-        if folder.has(exports.EXPORT) and folder.has(MANIFEST):
-            record = folder.read_record(exports.EXPORT, exports.FORMAT, exports.VERSION)
-            config, directory, origin = validate(Config, record["config"]), record["directory"], record["run"]
-            checkpoint, names = Checkpoint.read(folder), {record["weights"]: "base"}
-            if which not in ("best", "last", str(checkpoint.step)):
-                raise InputError(f"{folder} is an export of step {checkpoint.step}. Leave --checkpoint out.")
-        else:
-            run = Run(location)
-            config, directory, checkpoint = run._config, run._record.directory, run.checkpoint(which)
-            names = {name: name for name in checkpoint.weights}
-        typed = frozenset(
-            item.partition("=")[0].split(".")[1] for item in changes if item.startswith("task.")
-        )
-        paths = PathContext(directory, must_exist=False, typed_here=typed)
-        return cls(Job(override(config, changes), paths, folder, origin), checkpoint, names)
-
-    def choose(self, weights: str | None) -> str:
-        if weights is None:
-            return "ema" if "ema" in self.names else next(iter(self.names))
-        if weights not in self.names:
-            raise InputError(
-                f"--weights: {self.job.run} has no {weights}. Choose from: {', '.join(self.names)}."
-            )
-        return weights
-
-    def load(self, model: nn.Module, weights: str) -> None:
-        files.put_weights(
-            model, files.load_weights(self.checkpoint, self.names[weights]), self.checkpoint.path
+    def load(self, state: dict[str, Any], bn_batches: int | None = None) -> dict[str, Any]:
+        """Put the weights in the model. Returns them, with any statistics that were measured anew."""
+        files.put_weights(self.model, state, self._source)
+        if not bn_batches:
+            return state
+        return self.load(
+            state | measured_statistics(self.job, self.task, self.splits, self.model, bn_batches)
         )
 
-    @contextmanager
-    def running(self, what: str) -> Iterator[tuple[Task, nn.Module]]:
-        """The task and its model. Ray starts only if a dataset needs it."""
-        job = self.job
-        on_gpu = job.config.workers.gpu is not False and torch.cuda.is_available()
-        context = Context(
-            self.checkpoint.step, device=torch.device("cuda" if on_gpu else "cpu"), restoring=True
-        )
-        with ExitStack() as stack:
-            signals = stack.enter_context(StopSignals())
-            stack.enter_context(
-                output_to(Path(stack.enter_context(TemporaryDirectory(prefix="raywake-")), "log"))
-            )
-            stack.enter_context(Cluster(0, job.paths.directory))
-            stack.callback(signals.hold)
-            with task_errors(f"during {what}"), worker_task(job, context) as task:
-                yield task, build_model(job, task)
+
+def _as_one_worker(job: Job) -> Job:
+    """With micro-batches no larger than in training, which is what is known to fit in memory."""
+    config = job.config.model_copy(deep=True)
+    config.eval.batch_size = config.eval_batch_size
+    share = math.ceil(config.train.batch_size / config.workers.count)
+    config.train.micro_batch_size = min(share, config.train.micro_batch_size or share)
+    return replace(job, config=config)
 
 
-def evaluate(saved: Saved, split: str, weights: str | None) -> dict[str, float]:
-    chosen = list(saved.names) if weights in (None, "both") else [saved.choose(weights)]
+@contextmanager
+def _session(saved: Saved, what: str) -> Iterator[_Session]:
+    """Ray starts only if a dataset needs it, and what it prints is dropped."""
+    job = saved.job
+    device = torch.device(
+        "cuda" if job.config.workers.gpu is not False and torch.cuda.is_available() else "cpu"
+    )
+    with ExitStack() as stack:
+        signals = stack.enter_context(StopSignals())
+        stack.enter_context(output_to(Path(os.devnull)))
+        stack.enter_context(Cluster(0, job.paths.directory))
+        stack.callback(signals.hold)
+        context = Context(saved.checkpoint.step, device=device, restoring=True)
+        with task_errors(f"during {what}"), worker_task(job, context) as task:
+            yield _Session(saved, task)
+
+
+def with_new_statistics(saved: Saved, state: dict[str, Any], bn_batches: int) -> dict[str, Any]:
+    with _session(saved, "the BatchNorm pass") as session:
+        return session.load(state, bn_batches)
+
+
+def evaluate(saved: Saved, split: str, choices: Sequence[Choice], bn_batches: int | None) -> dict[str, float]:
     scores: dict[str, float] = {}
-    with saved.running("evaluation") as (task, model):
-        ranks = Ranks(task.context.device, alone=True)
-        splits = Splits(saved.job, task, ranks, {})
-        if not splits.size(split):
+    with _session(saved, "evaluation") as session:
+        if not session.splits.size(split):
             raise InputError(f"--split: the task has no samples in a split named {split}.")
-        for name in chosen:
-            saved.load(model, name)
-            scores |= Evaluator(saved.job, task, splits, ranks).score(
-                model, split, name, whole=split == "test"
-            )
+        evaluator = Evaluator(session.job, session.task, session.splits, session.ranks)
+        for choice in choices:
+            session.load(saved.state(choice), bn_batches)
+            scores |= evaluator.score(session.model, split, choice.name, whole=split == "test")
     return scores
 
 
-def predict(saved: Saved, source: str, output: str, weights: str | None) -> Folder:
-    job, name = saved.job, saved.choose(weights)
-    path, target = Path(os.path.abspath(source)), Folder.at(output)
+def best_choice(
+    config: Config, split: str, choices: Sequence[Choice], scores: Mapping[str, float]
+) -> tuple[Choice, str]:
+    """By the metric that ranks checkpoints, or else by the loss. Returns that metric's name too."""
+    metric = config.monitor.split("/", 2)[2] if config.monitor else "loss"
+    sign = -1 if config.monitor and config.mode == "max" else 1
+
+    def rank(choice: Choice) -> tuple[float, ...]:
+        values = sign * scores[f"{split}/{choice.name}/{metric}"], scores[f"{split}/{choice.name}/loss"]
+        return tuple(math.inf if math.isnan(value) else value for value in values)
+
+    return min(choices, key=rank), metric
+
+
+def predict(saved: Saved, source: str, output: str, choice: Choice) -> Folder:
+    job, path, target = saved.job, Path(os.path.abspath(source)), Folder.at(output)
     if not overrides(job.task_class(), "predict"):
         raise InputError(f"The task {job.config.task.name} has no predict() method.")
     if not path.exists():
@@ -123,8 +119,9 @@ def predict(saved: Saved, source: str, output: str, weights: str | None) -> Fold
         raise InputError(f"-o: {target} is the input or a folder. Name a file for the predictions.")
     with TemporaryDirectory(prefix="raywake-") as staging:
         written = Path(staging, target.name)
-        with saved.running("prediction") as (task, model):
-            saved.load(model, name)
+        with _session(saved, "prediction") as session:
+            task, model = session.task, session.model
+            session.load(saved.state(choice))
             job.seed(Stream.EVAL, task.context)
             with (
                 torch.no_grad(),

@@ -47,7 +47,7 @@ def launch(keys: Config, address: str | None) -> Run:
     cluster = Cluster(keys.workers.count, job.paths.directory, address)
     with StopSignals() as signals, _storage_errors(job), cluster:
         with preflight.task_errors("while starting"):
-            preflight.check_monitor(keys, job.new_task())
+            preflight.check_job(job)
         if cluster.is_private:
             cluster.uses_gpus(keys.workers)
         start = plan_start(job)

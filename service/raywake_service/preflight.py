@@ -15,6 +15,7 @@ from raywake.seeds import Stream
 from raywake.task import Task
 from raywake.tracebacks import as_raywake_error
 from raywake.training.splits import check_sizes, make_dataset, split_names
+from raywake.training.unfused import optimizer_class
 
 
 @contextmanager
@@ -26,7 +27,14 @@ def task_errors(where: str) -> Iterator[None]:
         raise as_raywake_error(error, where) from None
 
 
-def check_monitor(config: Config, task: Task) -> None:
+def check_job(job: Job) -> None:
+    """What can be told from the config and the code that it names."""
+    _check_monitor(job.config, job.new_task())
+    if not job.config.optim.is_fused:
+        optimizer_class(job)
+
+
+def _check_monitor(config: Config, task: Task) -> None:
     if config.monitor is None:
         return
     if config.eval.every is None:

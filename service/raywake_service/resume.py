@@ -7,7 +7,7 @@ from raywake.checkpoint.manifest import Checkpoint, list_checkpoints
 from raywake.config import Config
 from raywake.errors import InputError
 from raywake.job import Job
-from raywake.layout import ASSETS, CHECKPOINTS, METRICS, RECORD, WORK
+from raywake.layout import ASSETS, CHECKPOINTS, METRICS, RECORD, SNAPSHOTS, WORK
 from raywake.validation import validate
 from raywake_service.runs import Record
 
@@ -42,7 +42,7 @@ def plan_start(job: Job) -> Start:
     start = Start()
     if run.has(RECORD):
         start = Start(Record.read(run), next(reversed(list_checkpoints(run)), None))
-    elif taken := [name for name in (CHECKPOINTS, METRICS, ASSETS, WORK) if run.has(name)]:
+    elif taken := [name for name in (CHECKPOINTS, SNAPSHOTS, METRICS, ASSETS, WORK) if run.has(name)]:
         raise InputError(f"run.dir: {run} is not a run, but holds {taken[0]}. Choose another directory.")
     if start.previous is None or start.latest is None:
         if config.run.resume == "must":
@@ -62,7 +62,7 @@ def plan_start(job: Job) -> Start:
                 f"{key} was {old} when {run} was started, and is now {new}. "
                 "Set it back to resume, or choose another run.dir for a new run."
             )
-    for name in config.averages:
+    for name in config.tracked:
         if name not in start.latest.weights:
             raise InputError(
                 f"Unable to find the associated EMA weights ({name}) in {start.latest.path}. "

@@ -22,19 +22,21 @@ def _scores(row: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def score_table(scores: Mapping[str, float | None]) -> Table:
-    """A row for each metric, and a column for each set of weights."""
-    cells: dict[str, dict[str, float | None]] = {}
+def print_scores(scores: Mapping[str, float | None]) -> None:
+    """A row for each metric and a column for each set of weights; the other way round if there are many."""
+    cells = {}
     for full_name, value in scores.items():
         split, weights, name = full_name.split("/", 2)
-        cells.setdefault(f"{split} {name}", {})[weights] = value
-    columns = list(dict.fromkeys(weights for row in cells.values() for weights in row))
+        cells[f"{split} {name}", "EMA" if weights == "ema" else weights] = value
+    rows, columns = (list(dict.fromkeys(labels)) for labels in zip(*cells, strict=True))
+    if len(columns) > max(3, len(rows)):
+        rows, columns, cells = columns, rows, {key[::-1]: value for key, value in cells.items()}
     table = Table("", box=box.SIMPLE_HEAD, show_edge=False)
-    for weights in columns:
-        table.add_column(Text("EMA" if weights == "ema" else weights), justify="right")
-    for label, row in cells.items():
-        table.add_row(Text(label), *(_number(row.get(weights)) for weights in columns))
-    return table
+    for label in columns:
+        table.add_column(Text(label), justify="right")
+    for label in rows:
+        table.add_row(Text(label), *(_number(cells.get((label, column))) for column in columns))
+    Console().print(table)
 
 
 def print_run(run: Run) -> None:
@@ -49,10 +51,10 @@ def print_run(run: Run) -> None:
     test = run._record.test
     if validated := [row for row in run.metrics if row is not test and _scores(row)]:
         say(f"\nValidation at step {validated[-1]['step']}", "bold")
-        console.print(score_table(_scores(validated[-1])))
+        print_scores(_scores(validated[-1]))
     if test:
         say(f"\nTest with the best checkpoint, of step {test['step']}", "bold")
-        console.print(score_table(_scores(test)))
+        print_scores(_scores(test))
     if not run.checkpoints:
         say("\nThere is no checkpoint.")
         return
@@ -72,4 +74,6 @@ def print_run(run: Run) -> None:
         )
         say(f"  step {item.step:>{width}} {score} {item.path}")
     say("\nNext", "bold")
+    if run._config.posthoc:
+        say(f"  raywake eval {shlex.quote(run.path)} --sigma-rel 0.02,0.05,0.1,0.2")
     say(f"  raywake export {shlex.quote(run.path)} -o model.safetensors")

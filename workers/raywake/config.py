@@ -21,6 +21,8 @@ from pydantic import (
 )
 
 DEFAULT_STEPS = 3000
+FUSED_OPTIMIZERS = ("adamw", "adam", "sgd")
+PROFILE = "posthoc-"  # starts the name of an average that is tracked for post-hoc ones; its width follows
 _EPOCHS = re.compile(r"(\d+\.?\d*|\.\d+)ep")
 _HIGHER_IS_BETTER = re.compile(r"accuracy|f1|precision|recall|auc|(^|_)(acc|map|iou|bleu|r\d+|top\d+)($|_)")
 
@@ -47,6 +49,7 @@ Moment = Annotated[int | str, PlainValidator(_moment), PlainSerializer(lambda va
 Interval = Annotated[int | str, PlainValidator(_interval), PlainSerializer(lambda value: value)]
 Names = Annotated[list[str], BeforeValidator(_listed), Field(min_length=1)]
 Beta = Annotated[float, Field(ge=0, lt=1)]
+SigmaRel = Annotated[float, Field(gt=0, le=0.2886)]
 
 
 def in_steps(moment: int | str, epoch_steps: int) -> float:
@@ -144,7 +147,8 @@ class GroupConfig(Section):
 
 
 class OptimConfig(Section):
-    name: Literal["adamw", "adam", "sgd"] = "adamw"
+    name: str = "adamw"
+    args: dict[str, Any] = {}
     lr: NonNegativeFloat = 3e-3
     weight_decay: NonNegativeFloat | None = None
     betas: tuple[Beta, Beta] | None = None
@@ -163,12 +167,25 @@ class OptimConfig(Section):
     def arguments(self) -> dict[str, Any]:
         """What the optimizer is called with. Keys that are not set keep its defaults."""
         names = "lr", "weight_decay", "betas", "eps", "momentum", "nesterov"
-        return {name: value for name in names if (value := getattr(self, name)) is not None}
+        return {name: value for name in names if (value := getattr(self, name)) is not None} | self.args
+
+    @property
+    def is_fused(self) -> bool:
+        return self.name in FUSED_OPTIMIZERS
+
+    @field_validator("name")
+    @classmethod
+    def _known(cls, name: str) -> str:
+        if name not in FUSED_OPTIMIZERS and "." not in name and ":" not in name:
+            raise ValueError(
+                f"expected adamw, adam, sgd or an import path such as torch.optim.RMSprop; got {name}"
+            )
+        return name
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        for name in ("betas", "eps") if self.name == "sgd" else ("momentum", "nesterov"):
-            if getattr(self, name) is not None:
+        for name in ("betas", "eps", "args") if self.name == "sgd" else ("momentum", "nesterov", "args"):
+            if self.is_fused and getattr(self, name) not in (None, {}):
                 raise ValueError(f"{self.name} has no {name}; leave optim.{name} out")
         if self.nesterov and not self.momentum:
             raise ValueError("nesterov needs optim.momentum above 0")
@@ -182,7 +199,7 @@ class OptimConfig(Section):
 class AverageConfig(Section):
     decay: float | None = None
     half_life: PositiveFloat | None = None
-    sigma_rel: Annotated[float, Field(gt=0, le=0.2886)] | None = None
+    sigma_rel: SigmaRel | None = None
     warmup: Literal["ratio", "power"] | None = None
     warmup_steps: PositiveFloat = 1.0
     warmup_power: PositiveFloat = 2 / 3
@@ -215,12 +232,20 @@ class AverageConfig(Section):
         return self
 
 
+class PosthocConfig(Section):
+    sigma_rels: Annotated[list[SigmaRel], Field(min_length=1)] = [0.05, 0.1]
+    every: Interval | None = None
+
+
 class EmaConfig(AverageConfig):
     averages: dict[str, AverageConfig] = {}
+    posthoc: PosthocConfig | None = None
 
     @model_validator(mode="before")
     @classmethod
-    def _default_decay(cls, keys: Any) -> Any:
+    def _defaults(cls, keys: Any) -> Any:
+        if isinstance(keys, dict) and isinstance(keys.get("posthoc"), bool):
+            keys = keys | {"posthoc": {} if keys["posthoc"] else None}
         if isinstance(keys, dict) and keys.get("half_life") is None and keys.get("sigma_rel") is None:
             return {"decay": 0.99, **keys}
         return keys
@@ -229,10 +254,10 @@ class EmaConfig(AverageConfig):
     @classmethod
     def _usable(cls, averages: dict[str, AverageConfig]) -> dict[str, AverageConfig]:
         for name, average in averages.items():
-            if name in ("base", "ema", "both") or not re.fullmatch(r"[a-z0-9_][a-z0-9_.-]{0,63}", name):
-                raise ValueError(
-                    f"{name!r} cannot name an average; use a-z, 0-9, _ and -, and not base or ema"
-                )
+            if name in ("base", "ema", "both") or name.startswith(PROFILE):
+                raise ValueError(f"the name {name} is taken; choose another")
+            if not re.fullmatch(r"[a-z0-9_][a-z0-9_.-]{0,63}", name):
+                raise ValueError(f"{name!r} cannot name an average; use a-z, 0-9, _ and -")
             if not average.is_on:
                 raise ValueError(f"{name} needs one of decay, half_life and sigma_rel")
         return averages
@@ -279,13 +304,24 @@ class Config(Section):
         return main | self.ema.averages
 
     @property
+    def posthoc(self) -> PosthocConfig | None:
+        return None if self.ema is None else self.ema.posthoc
+
+    @property
+    def tracked(self) -> dict[str, AverageConfig]:
+        """The averages, and the profiles for post-hoc ones, which are saved but not scored."""
+        if self.ema is None or self.ema.posthoc is None:
+            return self.averages
+        shared: dict[str, Any] = {"buffers": self.ema.buffers, "device": self.ema.device}
+        widths = self.ema.posthoc.sigma_rels
+        return self.averages | {
+            f"{PROFILE}{width}": AverageConfig(sigma_rel=width, **shared) for width in widths
+        }
+
+    @property
     def scored_weights(self) -> list[str]:
         averages = [] if self.eval.weights == "base" else list(self.averages)
         return averages if self.eval.weights == "ema" else ["base", *averages]
-
-    @property
-    def default_weights(self) -> str:
-        return "ema" if "ema" in self.averages else "base"
 
     @property
     def eval_batch_size(self) -> int:

@@ -2,8 +2,10 @@
 
 RECORD = "run.json"
 CHECKPOINTS = "checkpoints"
+SNAPSHOTS = "snapshots"
 METRICS = "metrics"
 TENSORBOARD = "tensorboard"
 ASSETS = "assets"
 WORK = "prepared"
 LOGS = "logs"
+EXPORT = "export.json"  # in an exported folder, in place of RECORD

@@ -61,6 +61,11 @@ def load_weights(checkpoint: Checkpoint, weights: str) -> dict[str, Any]:
     return state
 
 
+def load_component(checkpoint: Checkpoint, name: str) -> Any:
+    """One that holds no tensors."""
+    return unpack(_read_tree(checkpoint)["components"][name], {})
+
+
 def load(checkpoint: Checkpoint) -> Contents:
     components = unpack(_read_tree(checkpoint)["components"], _read_tensors(checkpoint, STATE_TENSORS))
     return Contents({name: load_weights(checkpoint, name) for name in checkpoint.weights}, components)

@@ -77,17 +77,17 @@ class Checkpoint:
 _SET_ASIDE = "Restore it, or move its directory out of the run to use another checkpoint."
 
 
-def checkpoint_folder(run: Folder, step: int) -> Folder:
-    return run / CHECKPOINTS / f"step-{step:08d}"
+def checkpoint_folder(run: Folder, step: int, kind: str = CHECKPOINTS) -> Folder:
+    return run / kind / f"step-{step:08d}"
 
 
-def list_checkpoints(run: Folder) -> list[Checkpoint]:
-    """A run's checkpoints, oldest first."""
+def list_checkpoints(run: Folder, kind: str = CHECKPOINTS) -> list[Checkpoint]:
+    """A run's checkpoints, or its snapshots, oldest first."""
     found = []
-    for name, info in (run / CHECKPOINTS).entries().items():
+    for name, info in (run / kind).entries().items():
         try:
             if not info.is_file:
-                found.append(Checkpoint.read(run / CHECKPOINTS / name))
+                found.append(Checkpoint.read(run / kind / name))
         except FileNotFoundError:
             continue  # not finished, or pruned just now
     return sorted(found, key=lambda checkpoint: checkpoint.step)

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
 
+import numpy as np
+
 from raywake.errors import InputError
 
 Warmup = Literal["ratio", "power"]
@@ -28,7 +30,7 @@ def gamma_of(sigma_rel: float) -> float:
 
 
 def _at_least(value: Any, bound: float) -> Any:
-    return value.clamp(min=bound) if hasattr(value, "clamp") else max(value, bound)
+    return value.clip(min=bound) if hasattr(value, "clip") else max(value, bound)
 
 
 @dataclass(frozen=True)
@@ -96,3 +98,12 @@ class Decay:
             kept = (1 - _at_least(ramp, 1 - self._limit)) ** self.every
         due = (step > self.start_step) * (age % self.every == 0)
         return (step <= self.start_step) + (age * 0 + 1 - kept) * due
+
+    def start_left(self, steps: int) -> float:
+        """The share that the weights of `start_step` still have in the average after `steps` steps."""
+        left, first = 1.0, self.start_step + 1
+        while first <= steps and left > 1e-9:
+            block = np.arange(first, min(first + 2**20, steps + 1), dtype=np.float64)
+            left *= float(np.prod(1 - np.broadcast_to(self.share(block), block.shape)))
+            first += len(block)
+        return left

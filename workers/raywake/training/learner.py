@@ -17,7 +17,7 @@ from raywake.optim.schedules import Schedule
 from raywake.seeds import Stream
 from raywake.task import Task
 from raywake.training.losses import autocast
-from raywake.training.optimizer import build_optimizer, load_state_by_name, state_by_name
+from raywake.training.optimizer import build_optimizer, load_optimizer_state, optimizer_state
 from raywake.training.parallel import DataParallel
 from raywake.training.ranks import Ranks
 from raywake.training.statistics import Statistics
@@ -48,9 +48,9 @@ class Learner:
         self._parallel = DataParallel(task, self.model, ranks)  # copies rank 0's weights: averages come after
         self.averages = {
             name: EMA(self.model, **average.arguments(), batch_size=config.train.batch_size, skip_frozen=True)
-            for name, average in config.averages.items()
+            for name, average in config.tracked.items()
         }
-        self.optimizer = build_optimizer(config.optim, task, self.model, list(self.averages.values()))
+        self.optimizer = build_optimizer(job, task, self.model, list(self.averages.values()))
         self._peak_rates = [group["lr"] for group in self.optimizer.param_groups]
         self.scaler = None
         if config.train.precision == "fp16":
@@ -136,7 +136,7 @@ class Learner:
         weights = {"base": plain_state(self.model)} | {
             name: state.pop("weights") for name, state in averages.items()
         }
-        components = {"averages": averages, "optimizer": state_by_name(self.optimizer, self.model)}
+        components = {"averages": averages, "optimizer": optimizer_state(self.optimizer, self.model)}
         if self.scaler is not None:
             components["scaler"] = self.scaler.state_dict()
         return Contents(weights, components)
@@ -147,7 +147,7 @@ class Learner:
             average.load_state_dict(
                 contents.components["averages"][name] | {"weights": contents.weights[name]}
             )
-        load_state_by_name(self.optimizer, self.model, contents.components["optimizer"])
+        load_optimizer_state(self.optimizer, self.model, contents.components["optimizer"])
         if self.scaler is not None and "scaler" in contents.components:
             self.scaler.load_state_dict(contents.components["scaler"])
         self.step = step

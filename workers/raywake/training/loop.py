@@ -10,14 +10,14 @@ from tempfile import TemporaryDirectory
 
 import torch
 
-from raywake.checkpoint import files
+from raywake.checkpoint import files, snapshots
 from raywake.checkpoint.manifest import Checkpoint, best_of, checkpoint_folder, list_checkpoints
 from raywake.errors import InputError, RaywakeError
 from raywake.job import Job
 from raywake.mailbox import Note, Outcome, Progress
-from raywake.optim.kernels.dispatch import describe_kernel
 from raywake.seeds import Stream
 from raywake.task import Context, Task
+from raywake.training.advice import opening_notes
 from raywake.training.evaluation import Evaluator, Stopped
 from raywake.training.host import Host
 from raywake.training.learner import Learner
@@ -92,6 +92,8 @@ class Loop:
 
                 if timeline.logs(step):
                     self.log(pace)
+                if timeline.snapshots(step):
+                    self.snapshot()
                 if stop():
                     raise Stopped
                 scores = self.validate() if timeline.validates(step) else {}
@@ -106,16 +108,10 @@ class Loop:
 
     def begin(self) -> None:
         step, steps, ranks = self.learner.step, self.timeline.steps, self.ranks
-        workers = f"{ranks.size} {ranks.device.type.upper()} worker{'s' * (ranks.size > 1)}"
-        size = sum(param.numel() for param in self.learner.model.parameters())
-        self.host.tell(
-            Note(
-                f"{size:,} parameters, {steps:,} steps ({steps / self.order.batches:.3g} epochs), {workers}."
-            )
-        )
-        self.host.tell(Note(f"The update runs on {describe_kernel(ranks.device)}."))
-        if self.found:
-            self.host.tell(Note(f"Resuming from step {step}."))
+        for note in opening_notes(self.learner, self.timeline, ranks):
+            self.host.tell(note)
+        if self.config.posthoc:
+            ranks.from_first(lambda: snapshots.begin(self.job.run, self.learner.model, step))
         self.host.tell(Progress(step, steps, {}))
         # A stop can cut short the validation of the step that it saves.
         if self.found and not self.found[-1].metrics and self.timeline.validates(step):
@@ -191,6 +187,9 @@ class Loop:
 
         self.host.register([self.ranks.from_first(write)])
         self.saved_step = step
+
+    def snapshot(self) -> None:
+        self.ranks.from_first(lambda: snapshots.save(self.job.run, self.learner.step, self.learner.averages))
 
     def restore(self, checkpoint: Checkpoint) -> None:
         contents = files.load(checkpoint)

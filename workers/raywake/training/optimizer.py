@@ -4,16 +4,17 @@ from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from raywake.config import OptimConfig
 from raywake.ema import EMA
 from raywake.ema.binding import Binding
 from raywake.errors import InputError, suggest
+from raywake.job import Job
 from raywake.optim import SGD, Adam, AdamW
 from raywake.optim.fused import FusedOptimizer
 from raywake.task import Task
+from raywake.training.unfused import Unfused, optimizer_class
 
 FUSED: dict[str, Any] = {"adamw": AdamW, "adam": Adam, "sgd": SGD}
 
@@ -27,10 +28,17 @@ def trainable(model: nn.Module) -> dict[Tensor, list[str]]:
     return names
 
 
-def build_optimizer(config: OptimConfig, task: Task, model: nn.Module, emas: Sequence[EMA]) -> FusedOptimizer:
+def build_optimizer(job: Job, task: Task, model: nn.Module, emas: Sequence[EMA]) -> FusedOptimizer | Unfused:
+    config = job.config.optim
     groups = parameter_groups(config, task, model)
-    fused = {"max_grad_norm": config.max_grad_norm, "ema": emas, "skip_nonfinite": True}
-    return FUSED[config.name](groups, **config.arguments(), **fused)
+    if config.is_fused:
+        fused = {"max_grad_norm": config.max_grad_norm, "ema": emas, "skip_nonfinite": True}
+        return FUSED[config.name](groups, **config.arguments(), **fused)
+    kind = optimizer_class(job)
+    try:
+        return Unfused(kind(groups, **config.arguments()), config.max_grad_norm, emas)
+    except ValueError as error:
+        raise InputError(f"optim: {config.name} refuses its arguments: {error}") from None
 
 
 def parameter_groups(config: OptimConfig, task: Task, model: nn.Module) -> list[dict[str, Any]]:
@@ -75,14 +83,21 @@ def _first_match(config: OptimConfig, names: Sequence[str]) -> int:
     return -1
 
 
-def state_by_name(optimizer: torch.optim.Optimizer, model: nn.Module) -> dict[str, Any]:
-    """Without the groups' settings: on resume the config's apply, and the groups may have changed."""
-    states = {names[0]: optimizer.state.get(param) for param, names in trainable(model).items()}
-    return {name: state for name, state in states.items() if state}
+def optimizer_state(optimizer: FusedOptimizer | Unfused, model: nn.Module) -> dict[str, Any]:
+    """By parameter name, and without the groups' settings: on resume the config's groups apply."""
+    inner = optimizer.inner if isinstance(optimizer, Unfused) else optimizer
+    states = {names[0]: inner.state.get(param) for param, names in trainable(model).items()}
+    groups = optimizer.group_state() if isinstance(optimizer, Unfused) else []
+    return {"parameters": {name: state for name, state in states.items() if state}, "groups": groups}
 
 
-def load_state_by_name(optimizer: torch.optim.Optimizer, model: nn.Module, states: dict[str, Any]) -> None:
-    names = trainable(model)
-    params = [param for group in optimizer.param_groups for param in group["params"]]
+def load_optimizer_state(
+    optimizer: FusedOptimizer | Unfused, model: nn.Module, saved: dict[str, Any]
+) -> None:
+    inner = optimizer.inner if isinstance(optimizer, Unfused) else optimizer
+    names, states = trainable(model), saved["parameters"]
+    params = [param for group in inner.param_groups for param in group["params"]]
     state = {index: states[name] for index, param in enumerate(params) if (name := names[param][0]) in states}
-    optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
+    inner.load_state_dict(inner.state_dict() | {"state": state})
+    if isinstance(optimizer, Unfused):
+        optimizer.load_group_state(saved["groups"])

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from raywake.config import Config, in_steps, whole_steps
 from raywake.optim.schedules import Schedule
 
+SNAPSHOTS = 32  # in a run, unless ema.posthoc.every says otherwise
+
 
 @dataclass(frozen=True)
 class Timeline:
@@ -29,6 +31,10 @@ class Timeline:
 
     def saves(self, step: int) -> bool:
         return step >= self.steps or self.due(self.config.checkpoint.every, step)
+
+    def snapshots(self, step: int) -> bool:
+        posthoc = self.config.posthoc
+        return posthoc is not None and self.due(posthoc.every or math.ceil(self.steps / SNAPSHOTS), step)
 
     def logs(self, step: int) -> bool:
         return step >= self.steps or self.due(self.config.log.every, step)

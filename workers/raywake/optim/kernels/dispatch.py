@@ -1,41 +1,59 @@
 """Gives each row to the fastest kernel that can take it, and runs the kernels as one."""
 
+import warnings
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
+from functools import cache
 
 import torch
 from torch import Tensor, nn
 
-from raywake.optim.kernels import cpu
+from raywake.optim.kernels import cpu, selfcheck
 from raywake.optim.kernels.reference import ReferenceKernel
 from raywake.optim.kernels.table import (
     DTYPE_CODES,
     Algorithm,
     Group,
-    Kernel,
+    KernelType,
     Row,
     Scalar,
     is_dense,
     is_inexact,
 )
 
-KernelType = Callable[[Sequence[Row], int, Algorithm], Kernel]
+
+def fused_kernel(device: torch.device, averages: int, algorithm: Algorithm) -> KernelType | None:
+    if device.type == "cuda":
+        return checked_triton(device, averages, algorithm)
+    return cpu.CpuKernel if device.type == "cpu" and cpu.library() is not None else None
 
 
-def fused_kernel(device: torch.device) -> KernelType | None:
-    if device.type == "cpu" and cpu.library() is not None:
-        return cpu.CpuKernel
-    return None
+@cache
+def checked_triton(device: torch.device, averages: int, algorithm: Algorithm) -> KernelType | None:
+    """Each variant is compiled apart, so each is tried against the reference on its first use."""
+    try:
+        from raywake.optim.kernels.triton import TritonKernel
+
+        selfcheck.check(TritonKernel, device, averages, algorithm)
+    except Exception as error:
+        reason = f"{type(error).__name__}: {error}"
+        warnings.warn(
+            f"The Triton kernel failed on {device} ({reason}). Using torch's operations.", stacklevel=1
+        )
+        return None
+    return TritonKernel
 
 
-def describe_kernel(device: torch.device) -> str:
+def describe_kernel(device: torch.device, averages: int, algorithm: Algorithm) -> str:
     """What updates ordinary tensors on `device`, for a run's log."""
-    if kernel := fused_kernel(device):
+    if kernel := fused_kernel(device, averages, algorithm):
         return kernel.name  # type: ignore[attr-defined]
-    if device.type == "cpu":
-        return f"{ReferenceKernel.name} (the C kernel is not built: install a C compiler, then Raywake again)"
-    return ReferenceKernel.name
+    reasons = {
+        "cpu": "the C kernel is not built: install a C compiler, then Raywake again",
+        "cuda": "the Triton kernel failed its check: the log says how",
+    }
+    return f"{ReferenceKernel.name} ({reasons.get(device.type, f'there is no kernel for {device.type}')})"
 
 
 def _is_addressable(weight: Tensor) -> bool:
@@ -58,7 +76,9 @@ class Dispatcher:
             device = row.weight.device
             # Two rows over one block of memory would be written by two threads at once.
             if not (
-                _is_addressable(row.weight) and uses[row.weight.data_ptr()] == 1 and fused_kernel(device)
+                _is_addressable(row.weight)
+                and uses[row.weight.data_ptr()] == 1
+                and fused_kernel(device, averages, algorithm)
             ):
                 plain[index] = row
                 continue
@@ -67,7 +87,9 @@ class Dispatcher:
             if far := {k: average for k, average in row.averages.items() if k not in near}:
                 plain[self.size + index] = Row(row.weight, averages=far, copied=row.copied)
         # The reference comes last: it averages what the others have updated, for averages kept elsewhere.
-        parts = [(fused_kernel(device), part) for device, part in fused.items()] + [(ReferenceKernel, plain)]
+        parts = [(fused_kernel(device, averages, algorithm), part) for device, part in fused.items()] + [
+            (ReferenceKernel, plain)
+        ]
         self._parts = [
             (kernel(list(part.values()), averages, algorithm), list(part))
             for kernel, part in parts

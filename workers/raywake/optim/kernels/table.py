@@ -1,6 +1,6 @@
 """What every kernel works on: rows of tensors, and the table of addresses that describes them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import NamedTuple, Protocol
@@ -62,6 +62,10 @@ class Kernel(Protocol):
 
     def update(self, groups: Sequence[Group], factor: Scalar, shares: Sequence[Scalar], go: Scalar) -> None:
         """Step with factor * gradient, then move average k `shares[k]` of the way; unless `go` is 0."""
+
+
+KernelType = Callable[[Sequence[Row], int, Algorithm], Kernel]
+"""From the rows, the number of averages and the optimizer."""
 
 
 def is_inexact(tensor: Tensor) -> bool:

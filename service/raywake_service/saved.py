@@ -1,0 +1,88 @@
+"""The weights that a run or an exported folder can give, stored or derived, with the job they belong to."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from raywake.checkpoint import files, snapshots
+from raywake.checkpoint.manifest import MANIFEST, Checkpoint
+from raywake.config import PROFILE, Config
+from raywake.ema.decay import gamma_of
+from raywake.errors import InputError, suggest
+from raywake.job import Job
+from raywake.layout import EXPORT
+from raywake.paths import PathContext
+from raywake.storage import Folder
+from raywake.validation import validate
+from raywake_service.config import override
+from raywake_service.runs import Run
+
+EXPORT_FORMAT, EXPORT_VERSION = "raywake.export", 1
+
+
+@dataclass(frozen=True)
+class Choice:
+    """A set of weights: stored under `name`, or rebuilt at the width `sigma_rel`."""
+
+    name: str
+    sigma_rel: float | None = None
+
+
+@dataclass
+class Saved:
+    job: Job
+    checkpoint: Checkpoint
+    names: dict[str, str]  # from what the user calls some weights to what the checkpoint does
+
+    @classmethod
+    def open(cls, location: str, which: str, changes: Sequence[str] = ()) -> "Saved":
+        folder, origin = Folder.at(location), None
+        if folder.has(EXPORT) and folder.has(MANIFEST):
+            record = folder.read_record(EXPORT, EXPORT_FORMAT, EXPORT_VERSION)
+            config, directory, origin = validate(Config, record["config"]), record["directory"], record["run"]
+            checkpoint, names = Checkpoint.read(folder), {record["weights"]: "base"}
+            if which not in ("best", "last", str(checkpoint.step)):
+                raise InputError(f"{folder} is an export of step {checkpoint.step}. Leave --checkpoint out.")
+        else:
+            run = Run(location)
+            config, directory, checkpoint = run._config, run._record.directory, run.checkpoint(which)
+            names = {name: name for name in checkpoint.weights if not name.startswith(PROFILE)}
+        keys = [item.partition("=")[0].split(".") for item in changes if item.startswith("task.")]
+        paths = PathContext(directory, must_exist=False, typed_here=frozenset(key[1] for key in keys))
+        return cls(Job(override(config, changes), paths, folder, origin), checkpoint, names)
+
+    def choose(self, weights: str | None, sigma_rels: str | None) -> list[Choice]:
+        """From the options --weights and --sigma-rel. With neither, all the stored weights."""
+        if sigma_rels is not None:
+            if weights is not None:
+                raise InputError("--weights and --sigma-rel each choose the weights. Give one of them.")
+            return [Choice(f"sigma-{width}", width) for width in _widths(sigma_rels)]
+        if weights in (None, "both"):
+            return [Choice(name) for name in self.names]
+        if weights not in self.names:
+            raise InputError(f"--weights: {self.job.run} has no {weights}. {suggest(weights, self.names)}")
+        return [Choice(weights)]
+
+    def choose_one(self, weights: str | None, sigma_rel: str | None) -> Choice:
+        """With neither option, the EMA if there is one."""
+        if weights is None and sigma_rel is None:
+            weights = "ema" if "ema" in self.names else next(iter(self.names))
+        choice, *others = self.choose(weights, sigma_rel)
+        if others:
+            raise InputError("This command takes one set of weights: one name, or one --sigma-rel.")
+        return choice
+
+    def state(self, choice: Choice) -> dict[str, Any]:
+        if choice.sigma_rel is None:
+            return files.load_weights(self.checkpoint, self.names[choice.name])
+        return snapshots.rebuild(self.job.run, self.checkpoint, choice.sigma_rel)
+
+
+def _widths(text: str) -> list[float]:
+    try:
+        widths = [float(part) for part in text.split(",")]
+    except ValueError:
+        raise InputError(f"--sigma-rel takes numbers such as 0.05,0.1; got {text!r}.") from None
+    for width in widths:
+        gamma_of(width)
+    return list(dict.fromkeys(widths))

@@ -1,0 +1,107 @@
+"""A run's snapshots for post-hoc averages. They are apart from its checkpoints, and are never pruned.
+
+A snapshot holds each profile's trainable parameters in 16 bits: their distance from the starting weights,
+as a share of the tensor's largest. Rounding is then small beside how far training has moved the weights,
+which in fine-tuning is a tiny part of their size. The starting weights are the snapshot of step 0.
+"""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from raywake.checkpoint import files
+from raywake.checkpoint.manifest import Checkpoint, checkpoint_folder, list_checkpoints
+from raywake.config import PROFILE
+from raywake.ema import EMA
+from raywake.ema.posthoc import Snapshot, reconstruct
+from raywake.errors import InputError
+from raywake.layout import SNAPSHOTS
+from raywake.modules import plain_state
+from raywake.storage import Folder
+
+
+def parameter_keys(model: nn.Module) -> dict[str, str]:
+    """Each trainable parameter's key, with the key that snapshots hold it under: tied ones share theirs."""
+    first: dict[int, str] = {}
+    state = plain_state(model).items()
+    trained = ((key, item) for key, item in state if isinstance(item, Tensor) and item.requires_grad)
+    return {key: first.setdefault(id(item), key) for key, item in trained if item.is_floating_point()}
+
+
+def begin(run: Folder, model: nn.Module, step: int) -> None:
+    """Drop the snapshots of steps that were lost with an earlier attempt; at step 0, store the weights."""
+    for snapshot in list_checkpoints(run, SNAPSHOTS):
+        if snapshot.step > step:
+            snapshot.folder.parent.delete(snapshot.folder.name)
+    if step == 0:
+        state, keys = plain_state(model), parameter_keys(model)
+        contents = files.Contents({"base": {key: state[key] for key in keys.values()}}, {"keys": keys})
+        files.save(checkpoint_folder(run, 0, SNAPSHOTS), 0, {}, contents)
+
+
+def save(run: Folder, step: int, averages: Mapping[str, EMA]) -> None:
+    origin = files.load_weights(_origin(run), "base")
+    states = {name: average.state_dict() for name, average in averages.items() if name.startswith(PROFILE)}
+    packed = {name: _pack(state.pop("weights"), origin) for name, state in states.items()}
+    files.save(
+        checkpoint_folder(run, step, SNAPSHOTS), step, {}, files.Contents(packed, {"averages": states})
+    )
+
+
+def rebuild(run: Folder, checkpoint: Checkpoint, sigma_rel: float) -> dict[str, Any]:
+    """The average of that width at the checkpoint's step. Its own profiles are the last snapshots."""
+    if not _profiles(checkpoint):
+        raise InputError(
+            f"--sigma-rel: {run} has no post-hoc snapshots. They need ema.posthoc=true in training."
+        )
+    start = files.load(_origin(run))
+    origin, keys = start.weights["base"], start.components["keys"]
+
+    def load(source: Checkpoint, name: str) -> dict[str, Any]:
+        state = files.load_weights(source, name)
+        if source is checkpoint:
+            return {key: state[key] for key in origin}
+        return {
+            key: item + state[f"delta/{key}"].float() * state[f"scale/{key}"] for key, item in origin.items()
+        }
+
+    snapshots = []
+    for source in [
+        *(item for item in list_checkpoints(run, SNAPSHOTS) if item.step < checkpoint.step),
+        checkpoint,
+    ]:
+        for name, width in _profiles(source).items():
+            steps = files.load_component(source, "averages")[name]["step"]  # without the skipped ones
+            snapshots.append(Snapshot(steps, width, partial(load, source, name)))
+    rebuilt = reconstruct(snapshots, sigma_rel)
+    widths = _profiles(checkpoint)
+    nearest = min(
+        widths, key=lambda name: abs(widths[name] - sigma_rel)
+    )  # gives buffers and frozen parameters
+    return files.load_weights(checkpoint, nearest) | {key: rebuilt[first] for key, first in keys.items()}
+
+
+def _profiles(checkpoint: Checkpoint) -> dict[str, float]:
+    return {
+        name: float(name.removeprefix(PROFILE)) for name in checkpoint.weights if name.startswith(PROFILE)
+    }
+
+
+def _origin(run: Folder) -> Checkpoint:
+    folder = checkpoint_folder(run, 0, SNAPSHOTS)
+    try:
+        return Checkpoint.read(folder)
+    except FileNotFoundError:
+        raise InputError(f"{folder} is missing, and post-hoc averages need it. Restore it.") from None
+
+
+def _pack(weights: Mapping[str, Tensor], origin: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    packed = {}
+    for key, start in origin.items():
+        delta = weights[key].cpu() - start
+        scale = delta.abs().max().clamp(min=1e-30) if delta.numel() else torch.ones(())
+        packed[f"delta/{key}"], packed[f"scale/{key}"] = (delta / scale).half(), scale
+    return packed

@@ -1,0 +1,72 @@
+"""Builds an average that was never tracked, from snapshots of power-function averages.
+
+After Karras et al. 2024, "Analyzing and Improving the Training Dynamics of Diffusion Models"
+(arXiv:2312.02696). An average is a profile of weights over time, so a sum of averages is one too: find
+the sum of the stored profiles that is nearest to the wanted one.
+"""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from raywake.ema.decay import gamma_of
+from raywake.errors import InputError
+
+NEGLIGIBLE = 1e-9  # a snapshot with a smaller coefficient is not read
+
+
+class Snapshot(NamedTuple):
+    """`EMA(model, sigma_rel=sigma_rel)` after `step` steps. `load` returns its `weights()`."""
+
+    step: int
+    sigma_rel: float
+    load: Callable[[], Mapping[str, Any]]
+
+
+def overlap(step_a: Any, gamma_a: Any, step_b: Any, gamma_b: Any) -> Any:
+    """The integral of the product of two profiles. Powers are of ratios, which cannot overflow."""
+    shorter = np.minimum(step_a, step_b)
+    ratios = (shorter / step_a) ** gamma_a * (shorter / step_b) ** gamma_b
+    return (gamma_a + 1) * (gamma_b + 1) * ratios / ((gamma_a + gamma_b + 1) * np.maximum(step_a, step_b))
+
+
+def coefficients(profiles: Sequence[tuple[float, float]], step: float, sigma_rel: float) -> np.ndarray:
+    """The least-squares weights of distinct (step, sigma_rel) profiles, scaled to add up to 1."""
+    steps = np.array([profile[0] for profile in profiles], np.float64)
+    gammas = np.array([gamma_of(profile[1]) for profile in profiles])
+    among = overlap(steps[:, None], gammas[:, None], steps, gammas)
+    solution = np.linalg.solve(among, overlap(steps, gammas, step, gamma_of(sigma_rel)))
+    return solution / solution.sum()
+
+
+@torch.no_grad()
+def reconstruct(
+    snapshots: Sequence[Snapshot], sigma_rel: float, buffers: Collection[str] = ()
+) -> dict[str, Any]:
+    """The average of width `sigma_rel` at the last snapshot's step, reading one snapshot at a time.
+
+    Some coefficients are negative, and could make a variance negative. So the entries named in `buffers`,
+    and all that are not floats, come from the last snapshot of the nearest width.
+    """
+    usable = list({(item.step, item.sigma_rel): item for item in snapshots if item.step > 0}.values())
+    if not usable:
+        raise InputError("A post-hoc average needs a snapshot from after the first step.")
+    usable.sort(key=lambda item: (-item.step, abs(item.sigma_rel - sigma_rel)))
+    shares = coefficients([(item.step, item.sigma_rel) for item in usable], usable[0].step, sigma_rel)
+    result = dict(usable[0].load())
+    floats = {key for key, item in result.items() if isinstance(item, Tensor) and item.is_floating_point()}
+    types = {key: result[key].dtype for key in floats.difference(buffers)}
+    for key in types:
+        result[key] = result[key].double() * float(shares[0])
+    for snapshot, share in zip(usable[1:], shares[1:].tolist(), strict=True):
+        if abs(share) > NEGLIGIBLE:
+            weights = snapshot.load()
+            for key in types:
+                result[key].add_(weights[key].to(result[key].device), alpha=share)
+            del weights  # before the next is read
+    for key, dtype in types.items():
+        result[key] = result[key].to(dtype)
+    return result

@@ -1,0 +1,64 @@
+"""What a run tells its user before the first step."""
+
+import math
+from collections.abc import Iterator
+
+from raywake.config import AverageConfig
+from raywake.ema.decay import Decay
+from raywake.mailbox import Note
+from raywake.optim.fused import FusedOptimizer
+from raywake.optim.kernels.dispatch import describe_kernel
+from raywake.optim.kernels.table import Algorithm
+from raywake.training.learner import Learner
+from raywake.training.ranks import Ranks
+from raywake.training.timeline import Timeline
+
+TOO_MUCH_LEFT = 0.05  # of the starting weights, in an average at the end of the run
+TIME_CONSTANTS = 10  # in a run, for the decay that is suggested
+
+
+def opening_notes(learner: Learner, timeline: Timeline, ranks: Ranks) -> Iterator[Note]:
+    config, steps, optimizer = timeline.config, timeline.steps, learner.optimizer
+    size = sum(param.numel() for param in learner.model.parameters())
+    workers = f"{ranks.size} {ranks.device.type.upper()} worker{'s' * (ranks.size > 1)}"
+    yield Note(
+        f"{size:,} parameters, {steps:,} steps ({steps / timeline.epoch_steps:.3g} epochs), {workers}."
+    )
+    device = next(learner.model.parameters()).device
+    if isinstance(optimizer, FusedOptimizer):
+        yield Note(
+            f"The update runs on {describe_kernel(device, len(learner.averages), optimizer.algorithm)}."
+        )
+    else:
+        averages = (
+            f", then the EMA on {describe_kernel(device, 1, Algorithm.SGD)}" if learner.averages else ""
+        )
+        yield Note(f"The update runs on {config.optim.name}{averages}.")
+    if learner.step:
+        yield Note(f"Resuming from step {learner.step}.")
+    for name, average in config.averages.items():
+        key = "ema" if name == "ema" else f"ema.averages.{name}"
+        if steps and (warning := too_slow(key, average, steps, config.train.batch_size)):
+            yield Note(warning, warning=True)
+
+
+def too_slow(key: str, average: AverageConfig, steps: int, batch_size: int) -> str | None:
+    """A warning if the average would end the run with much of its starting value."""
+    if average.start_step >= steps:
+        return f"{key}.start_step is not below the run's {steps:,} steps, so this average is only a copy."
+    settings = {
+        name: value for name, value in average.arguments().items() if name not in ("buffers", "device")
+    }
+    left = Decay(**settings, batch_size=batch_size).start_left(steps)
+    if left <= TOO_MUCH_LEFT:
+        return None
+    length = steps - average.start_step
+    share = float(f"{min(1, TIME_CONSTANTS / length):.1g}")
+    if average.every > length:
+        fix = f"{key}.every=1"
+    elif average.half_life is not None:
+        fix = f"{key}.half_life={math.ceil(math.log(2) / share * batch_size)}"
+    else:
+        fix = f"{key}.decay={1 - share:.10g}"
+    problem = f"{left:.0%} of it will still be the starting weights"
+    return f"{key} is too slow for {steps:,} steps: {problem}. Try {fix}."
