@@ -311,3 +311,17 @@ class Slowing(torch.optim.SGD):
             for param in group["params"]:
                 param.grad /= group["steps"]
         super().step()
+
+
+class NeedsArguments(Regression):
+    def __init__(self, config):
+        self.config = config
+
+
+class Misnamed(Regression):
+    """Gives its metric under the wrong name while the file exists."""
+
+    metric_names = ("mae",)
+
+    def evaluate(self, model, batch):
+        return {"MAE" if Path(self.config.file).exists() else "mae": 1.0}

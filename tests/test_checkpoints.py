@@ -10,8 +10,9 @@ import pytest
 import torch
 from pyarrow import fs
 
+import raywake_service
 import tasks
-from harness import assert_same_weights, column, train, weights
+from harness import assert_same_weights, column, config_for, train, weights
 from raywake import InputError, RaywakeError
 from raywake.checkpoint import files
 from raywake.checkpoint.manifest import list_checkpoints
@@ -173,3 +174,19 @@ def test_storage_that_is_not_a_local_path(tmp_path):
     second.add({"step": SEGMENT_ROWS + 6, "attempt": 2})
     second.flush()
     assert [row["attempt"] for row in read_history(remote)] == [1] * (SEGMENT_ROWS + 5) + [2]
+
+
+def test_an_error_in_validation_does_not_lose_the_training_before_it(tmp_path):
+    (bug := tmp_path / "bug").touch()
+    with pytest.raises(InputError, match="declares the metric mae"):
+        train(tmp_path / "run", "Misnamed", f"task.file={bug}", workers=2)
+    assert [item.step for item in Run(tmp_path / "run").checkpoints] == [3]
+    bug.unlink()
+    assert list(column(train(tmp_path / "run", "Misnamed", f"task.file={bug}"), "val/ema/mae")) == [3, 6]
+
+
+@pytest.mark.parametrize("shorter", ["train.max_steps=5", "train.epochs=1"])
+def test_a_run_that_is_past_the_configs_end_is_left_as_it_is(tmp_path, capfd, shorter):
+    record = train(tmp_path, "Regression").to_dict()
+    assert raywake_service.train(config_for(tmp_path, "Regression"), [shorter]).to_dict() == record
+    assert "already at step 6, past" in capfd.readouterr().err

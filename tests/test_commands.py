@@ -76,6 +76,9 @@ def test_an_exported_folder_needs_no_run(cli, tmp_path):
     ("arguments", "message"),
     [
         (["show", "{tmp}"], "is not a run"),
+        (["eval", "{run}/checkpoints/step-00000004"], "and --checkpoint 4"),
+        (["eval", "{run}", "ema.decay=0.5"], "cannot change saved weights"),
+        (["export", "{run}", "-o", "{run}/run.json/m.safetensors"], "run.json: File exists."),
         (["export", "{run}", "-o", "{tmp}/m.safetensors", "--weights", "emma"], "Did you mean ema?"),
         (["export", "{run}", "-o", "{tmp}/m", "--checkpoint", "5"], "2, 4, 6"),
         (["export", "{run}", "-o", "{run}"], "is not empty"),

@@ -97,6 +97,7 @@ def test_the_monitor_follows_what_is_scored(overrides, monitor, mode):
         ("task.name=nowhere:Task", "there is no module nowhere"),
         ("task.name=tasks:Regresion", r"Did you mean Regression\?"),
         ("task.name=tasks:Jittered", r"must be a subclass of raywake\.Task"),
+        ("task.name=tasks:NeedsArguments", "must take no arguments"),
         ("task.name=tasks.py:Regression", "not of the form my_module:MyClass"),
         ("checkpoint.monitor=val/ema/los", r"no metric val/ema/los\. Did you mean val/ema/loss\?"),
         ("workers={gpu: true, count: 99}", "99 workers need a GPU each"),

@@ -88,7 +88,8 @@ def export(
     saved = Saved.open(run, which, overrides or [])
     choice = saved.choose_one(weights, sigma_rel)
     target = exports.export(saved, choice, output, bn_batches)
-    print(f"Exported the {choice.name} weights of step {saved.checkpoint.step}.", file=sys.stderr)
+    form = "one file" if exports.is_one_file(target) else "a folder (a .safetensors path gives one file)"
+    print(f"Exported the {choice.name} weights of step {saved.checkpoint.step} as {form}.", file=sys.stderr)
     print(target)
 
 
@@ -147,7 +148,9 @@ def main() -> None:
     try:
         app()
     except (RaywakeError, OSError) as error:
-        print(f"Error: {error}", file=sys.stderr)
+        about_file = isinstance(error, OSError) and error.filename
+        message = f"Cannot use {error.filename}: {error.strerror}." if about_file else error  # type: ignore[union-attr]
+        print(f"Error: {message}", file=sys.stderr)
         bad_path = isinstance(
             error, FileNotFoundError | FileExistsError | NotADirectoryError | IsADirectoryError
         )

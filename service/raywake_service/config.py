@@ -89,8 +89,9 @@ def _find(name: str, folder: Path) -> Path:
     ready = ready_configs()
     if (stem := name.removesuffix(".yaml")) in ready:
         return ready[stem]
+    near = [*ready, *(item.name for item in path.parent.glob("*.y*ml"))]
     raise InputError(
-        f"There is no config file {path}, and no ready config of that name. {suggest(stem, ready)}"
+        f"There is no config file {path}, and no ready config of that name. {suggest(name, near)}"
     )
 
 

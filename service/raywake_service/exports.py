@@ -15,9 +15,13 @@ from raywake.storage import Folder
 from raywake_service.saved import EXPORT_FORMAT, EXPORT_VERSION, Choice, Saved
 
 
+def is_one_file(target: Folder) -> bool:
+    return target.name.endswith(".safetensors")
+
+
 def export(saved: Saved, choice: Choice, output: str, bn_batches: int | None) -> Folder:
     target = Folder.at(output)
-    one_file = target.name.endswith(".safetensors")
+    one_file = is_one_file(target)
     own = saved.checkpoint.folder, saved.job.run / CHECKPOINTS, saved.job.run / SNAPSHOTS
     if any(f"{target}/".startswith(f"{folder}/") for folder in own):
         raise InputError(f"{target} is among the run's own checkpoints. Export to another place.")

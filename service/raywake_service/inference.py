@@ -122,6 +122,7 @@ def predict(saved: Saved, source: str, output: str, choice: Choice) -> Folder:
         with _session(saved, "prediction") as session:
             task, model = session.task, session.model
             session.load(saved.state(choice))
+            task.context.weights = choice.name
             job.seed(Stream.EVAL, task.context)
             with (
                 torch.no_grad(),

@@ -52,7 +52,7 @@ def launch(keys: Config, address: str | None) -> Run:
             cluster.uses_gpus(keys.workers)
         start = plan_start(job)
         if start.nothing_to_do:
-            print(f"{job.run} has already finished: nothing to do.", file=sys.stderr)
+            print(f"{job.run} {start.nothing_to_do}: nothing to do.", file=sys.stderr)
         else:
             # The cluster closes inside the log, so that Ray's last words go there.
             with _logged(job) as display, closing(cluster):
@@ -64,6 +64,7 @@ def _carry_out(job: Job, start: Start, cluster: Cluster, display: Display, signa
     """Run the job, and leave its record true however that ends."""
     record = Record("running", job.config.model_dump(mode="json"), job.paths.directory)
     record.write(job.run)
+    refused = False
     try:
         outcome = _train(job, start, cluster, display, signals)
         if not outcome.finished:
@@ -74,12 +75,13 @@ def _carry_out(job: Job, start: Start, cluster: Cluster, display: Display, signa
         display.note(Note(f"Stopped. The same command resumes {job.run}."))
         raise
     except BaseException as error:
-        record.status, record.error = "failed", str(error)
-        if isinstance(error, InputError) and start.latest and start.previous and not signals.patient:
-            record = start.previous  # refused before any step: the run is what it was
+        record.status, record.error, refused = "failed", str(error), isinstance(error, InputError)
         raise
     finally:
         signals.hold()
+        untouched = start.latest and not signals.patient and (refused or record.status == "stopped")
+        if untouched and start.previous and start.previous.status != "running":
+            record = start.previous  # no step has run, so the run is what it was
         record.write(job.run)
 
 

@@ -67,8 +67,8 @@ class Display:
         scores = "  ".join(f"{name} {value:.4f}" for name, value in self._scores()[:4])
         if self._console.is_interactive:
             self._live.update(self._panel(event, head, tail, scores))
-        elif now - self._printed > LINE_SECONDS or (
-            event.step == event.steps and "train/loss" in event.metrics
+        elif "train/loss" in event.metrics and (
+            now - self._printed > LINE_SECONDS or event.step == event.steps
         ):
             self._printed = now
             self._console.print(Text(f"{head}  {tail}"))

@@ -3,8 +3,10 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from raywake.checkpoint import files
 from raywake.checkpoint.manifest import Checkpoint, list_checkpoints
 from raywake.config import Config
+from raywake.data.order import SampleOrder
 from raywake.errors import InputError
 from raywake.job import Job
 from raywake.layout import ASSETS, CHECKPOINTS, METRICS, RECORD, SNAPSHOTS, WORK
@@ -32,9 +34,7 @@ class Start:
     latest: Checkpoint | None = None
     changes: dict[str, tuple[Any, Any]] = field(default_factory=dict)  # by key: before, now
 
-    @property
-    def nothing_to_do(self) -> bool:
-        return bool(self.latest and self.previous and self.previous.status == "finished" and not self.changes)
+    nothing_to_do: str | None = None  # the reason
 
 
 def plan_start(job: Job) -> Start:
@@ -68,7 +68,20 @@ def plan_start(job: Job) -> Start:
                 f"Unable to find the associated EMA weights ({name}) in {start.latest.path}. "
                 "Turn that average off to resume, or choose another run.dir."
             )
+    start.nothing_to_do = _why_idle(config, start.previous, start.latest, bool(start.changes))
     return start
+
+
+def _why_idle(config: Config, previous: Record, latest: Checkpoint, changed: bool) -> str | None:
+    if previous.status == "finished" and not changed:
+        return "has already finished"
+    order = files.load_component(latest, "data")
+    epoch = SampleOrder(
+        (order["samples"],), order["batch_size"], drop_last=order["drop_last"], limit=order["limit"]
+    )
+    if latest.step > (steps := config.train.total_steps(epoch.batches)):
+        return f"is already at step {latest.step}, past this config's end at {steps}"
+    return None
 
 
 def _flat_keys(job: Job, config: Config) -> dict[str, Any]:

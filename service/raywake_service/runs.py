@@ -4,11 +4,11 @@ import os
 from dataclasses import asdict, dataclass, fields
 from typing import Any, Literal
 
-from raywake.checkpoint.manifest import Checkpoint, best_of, list_checkpoints
+from raywake.checkpoint.manifest import MANIFEST, Checkpoint, best_of, list_checkpoints
 from raywake.config import Config
 from raywake.errors import InputError
 from raywake.history import Row, read_history
-from raywake.layout import RECORD
+from raywake.layout import EXPORT, RECORD
 from raywake.storage import Folder
 from raywake.validation import validate
 
@@ -51,7 +51,7 @@ class Run:
         self._folder = Folder.at(location)
         self.path = str(self._folder)
         if not self._folder.has(RECORD):
-            raise InputError(f"{self.path} is not a run: it has no {RECORD}. Give the run.dir of a job.")
+            raise InputError(f"{self.path} is not a run: it has no {RECORD}. {_hint(self._folder)}")
         self._record = Record.read(self._folder)
         self._config = validate(Config, self._record.config)
         self._history: list[Row] | None = None
@@ -108,3 +108,14 @@ class Run:
         if self._history is None:
             self._history = read_history(self._folder)
         return self._history
+
+
+def _hint(folder: Folder) -> str:
+    if folder.has(EXPORT):
+        return "It is an exported folder, which eval and predict take."
+    if folder.has(MANIFEST):
+        step = Checkpoint.read(folder).step
+        return f"For this checkpoint, give {folder.parent.parent} and --checkpoint {step}."
+    if folder.name.endswith(".safetensors"):
+        return "Weights alone are not enough: give their run, or export it to a folder."
+    return "Give the run.dir of a job."

@@ -47,6 +47,10 @@ class Saved:
             run = Run(location)
             config, directory, checkpoint = run._config, run._record.directory, run.checkpoint(which)
             names = {name: name for name in checkpoint.weights if not name.startswith(PROFILE)}
+        if fixed := next((item for item in changes if item.startswith(("ema", "optim"))), None):
+            raise InputError(
+                f"{fixed} cannot change saved weights. Choose some with --weights or --sigma-rel."
+            )
         keys = [item.partition("=")[0].split(".") for item in changes if item.startswith("task.")]
         paths = PathContext(directory, must_exist=False, typed_here=frozenset(key[1] for key in keys))
         return cls(Job(override(config, changes), paths, folder, origin), checkpoint, names)
@@ -57,10 +61,12 @@ class Saved:
             if weights is not None:
                 raise InputError("--weights and --sigma-rel each choose the weights. Give one of them.")
             return [Choice(f"sigma-{width}", width) for width in _widths(sigma_rels)]
-        if weights in (None, "both"):
+        if weights is None or (weights := weights.lower()) == "both":
             return [Choice(name) for name in self.names]
         if weights not in self.names:
-            raise InputError(f"--weights: {self.job.run} has no {weights}. {suggest(weights, self.names)}")
+            raise InputError(
+                f"--weights: {self.job.run} has no weights named {weights}. {suggest(weights, self.names)}"
+            )
         return [Choice(weights)]
 
     def choose_one(self, weights: str | None, sigma_rel: str | None) -> Choice:

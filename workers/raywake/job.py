@@ -1,6 +1,7 @@
 """A config with the directory that its relative paths and task module belong to; and the task it names."""
 
 import importlib
+import inspect
 import os
 import sys
 from contextlib import AbstractContextManager, chdir, nullcontext
@@ -83,6 +84,11 @@ class Job:
         context.work_dir = f"{self.origin or self.run}/{WORK}"
         task = kind.__new__(kind)
         task.config, task.context = keys, context  # first, so that a task's own __init__ can use them
+        try:
+            inspect.signature(kind).bind()
+        except TypeError:
+            problem = f"the __init__ of {kind.__name__} must take no arguments. It can read self.config"
+            raise InputError(f"task.name: {problem}.") from None
         with self.in_directory():
             task.__init__()  # type: ignore[misc]
         return task

@@ -20,10 +20,9 @@ TIME_CONSTANTS = 10  # in a run, for the decay that is suggested
 def opening_notes(learner: Learner, timeline: Timeline, ranks: Ranks) -> Iterator[Note]:
     config, steps, optimizer = timeline.config, timeline.steps, learner.optimizer
     size = sum(param.numel() for param in learner.model.parameters())
+    epochs = f"{steps / timeline.epoch_steps:.3g} epoch{'s' * (steps != timeline.epoch_steps)}"
     workers = f"{ranks.size} {ranks.device.type.upper()} worker{'s' * (ranks.size > 1)}"
-    yield Note(
-        f"{size:,} parameters, {steps:,} steps ({steps / timeline.epoch_steps:.3g} epochs), {workers}."
-    )
+    yield Note(f"{size:,} parameters, {steps:,} steps ({epochs}), {workers}.")
     device = next(learner.model.parameters()).device
     if isinstance(optimizer, FusedOptimizer):
         yield Note(

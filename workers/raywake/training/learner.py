@@ -128,6 +128,12 @@ class Learner:
         values["loss_scale"] = 1 if self.scaler is None else self.scaler.scale
         return {name: float(value) for name, value in values.items()}
 
+    def weights_are_finite(self) -> bool:
+        return all(param.isfinite().all() for param in self.model.parameters() if param.requires_grad)
+
+    def is_sound(self) -> bool:
+        return not self.bad_steps and self.weights_are_finite()
+
     def holding(self, weights: str) -> AbstractContextManager[Any]:
         return nullcontext() if weights == "base" else self.averages[weights].applied()
 

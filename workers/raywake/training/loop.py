@@ -165,7 +165,20 @@ class Loop:
         return scores
 
     def validate(self) -> dict[str, float]:
-        if scores := self.score(self.config.eval.splits):
+        try:
+            scores = self.score(self.config.eval.splits)
+        except Stopped:
+            raise
+        except Exception:
+            # Keep the training that led here. The other ranks may be gone, so rank 0 acts alone.
+            if (
+                self.ranks.rank == 0
+                and self.learner.step != (self.saved_step or 0)
+                and self.learner.is_sound()
+            ):
+                self.write({})
+            raise
+        if scores:
             self.record(scores)
         return scores
 
@@ -174,19 +187,16 @@ class Loop:
         if not self.check_finite() and step < self.timeline.steps:
             self.host.tell(Note(f"Step {step} was not finite, so it is not saved.", warning=True))
             return
-        if not all(
-            param.isfinite().all() for param in self.learner.model.parameters() if param.requires_grad
-        ):
+        if not self.learner.weights_are_finite():
             raise self.diverged(f"The weights are non-finite (NaN or inf) at step {step}")
-        self.flush()  # first, so that the history of a checkpoint's steps is never behind it
-
-        def write() -> Checkpoint:
-            contents = self.learner.contents()
-            contents.components["data"] = self.order.settings()
-            return files.save(checkpoint_folder(self.job.run, step), step, scores, contents)
-
-        self.host.register([self.ranks.from_first(write)])
+        self.host.register([self.ranks.from_first(lambda: self.write(scores))])
         self.saved_step = step
+
+    def write(self, scores: dict[str, float]) -> Checkpoint:
+        self.flush()  # first, so that the history is never behind a checkpoint
+        step, contents = self.learner.step, self.learner.contents()
+        contents.components["data"] = self.order.settings()
+        return files.save(checkpoint_folder(self.job.run, step), step, scores, contents)
 
     def snapshot(self) -> None:
         self.ranks.from_first(lambda: snapshots.save(self.job.run, self.learner.step, self.learner.averages))
