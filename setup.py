@@ -1,4 +1,4 @@
-"""Builds the CPU kernel. The rest of the packaging is in pyproject.toml."""
+"""Builds the C parts. The rest of the packaging is in pyproject.toml."""
 
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
@@ -13,6 +13,9 @@ class BuildKernel(build_ext):
     """Builds with OpenMP where the compiler has it, and for one thread where it does not."""
 
     def build_extension(self, ext: Extension) -> None:
+        if ext is not kernel:
+            super().build_extension(ext)
+            return
         try:
             ext.extra_compile_args, ext.extra_link_args = [*FLAGS, "-fopenmp"], ["-fopenmp"]
             super().build_extension(ext)
@@ -30,9 +33,16 @@ kernel = Extension(
     optional=True,
     py_limited_api=True,
 )
+# Apart from the kernel, since it needs Python's headers too.
+watch = Extension(
+    "raywake.optim.kernels._watch",
+    ["workers/raywake/optim/kernels/watch.c"],
+    optional=True,
+    py_limited_api=True,
+)
 
 setup(
-    ext_modules=[kernel],
+    ext_modules=[kernel, watch],
     cmdclass={"build_ext": BuildKernel},
     options={"bdist_wheel": {"py_limited_api": "cp311"}},
 )

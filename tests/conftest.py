@@ -63,13 +63,15 @@ def cli(monkeypatch, capfd):
 @pytest.fixture(params=["c", "reference", "triton", pytest.param("gpu", marks=pytest.mark.gpu)])
 def kernel(request, monkeypatch, need):
     """Runs a test with the C kernel, as without a compiler, in Triton's interpreter, and on a GPU."""
-    from raywake.optim.kernels import cpu, dispatch
+    from raywake.optim.kernels import cpu, dispatch, watch
 
     device = "cpu"
     if request.param == "c":
         need(cpu.library(), "the C kernel is not built: install a C compiler, then Raywake again")
     elif request.param == "reference":
         monkeypatch.setattr(cpu, "library", lambda: None)
+        monkeypatch.setattr(watch, "_fingerprint", lambda _: None)
+        monkeypatch.setattr(watch, "_locate", lambda _: None)
     elif request.param == "triton":
         if torch.cuda.is_available():
             pytest.skip("runs on the GPU instead")

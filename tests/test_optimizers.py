@@ -158,6 +158,10 @@ def test_follows_parameters_state_and_groups_that_change():
         lambda net, _: setattr(net.weight, "data", net.weight.data * 2),
         lambda net, optimizer: optimizer.add_param_group({"params": [net.bias], "lr": 0.1}),
         lambda net, optimizer: optimizer.state[net.weight].update(exp_avg=torch.ones_like(net.weight)),
+        lambda net, optimizer: setattr(
+            optimizer.state[net.weight]["exp_avg"], "data", -torch.ones(4, 3, 3, 3)
+        ),
+        lambda net, _: setattr(net.weight, "data", net.weight.data.transpose(2, 3)),  # at the same address
         lambda net, _: net.to(memory_format=torch.channels_last),
         lambda net, optimizer: optimizer.state.clear(),
     ]

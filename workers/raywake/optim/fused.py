@@ -1,7 +1,9 @@
 """The step that all fused optimizers share: the gradient norm, then one pass for everything else."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+import operator
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
@@ -10,12 +12,34 @@ from torch.optim.optimizer import ParamsT
 
 from raywake.errors import InputError, RaywakeError
 from raywake.optim.kernels.dispatch import Dispatcher
-from raywake.optim.kernels.table import MAX_AVERAGES, Algorithm, Group, Row, Scalar, conform, wide_dtype
+from raywake.optim.kernels.table import (
+    MAX_AVERAGES,
+    Algorithm,
+    Gradients,
+    Group,
+    Row,
+    Scalar,
+    conform,
+    wide_dtype,
+)
+from raywake.optim.kernels.watch import fingerprint, locate
 
 if TYPE_CHECKING:
     from raywake.ema import EMA
 
 CLIP_EPSILON = 1e-6  # as in torch's clip_grad_norm_
+
+
+@dataclass
+class _Plan:
+    """A kernel with its table, and what must stay the same for that table to hold."""
+
+    kernel: Dispatcher
+    fingerprint: object
+    params: list[Tensor]
+    active: list[Tensor]
+    idle: set[int]  # the ids of parameters that have had no gradient yet, and so have no state
+    good_layouts: object = None  # of gradients that the kernel can read as they are
 
 
 class FusedOptimizer(torch.optim.Optimizer):
@@ -51,8 +75,7 @@ class FusedOptimizer(torch.optim.Optimizer):
     def _attach(self) -> None:
         self._norm: Scalar = math.nan
         self._go: Scalar = 1.0
-        self._planned: tuple[Dispatcher, list[Tensor], object] | None = None
-        self._good_layouts: object = None
+        self._plan: _Plan | None = None
         for ema in self.emas:
             ema._owned = True
 
@@ -89,9 +112,8 @@ class FusedOptimizer(torch.optim.Optimizer):
             with torch.enable_grad():
                 loss = closure()
         groups = [self._settings(group) for group in self.param_groups]
-        params = [param for group in self.param_groups for param in group["params"]]
-        grads = self._gradients(params)
-        kernel, changed = self._plan(params, grads)
+        plan, grads = self._prepare()
+        kernel = plan.kernel
         kernel.take(grads)
 
         scale, overflow = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
@@ -107,50 +129,49 @@ class FusedOptimizer(torch.optim.Optimizer):
         self._go = go
         kernel.update(groups, factor, [ema._advance(go) for ema in self.emas], go)
         # The kernels write through addresses, which autograd's check for changed inputs cannot see.
-        torch.autograd.graph.increment_version(changed)
+        torch.autograd.graph.increment_version(plan.active)
         return loss
 
-    def _gradients(self, params: Sequence[Tensor]) -> list[Tensor | None]:
-        """Each gradient, in its parameter's type and order in memory."""
-        grads = [param.grad for param in params]
-        layouts = [None if grad is None else (grad.layout, grad.dtype, grad.stride()) for grad in grads]
-        if layouts == self._good_layouts:
-            return grads
+    def _fingerprint(self) -> object:
+        """Changes whenever a table of addresses built earlier would be wrong."""
+        tensors = fingerprint([*(group["params"] for group in self.param_groups), *self.state.values()])
+        momenta = [bool(group.get("momentum")) for group in self.param_groups]
+        return tensors, momenta, [ema._bind() for ema in self.emas]
+
+    def _prepare(self) -> tuple[_Plan, Gradients]:
+        """The plan and the gradients. In most steps nothing has changed, and no tensor is looked at twice."""
+        plan = (
+            self._plan if self._plan and self._plan.fingerprint == self._fingerprint() else self._new_plan()
+        )
+        grads = [param.grad for param in plan.params]
+        addresses, layouts = locate(grads)
+        if layouts == plan.good_layouts:
+            return plan, Gradients(grads, addresses)
+        pairs = list(zip(plan.params, grads, strict=True))
         if any(grad is not None and grad.layout != torch.strided for grad in grads):
             raise RaywakeError("Fused optimizers need dense gradients. Make embeddings with sparse=False.")
-        fitted = [None if g is None else conform(g, p, p.dtype) for p, g in zip(params, grads, strict=True)]
-        self._good_layouts = layouts if all(a is b for a, b in zip(fitted, grads, strict=True)) else None
-        self._planned = None if self._lacks_state(params) else self._planned
-        return fitted
+        if any(grad is not None and id(param) in plan.idle for param, grad in pairs):
+            plan = self._new_plan()
+        fitted = [None if grad is None else conform(grad, param, param.dtype) for param, grad in pairs]
+        if all(map(operator.is_, fitted, grads)):
+            plan.good_layouts = layouts
+        return plan, Gradients.of(fitted)
 
-    def _lacks_state(self, params: Sequence[Tensor]) -> bool:
-        return any(param.grad is not None and not self.state.get(param) for param in params)
-
-    def _signature(self, params: Sequence[Tensor]) -> object:
-        """Changes whenever a table of addresses built earlier would be wrong."""
-        states = self.state.values()
-        return (
-            [(len(group["params"]), bool(group.get("momentum"))) for group in self.param_groups],
-            [param.data_ptr() for param in params],
-            [item.data_ptr() for state in states for item in state.values() if isinstance(item, Tensor)],
-            [ema._bind() for ema in self.emas],
-        )
-
-    def _plan(self, params: Sequence[Tensor], grads: list[Tensor | None]) -> tuple[Dispatcher, list[Tensor]]:
-        if self._planned is None or self._planned[2] != self._signature(params):
-            rows = []
-            for index, group in enumerate(self.param_groups):
-                for param in group["params"]:
-                    active = param.grad is not None or self.state.get(param)
-                    rows.append(self._row(param, group) if active else Row(param))
-                    rows[-1].group = index
-            changed = [param for param in params if param.requires_grad or param.grad is not None]
-            for number, ema in enumerate(self.emas):
-                ema._add_to(rows, number)
-            self._good_layouts = None  # a parameter may have another layout now
-            grads[:] = self._gradients(params)
-            self._planned = Dispatcher(rows, len(self.emas), self.algorithm), changed, self._signature(params)
-        return self._planned[:2]
+    def _new_plan(self) -> _Plan:
+        rows, idle = [], set()
+        for index, group in enumerate(self.param_groups):
+            for param in group["params"]:
+                if param.grad is None and not self.state.get(param):
+                    idle.add(id(param))
+                rows.append(Row(param) if id(param) in idle else self._row(param, group))
+                rows[-1].group = index
+        params = [row.weight for row in rows]
+        for number, ema in enumerate(self.emas):
+            ema._add_to(rows, number)
+        kernel = Dispatcher(rows, len(self.emas), self.algorithm)
+        active = [param for param in params if id(param) not in idle]
+        self._plan = _Plan(kernel, self._fingerprint(), params, active, idle)
+        return self._plan
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """As torch's, whose optimizer of the same name may have written the state."""

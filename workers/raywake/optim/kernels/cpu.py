@@ -9,9 +9,8 @@ from itertools import chain
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from raywake.optim.kernels.table import Algorithm, Group, Row, Scalar, address_table, cut_chunks
+from raywake.optim.kernels.table import Algorithm, Gradients, Group, Row, Scalar, address_table, cut_chunks
 
 CHUNK = 16_384  # part of the result: it fixes the order in which the norm is summed
 STEP_FLOATS = 11  # the size of `Step` in cpu.c
@@ -52,7 +51,7 @@ class CpuKernel:
         self._native = native
         table = address_table(rows, averages)
         chunks = cut_chunks(table, CHUNK)
-        self._grads = array("q", [0] * len(rows))
+        self._grads = bytearray(8 * len(rows))
         sums, steps = np.empty(len(chunks)), np.empty((len(rows), STEP_FLOATS), np.float32)
         arrays = table, np.frombuffer(self._grads, np.int64), chunks, sums, steps
         self._alive = rows, arrays  # what the addresses point at
@@ -60,8 +59,8 @@ class CpuKernel:
         self._plan = ctypes.pointer(plan)
         self._small = int(chunks[:, 2].sum()) < MIN_THREADED
 
-    def take(self, grads: Sequence[Tensor | None]) -> None:
-        self._grads[:] = array("q", [0 if grad is None else grad.data_ptr() for grad in grads])
+    def take(self, grads: Gradients) -> None:
+        self._grads[:] = grads.addresses.ljust(len(self._grads), b"\0")
 
     def sum_squares(self, factor: Scalar) -> float:
         return self._native.raywake_sum_squares(self._plan, float(factor), self._threads())

@@ -14,6 +14,7 @@ from raywake.optim.kernels.reference import ReferenceKernel
 from raywake.optim.kernels.table import (
     DTYPE_CODES,
     Algorithm,
+    Gradients,
     Group,
     KernelType,
     Row,
@@ -66,13 +67,14 @@ class Dispatcher:
     """The `Kernel` interface over any mix of rows. Their state must be laid out by `table.conform`."""
 
     def __init__(self, rows: Sequence[Row], averages: int, algorithm: Algorithm) -> None:
-        self.size = len(rows)
+        self._alive = rows
         uses = Counter(row.weight.data_ptr() for row in rows)
         fused: dict[torch.device, dict[int, Row]] = defaultdict(dict)
         plain: dict[int, Row] = {}
         for index, row in enumerate(rows):
-            # An alias pins the memory, so that no address in a table can dangle or be used again.
-            row = replace(row, weight=row.weight.detach())
+            # Aliases pin the memory, so that no address in a table can dangle or be used again.
+            own = {name: item.detach() for name, item in vars(row).items() if isinstance(item, Tensor)}
+            row = replace(row, **own)  # type: ignore[arg-type]
             device = row.weight.device
             # Two rows over one block of memory would be written by two threads at once.
             if not (
@@ -85,22 +87,23 @@ class Dispatcher:
             near = {k: average for k, average in row.averages.items() if average.device == device}
             fused[device][index] = replace(row, averages=near)
             if far := {k: average for k, average in row.averages.items() if k not in near}:
-                plain[self.size + index] = Row(row.weight, averages=far, copied=row.copied)
+                plain[len(rows) + index] = Row(row.weight, averages=far, copied=row.copied)
         # The reference comes last: it averages what the others have updated, for averages kept elsewhere.
         parts = [(fused_kernel(device, averages, algorithm), part) for device, part in fused.items()] + [
             (ReferenceKernel, plain)
         ]
         self._parts = [
-            (kernel(list(part.values()), averages, algorithm), list(part))
+            (kernel([part[index] for index in sorted(part)], averages, algorithm), sorted(part))
             for kernel, part in parts
             if kernel and part
         ]
 
-    def take(self, grads: Sequence[Tensor | None]) -> None:
-        """Gradients for the first rows; the others have none."""
-        padded = [*grads, *[None] * (2 * self.size - len(grads))]
+    def take(self, grads: Gradients) -> None:
         for kernel, indices in self._parts:
-            kernel.take([padded[index] for index in indices])
+            if len(self._parts) == 1:  # it has all rows, as is usual
+                kernel.take(grads)
+            else:
+                kernel.take(Gradients.of([grads.tensors[i] for i in indices if i < len(grads.tensors)]))
 
     def sum_squares(self, factor: Scalar) -> Scalar:
         total: Scalar = 0.0

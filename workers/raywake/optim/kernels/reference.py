@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Sequence
+from itertools import zip_longest
 
 import torch
 from torch import Tensor
 
-from raywake.optim.kernels.table import Algorithm, Group, Row, Scalar, is_inexact, wide_dtype
+from raywake.optim.kernels.table import Algorithm, Gradients, Group, Row, Scalar, is_inexact, wide_dtype
 
 
 class ReferenceKernel:
@@ -15,10 +16,10 @@ class ReferenceKernel:
     def __init__(self, rows: Sequence[Row], averages: int, algorithm: Algorithm) -> None:
         self._rows = rows
         self._optimise = _adam if algorithm == Algorithm.ADAM else _sgd
-        self._grads: Sequence[Tensor | None] = [None] * len(rows)
+        self._grads: Sequence[Tensor | None] = []
 
-    def take(self, grads: Sequence[Tensor | None]) -> None:
-        self._grads = grads
+    def take(self, grads: Gradients) -> None:
+        self._grads = grads.tensors
 
     def sum_squares(self, factor: Scalar) -> float:
         factor = float(factor)
@@ -26,11 +27,11 @@ class ReferenceKernel:
         return math.fsum(map(float, sums))
 
     def update(self, groups: Sequence[Group], factor: Scalar, shares: Sequence[Scalar], go: Scalar) -> None:
-        grads, self._grads = self._grads, [None] * len(self._rows)
+        grads, self._grads = self._grads, []
         if not go:
             return
         factor, parts = float(factor), [float(share) for share in shares]
-        for row, grad in zip(self._rows, grads, strict=True):
+        for row, grad in zip_longest(self._rows, grads):
             if grad is not None:
                 group, weight = groups[row.group], _wide(row.weight)
                 self._optimise(row, weight, (_wide(grad) * factor).add_(weight, alpha=group.l2), group)

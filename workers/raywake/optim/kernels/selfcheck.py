@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from raywake.optim.kernels.reference import ReferenceKernel
-from raywake.optim.kernels.table import Algorithm, Group, KernelType, Row, is_inexact
+from raywake.optim.kernels.table import Algorithm, Gradients, Group, KernelType, Row, is_inexact
 
 SIZE = 9001  # whole blocks, a second chunk and a ragged end
 GROUPS = (Group(0.1, 0.9, 0.99, 1e-3, l2=0.1), Group(0.05, 0.8, 0.9, 1e-3, decoupled=0.2, nesterov=1))
@@ -41,7 +41,7 @@ def _results(
 
     runner, results = kernel(rows, averages, algorithm), {}
     for go in (0.0, 1.0):
-        runner.take(grads)
+        runner.take(Gradients.of(grads))
         results["gradient norm"] = torch.as_tensor(runner.sum_squares(0.5)).cpu().double(), 1e-5
         runner.update(GROUPS, 0.5, [(0.25, 0.75)[k % 2] for k in range(averages)], go)
     for index, row in enumerate(rows):

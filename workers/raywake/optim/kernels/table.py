@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from raywake.optim.kernels.watch import address, locate
+
 Scalar = float | Tensor
 """A number on the host, or one that stays on an accelerator so that the host need not wait for it."""
 
@@ -49,13 +51,24 @@ class Row:
     copied: int = 0  # bit k set: average k takes the value itself
 
 
+class Gradients(NamedTuple):
+    """One for each of the first rows, laid out like its weight, or None. The other rows have none."""
+
+    tensors: list[Tensor | None]
+    addresses: bytes  # int64
+
+    @classmethod
+    def of(cls, tensors: list[Tensor | None]) -> "Gradients":
+        return cls(tensors, locate(tensors)[0])
+
+
 class Kernel(Protocol):
     """One way to run the update over some rows."""
 
     name: str
 
-    def take(self, grads: Sequence[Tensor | None]) -> None:
-        """Use these gradients, one for each row and laid out like its weight, in the next two calls."""
+    def take(self, grads: Gradients) -> None:
+        """Use these gradients in the next two calls. The caller keeps them alive."""
 
     def sum_squares(self, factor: Scalar) -> Scalar:
         """The sum of (factor * gradient)^2."""
@@ -100,10 +113,6 @@ def conform(tensor: Tensor, weight: Tensor, dtype: torch.dtype, device: torch.de
     if fits and tensor.dtype == dtype and tensor.device == device:
         return tensor
     return torch.empty_like(weight, dtype=dtype, device=device).copy_(tensor)
-
-
-def address(tensor: Tensor | None) -> int:
-    return 0 if tensor is None else tensor.data_ptr()
 
 
 def address_table(rows: Sequence[Row], averages: int) -> np.ndarray:

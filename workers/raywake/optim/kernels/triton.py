@@ -15,7 +15,7 @@ import triton.language as tl
 from torch import Tensor
 
 from raywake.optim.kernels import table
-from raywake.optim.kernels.table import Algorithm, Group, Row, Scalar
+from raywake.optim.kernels.table import Algorithm, Gradients, Group, Row, Scalar
 
 BLOCK = 1024  # elements that a program loads at once
 BLOCKS_IN_CHUNK = 8  # and how often it does so
@@ -215,13 +215,14 @@ class TritonKernel:
         self._chunks = self._upload(torch.from_numpy(table.cut_chunks(addresses, BLOCK * BLOCKS_IN_CHUNK)))
         self._sums = torch.empty(len(self._chunks), dtype=torch.float64, device=self._device)
         self._steps = torch.empty(len(rows), 10, dtype=torch.float32, device=self._device)
-        self._grad_addresses: list[int] = []
-        self.take([None] * len(rows))
+        self._grad_addresses: bytes | None = None
+        self.take(Gradients.of([]))
 
-    def take(self, grads: Sequence[Tensor | None]) -> None:
-        if (addresses := list(map(table.address, grads))) != self._grad_addresses:
-            self._grad_addresses = addresses
-            self._grads = self._upload(torch.tensor(addresses, dtype=torch.int64, device="cpu"))
+    def take(self, grads: Gradients) -> None:
+        if grads.addresses != self._grad_addresses:
+            self._grad_addresses = grads.addresses
+            padded = bytearray(grads.addresses.ljust(8 * len(self._rows), b"\0"))
+            self._grads = self._upload(torch.frombuffer(padded, dtype=torch.int64))
 
     def sum_squares(self, factor: Scalar) -> Tensor:
         arguments = self._rows, self._grads, self._chunks, self._numbers(1.0, factor), self._sums
