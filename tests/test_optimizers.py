@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 from torch import nn
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from raywake import EMA, InputError, RaywakeError, optim
 from raywake.optim.schedules import Schedule
@@ -289,6 +290,21 @@ def test_an_average_in_host_memory_matches_one_beside_the_weights():
     assert all(value.is_cpu for value in far.weights().values())
     with far.applied():
         assert_near(model, near.weights().values())
+
+
+def test_hooks_closures_and_the_profiler_work_as_with_torch():
+    model, calls = tensors([(3,)]), []
+    optimizer = optim.SGD(model.parameters(), lr=1)
+    registers = optimizer.register_step_pre_hook, optimizer.register_step_post_hook
+    for register in (*registers, register_optimizer_step_pre_hook, register_optimizer_step_post_hook):
+        with register(lambda *_: calls.append(1)):
+            optimizer.step()
+    assert len(calls) == 4
+    before = model[0].detach().clone()
+    with torch.profiler.profile() as profile:
+        assert optimizer.step(lambda: model[0].sum().backward() or "loss") == "loss"
+    assert_near(model, [before - 1])
+    assert "Optimizer.step#SGD.step" in {event.name for event in profile.events()}
 
 
 def test_autograd_sees_the_update():

@@ -81,7 +81,6 @@ class EMA:
         """The optimizer steps seen so far; those skipped for an overflow do not count."""
         return int(self._step)
 
-    @torch.no_grad()
     def update(self) -> None:
         """Move the average toward the weights. Call it once after each optimizer step."""
         if self._owned:
@@ -155,11 +154,12 @@ class EMA:
 
     # The rest is what a fused optimizer calls.
 
-    @torch.no_grad()
     def _bind(self) -> Binding:
         """The model's present tensors, each with an average of the same layout."""
-        if self._binding is not None and self._binding.is_current():
-            return self._binding
+        return self._binding if self._binding is not None and self._binding.is_current() else self._rebind()
+
+    @torch.no_grad()
+    def _rebind(self) -> Binding:
         binding = Binding(self._model)
         averages: dict[str, Tensor] = {}
         by_tensor: dict[int, Tensor] = {}

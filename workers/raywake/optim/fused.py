@@ -1,5 +1,6 @@
 """The step that all fused optimizers share: the gradient norm, then one pass for everything else."""
 
+import functools
 import math
 import operator
 from collections.abc import Callable, Iterable
@@ -8,7 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 from torch import Tensor
-from torch.optim.optimizer import ParamsT
+from torch.optim.optimizer import ParamsT, _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from raywake.errors import InputError, RaywakeError
 from raywake.optim.kernels.dispatch import Dispatcher
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
     from raywake.ema import EMA
 
 CLIP_EPSILON = 1e-6  # as in torch's clip_grad_norm_
+_GLOBAL_HOOKS = _global_optimizer_pre_hooks, _global_optimizer_post_hooks
 
 
 @dataclass
@@ -105,7 +107,18 @@ class FusedOptimizer(torch.optim.Optimizer):
     def skipped(self) -> Tensor:
         return torch.as_tensor(self._go) == 0
 
-    @torch.no_grad()
+    @staticmethod
+    def profile_hook_step(func: Callable[..., Any]) -> Callable[..., Any]:
+        """Torch's wrapper takes a tenth of a small model's step, so it runs only for a hook or a profiler."""
+        observed = torch.optim.Optimizer.profile_hook_step(func)
+
+        @functools.wraps(func)
+        def step(self: FusedOptimizer, *args: Any, **kwargs: Any) -> Any:
+            hooks = self._optimizer_step_pre_hooks or self._optimizer_step_post_hooks or any(_GLOBAL_HOOKS)
+            return (observed if hooks or torch.autograd._profiler_enabled() else func)(self, *args, **kwargs)
+
+        return step
+
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = None
         if closure is not None:
@@ -157,6 +170,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             plan.good_layouts = layouts
         return plan, Gradients.of(fitted)
 
+    @torch.no_grad()
     def _new_plan(self) -> _Plan:
         rows, idle = [], set()
         for index, group in enumerate(self.param_groups):

@@ -193,7 +193,7 @@ VECTORISED static double chunk_squares(const Plan *plan, Chunk chunk, float fact
 
 /* The sum of (factor * gradient)^2 over all rows. */
 double raywake_sum_squares(const Plan *plan, double factor, int threads) {
-#pragma omp parallel for schedule(guided, 2) num_threads(threads)
+#pragma omp parallel for schedule(dynamic, 8) num_threads(threads)
     for (int64_t c = 0; c < plan->chunk_count; c++)
         plan->sums[c] = plan->grads[plan->chunks[c].row] ? chunk_squares(plan, plan->chunks[c], factor) : 0;
     double sum = 0;
@@ -227,7 +227,7 @@ void raywake_update(const Plan *plan, const double *groups, double factor, const
         const unsigned mode = _mm_getcsr();
         _mm_setcsr(mode | _MM_FLUSH_ZERO_ON);
 #endif
-#pragma omp for schedule(guided, 2) nowait
+#pragma omp for schedule(dynamic, 8) nowait
         for (int64_t c = 0; c < plan->chunk_count; c++) update_chunk(plan, plan->chunks[c], shares);
 #if defined(__x86_64__)
         _mm_setcsr(mode);

@@ -21,11 +21,13 @@ class ReferenceKernel:
     def take(self, grads: Gradients) -> None:
         self._grads = grads.tensors
 
+    @torch.no_grad()
     def sum_squares(self, factor: Scalar) -> float:
         factor = float(factor)
         sums = [(_wide(grad) * factor).square_().sum() for grad in self._grads if grad is not None]
         return math.fsum(map(float, sums))
 
+    @torch.no_grad()
     def update(self, groups: Sequence[Group], factor: Scalar, shares: Sequence[Scalar], go: Scalar) -> None:
         grads, self._grads = self._grads, []
         if not go:
