@@ -73,7 +73,8 @@ class Command:
 
 
 def test_lm_tiny_reaches_its_loss_and_keeps_to_itself(tmp_path):
-    with Command(tmp_path, "train", "lm-tiny") as command:
+    posthoc = "ema.posthoc=true", "ema.averages.direct.sigma_rel=0.08"  # these do not change base or EMA
+    with Command(tmp_path, "train", "lm-tiny", *posthoc) as command:
         status, out, err = command.finish()
         assert status == 0, err
         assert len(command.family) > 5
@@ -91,6 +92,11 @@ def test_lm_tiny_reaches_its_loss_and_keeps_to_itself(tmp_path):
     assert re.search(r"step \d+/\d+  loss \S+  lr \S+  \S+ samples/s  \S+ left", err)
     assert "pid=" not in out + err
     assert "pid=" in next((tmp_path / "runs/lm-tiny/logs").iterdir()).read_text()
+
+    measured = subprocess.check_output(
+        [sys.executable, REPOSITORY / "benchmarks/posthoc.py", run.path], text=True
+    )
+    assert float(re.fullmatch(r"sigma_rel 0.08: off by (\S+)% .*\n", measured)[1]) < 5
 
 
 def test_ctrl_c_saves_and_the_same_command_resumes_without_calling_out(tmp_path, need):
