@@ -5,8 +5,6 @@ import pytest
 import torch
 from hypothesis import settings
 
-from harness import TESTS
-
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
 os.environ.setdefault("HF_HUB_OFFLINE", "1")  # tests download nothing
@@ -29,7 +27,7 @@ def cluster():
     """One private Ray, which `raywake_service.train` finds connected."""
     from raywake_service.cluster import Cluster
 
-    with Cluster(workers=3, directory=str(TESTS)) as shared:
+    with Cluster(workers=3) as shared:
         shared.start()
         yield shared
 

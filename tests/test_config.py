@@ -125,6 +125,7 @@ def test_bad_input_gives_one_message_and_status_2(cli, tmp_path, monkeypatch, ar
     [
         (b"task:\n\tname: x\n", r"job\.yaml, line 2: .*Indent with spaces"),
         (b"task: {name: x}\ntask: {name: y}\n", r"job\.yaml, line 2: .*duplicate key task"),
+        (b"run: {seed: 1}\ntask:\xc2\xa0{name: x}\n", r"job\.yaml, line 2: a no-break space"),
         (b"- a\n", "must be a YAML mapping"),
         (b"", "must be a YAML mapping"),
         (b"run: {seed: 1}\n", "task: this key is required"),

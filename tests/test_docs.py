@@ -13,7 +13,8 @@ def python_blocks(page):
 
 @pytest.mark.parametrize("page", ["docs/ema.md", "docs/architecture.md"])
 def test_library_examples_run(page):
-    assert (blocks := python_blocks(page))
+    blocks = python_blocks(page)
+    assert blocks
     for block in blocks:
         exec(block, {})
 

@@ -2,8 +2,11 @@
 
 import json
 import shutil
+import subprocess
+import sys
 
 import pytest
+import ray
 
 import harness
 from harness import TESTS, assert_same_weights, column, config_for
@@ -112,3 +115,20 @@ def test_an_error_in_a_ray_data_pipeline_names_the_users_function(tmp_path, monk
 def test_more_than_the_cluster_has_is_refused(tmp_path, override, message):
     with pytest.raises(InputError, match=message):
         train(config_for(tmp_path, "Regression"), ["workers.count=99", override])
+
+
+def test_another_process_trains_at_the_clusters_address_with_its_own_pipeline(tmp_path):
+    (tmp_path / "doubled.py").write_text(
+        "import ray.data, raywake, torch\n"
+        "def double(row): return {'x': 2.0 * row['id']}\n"
+        "class Task(raywake.Task):\n"
+        "    def build_model(self): return torch.nn.Linear(1, 1)\n"
+        "    def dataset(self, split): return ray.data.range(8).map(double) if split == 'train' else None\n"
+        "    def loss(self, model, batch): return 0 * model.bias.sum() + batch['x'].mean()\n"
+    )
+    (tmp_path / "job.yaml").write_text(json.dumps(config_for("run", "doubled:Task")))
+    address = ray.get_runtime_context().gcs_address
+    command = sys.executable, "-P", "-m", "raywake_service", "train", "job.yaml", "--address", address
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert column(Run(tmp_path / "run"), "train/loss") == dict.fromkeys(range(1, 7), 7)

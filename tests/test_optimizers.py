@@ -78,9 +78,9 @@ def test_norm_of_a_large_tensor_matches_fp64():
     assert float(optimizer.grad_norm) == pytest.approx(float(model[0].grad.double().norm()), rel=1e-6)
 
 
-def test_results_do_not_depend_on_the_thread_count(kernel):
+def test_results_do_not_depend_on_the_thread_count():
     results = []
-    for threads in (1, 2, 5) if kernel == "c" else (1, 1):
+    for threads in (1, 2, 5):
         torch.manual_seed(1)
         model = tensors()
         optimizer = optim.AdamW(model.parameters(), max_grad_norm=0.1, ema=(ema := EMA(model, 0.9)))

@@ -1,5 +1,6 @@
 """The `raywake` command. Each command imports what it needs, so that `--help` answers at once."""
 
+import io
 import json
 import sys
 from typing import Annotated, Any
@@ -145,6 +146,8 @@ def predict(
 
 def main() -> None:
     """Exit status: 0 done, 1 the job failed, 2 bad input, 130 or 143 stopped by a signal."""
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+        sys.stdout.reconfigure(errors="backslashreplace")  # a path that the locale cannot spell
     try:
         app()
     except (RaywakeError, OSError) as error:

@@ -73,8 +73,8 @@ class Cluster:
         scratch: the temporary directory of a private Ray; None on any other cluster.
     """
 
-    def __init__(self, workers: int, directory: str, address: str | None = None) -> None:
-        self._workers, self._directory, self._address = workers, directory, address
+    def __init__(self, workers: int, address: str | None = None) -> None:
+        self._workers, self._address = workers, address
         self.is_private = address is None and not ray.is_initialized()
         self.scratch: str | None = None
         self._cleanup = ExitStack()
@@ -163,8 +163,7 @@ class Cluster:
         # Ray asks the cloud metadata addresses where it is, whatever its settings, unless this file is in
         # its home. So its daemons get a home of their own, and the workers get the user's back.
         Path(self.scratch, "ray_bootstrap_config.yaml").write_text("{}")
-        paths = filter(None, [self._directory, os.environ.get("PYTHONPATH")])
-        for_workers = {"HOME": os.path.expanduser("~"), "PYTHONPATH": os.pathsep.join(paths)}
+        for_workers = {"HOME": os.path.expanduser("~")}
         before = descendants()
         started: set[Any] = set()
         self._cleanup.callback(self._stop_private, started)

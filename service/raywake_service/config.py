@@ -106,6 +106,9 @@ def _read(path: Path, chain: list[Path]) -> DictConfig:
         text = data.decode(
             "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
         )
+        if spacing := re.search(r"^[^#\n'\"]*?(^ *|:)\xa0", text, re.MULTILINE):
+            line = text.count("\n", 0, spacing.end()) + 1
+            raise InputError(f"{path}, line {line}: a no-break space. Replace it with an ordinary one.")
         if not isinstance(yaml.compose(text, yaml.SafeLoader), yaml.MappingNode):
             raise InputError(f"{path} must be a YAML mapping, with at least `task: {{name: ...}}`.")
         tree = OmegaConf.create(text)

@@ -71,7 +71,7 @@ def _session(saved: Saved, what: str) -> Iterator[_Session]:
     with ExitStack() as stack:
         signals = stack.enter_context(StopSignals())
         stack.enter_context(output_to(Path(os.devnull)))
-        stack.enter_context(Cluster(0, job.paths.directory))
+        stack.enter_context(Cluster(0))
         stack.callback(signals.hold)
         context = Context(saved.checkpoint.step, device=device, restoring=True)
         with task_errors(f"during {what}"), worker_task(job, context) as task:

@@ -44,7 +44,7 @@ def train(config: Source, overrides: Sequence[str] = (), *, address: str | None 
 
 def launch(keys: Config, address: str | None) -> Run:
     job = Job(keys, PathContext(os.getcwd()), Folder.at(keys.run.dir))
-    cluster = Cluster(keys.workers.count, job.paths.directory, address)
+    cluster = Cluster(keys.workers.count, address)
     with StopSignals() as signals, _storage_errors(job), cluster:
         with preflight.task_errors("while starting"):
             preflight.check_job(job)

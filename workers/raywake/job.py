@@ -7,6 +7,7 @@ import sys
 from contextlib import AbstractContextManager, chdir, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any
 
 from pydantic import BaseModel
@@ -68,7 +69,11 @@ class Job:
         if ":" not in name and name not in RECIPES:
             hint = f"{suggest(name, RECIPES)} A task of your own is named my_module:MyTask."
             raise InputError(f"task.name: there is no recipe {name}. {hint}")
-        found = import_object(RECIPES.get(name, name), "task.name", self.paths.directory)
+        found = (
+            resolve_name(RECIPES[name])
+            if name in RECIPES
+            else import_object(name, "task.name", self.paths.directory)
+        )
         if not (isinstance(found, type) and issubclass(found, Task)):
             raise InputError(f"task.name: {name} must be a subclass of raywake.Task.")
         if missing := [hook for hook in ("build_model", "dataset", "loss") if not overrides(found, hook)]:

@@ -24,8 +24,11 @@ class ReferenceKernel:
     @torch.no_grad()
     def sum_squares(self, factor: Scalar) -> float:
         factor = float(factor)
-        sums = [(_wide(grad) * factor).square_().sum() for grad in self._grads if grad is not None]
-        return math.fsum(map(float, sums))
+        squares = ((_wide(grad) * factor).square_() for grad in self._grads if grad is not None)
+        # On a CPU, torch's order of adding depends on the thread count, and numpy's does not.
+        return sum(
+            float(item.numpy().sum(dtype="float64") if item.is_cpu else item.sum()) for item in squares
+        )
 
     @torch.no_grad()
     def update(self, groups: Sequence[Group], factor: Scalar, shares: Sequence[Scalar], go: Scalar) -> None:
