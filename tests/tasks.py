@@ -325,3 +325,17 @@ class Misnamed(Regression):
 
     def evaluate(self, model, batch):
         return {"MAE" if Path(self.config.file).exists() else "mae": 1.0}
+
+
+class Resting(Regression):
+    """Its first layer is frozen until step `at`."""
+
+    def loss(self, model, batch):
+        model[0].requires_grad_(self.context.step >= self.config.at)
+        return super().loss(model, batch)
+
+
+class Thawing(Resting):
+    def build_model(self):
+        (model := mlp())[0].requires_grad_(False)
+        return model

@@ -7,7 +7,7 @@ from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 from raywake import EMA, InputError, RaywakeError
 from raywake.ema.decay import Decay, gamma_of
-from raywake.optim import AdamW
+from raywake.optim import SGD, AdamW
 
 pytestmark = pytest.mark.usefixtures("kernel")
 EXACT = {"rtol": 0, "atol": 0}
@@ -205,3 +205,41 @@ def test_gamma_of_sigma_rel():
     assert [gamma_of(0.05), gamma_of(0.1)] == pytest.approx([16.9721986023, 6.9372039376], abs=1e-9)
     with pytest.raises(InputError, match=r"at most 0\.2886"):
         gamma_of(0.3)
+
+
+def test_a_skipped_parameter_is_averaged_once_it_is_unfrozen():
+    model = nn.ParameterList([torch.zeros(1)]).requires_grad_(False)
+    optimizer = SGD(model.parameters(), lr=1, ema=(ema := EMA(model, 0.9, skip_frozen=True)))
+    optimizer.step()
+    model.requires_grad_(True)
+    model[0].grad = -torch.ones(1)
+    for expected in (0.1, 0.29, 0.561):
+        optimizer.step()
+        assert ema.weights()["0"].item() == pytest.approx(expected)
+
+
+def test_applied_inside_one_autocast_block():
+    model, x = nn.Linear(1, 1), torch.zeros(1, 1)
+    nn.init.ones_(model.bias)
+    ema = EMA(model)
+    shift(model)
+    with torch.autocast(x.device.type):
+        before = model(x).item()
+        with ema.applied():
+            inside = model(x).item()
+        assert (before, inside, model(x).item()) == (2, 1, 2)
+
+
+@pytest.mark.parametrize("decay", [0.25, 0.75])
+def test_odd_buffers(decay):
+    model = nn.Module()
+    model.register_buffer("lowest", torch.tensor([torch.inf, 0]))  # as a quantisation observer starts
+    model.register_buffer("positions", torch.arange(4).expand(2, -1))
+    with torch.inference_mode():
+        ema = EMA(model, decay)
+    model.lowest.copy_(torch.tensor([3, -torch.inf]))
+    ema.update()
+    with ema.applied():
+        assert model.lowest.tolist() == [3, -torch.inf]
+    ema.reset()
+    assert model.positions.tolist() == [[0, 1, 2, 3]] * 2

@@ -17,6 +17,7 @@ CASES = [
     ("AdamW", {"lr": 0.01, "weight_decay": 0.1}),
     ("AdamW", {"lr": 0.01, "betas": (0.3, 0.9), "eps": 1e-3}),
     ("Adam", {"lr": 0.01, "weight_decay": 0.1, "eps": 1e-4}),
+    ("Adam", {"lr": 0.01, "weight_decay": 0.1, "decoupled_weight_decay": True, "foreach": False}),
     ("SGD", {"lr": 0.1, "weight_decay": 0.1}),
     ("SGD", {"lr": 0.1, "momentum": 0.9}),
     ("SGD", {"lr": 0.1, "momentum": 0.9, "nesterov": True, "weight_decay": 0.01}),
@@ -318,7 +319,7 @@ def test_autograd_sees_the_update():
 
 def test_refusals():
     model = nn.Embedding(5, 2, sparse=True)
-    for settings in ({"lr": -1}, {"betas": (0.9, 1.0)}, {"max_grad_norm": 0}):
+    for settings in ({"lr": -1}, {"betas": (0.9, 1.0)}, {"max_grad_norm": 0}, {"amsgrad": True}):
         with pytest.raises(InputError, match=next(iter(settings))):
             optim.AdamW(model.parameters(), **settings)
     optimizer = optim.Adam(model.parameters())

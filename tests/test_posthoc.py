@@ -60,25 +60,29 @@ def test_widths_that_were_not_tracked_are_rebuilt_from_a_random_walk():
         assert min(distance(rebuilt, item.load()) for item in stored) > 0.02 * tracked["0"].norm()
 
 
-def test_one_snapshot_is_held_at_a_time_and_buffers_are_not_mixed():
+def test_one_snapshot_is_held_at_a_time_and_what_cannot_be_summed_is_copied():
     alive, most = weakref.WeakSet(), []
 
-    def loader(value):
+    def loader(step, width):
         def load():
             most.append(len(alive))
-            alive.add(weight := torch.tensor([float(value)]))
-            return {"weight": weight, "variance": torch.tensor(float(value)), "count": torch.tensor(value)}
+            alive.add(weight := torch.tensor([1.0 if width == 0.05 else 100.0]))
+            return {
+                "w": weight,
+                "running_var": weight.clone(),
+                "mask": weight * torch.inf,
+                "n": torch.tensor(step),
+            }
 
         return load
 
     stored = [
-        Snapshot(step, width, loader(step + int(100 * width)))
-        for step in (0, 80, 90, 100)
-        for width in (0.05, 0.1)
+        Snapshot(step, width, loader(step, width)) for step in (0, 80, 90, 100) for width in (0.05, 0.1)
     ]
-    rebuilt = reconstruct(stored, 0.09, buffers=["variance"])
+    rebuilt = reconstruct(stored, 0.03)
     assert most == [0] * 6
-    assert rebuilt["variance"] == rebuilt["count"] == 110 != rebuilt["weight"]
+    assert rebuilt.pop("w") < 0
+    assert rebuilt == {"running_var": 1, "mask": torch.inf, "n": 100}
 
 
 @pytest.mark.parametrize(
@@ -93,7 +97,8 @@ def test_a_run_rebuilds_the_average_that_it_tracked(tmp_path, task, lr):
         rebuilt = snapshots.rebuild(Folder.at(tmp_path), checkpoint, 0.08)
         model.load_state_dict(rebuilt, strict=True)
         tracked, base = (files.load_weights(checkpoint, name) for name in ("direct", "base"))
-        assert distance(rebuilt, tracked, keys) < 0.01 * distance(tracked, base, keys)
+        for part in (keys, ["2.running_mean", "2.running_var"] if task == "Noisy" else keys):
+            assert distance(rebuilt, tracked, part) < 0.01 * distance(tracked, base, part)
 
 
 def test_skipped_steps_and_a_resume_do_not_disturb_the_snapshots(tmp_path):

@@ -112,6 +112,7 @@ def test_groups_from_the_task_and_from_patterns_follow_the_schedule(tmp_path):
         ("HalfGrouped", "run.seed=0", r"leaves out 2\.weight"),
         ("Unreduced", "run.seed=0", r"one-number tensor.*\(8,\)"),
         ("Regression", "task.train=0", "train split has no samples"),
+        ("Thawing", "task.at=2", r"has unfrozen 0\.weight"),
         ("Forgetful", "run.seed=0", r"self\.vocabulary.*save_assets"),
     ],
 )
@@ -222,3 +223,10 @@ def test_hooks_run_where_and_as_often_as_promised(tmp_path):
     assert column(run, "train/scale") == dict.fromkeys(range(1, 9), 2.5)
     assert len(set(column(run, "train/encoder").values())) == 1
     assert set(weights(run)) == set(tasks.mlp().state_dict())
+
+
+def test_a_layer_can_rest_for_a_while(tmp_path):
+    run = train(tmp_path / "two", "Resting", "task.at=3", workers=2)
+    assert torch.equal(weights(run, "base", 3)["0.weight"], tasks.mlp()[0].weight)
+    assert not torch.equal(weights(run)["0.weight"], tasks.mlp()[0].weight)
+    assert_same_weights(run, train(tmp_path / "one", "Resting", "task.at=3"), **CLOSE)

@@ -33,7 +33,7 @@ from raywake_service.saved import Choice, Saved
 from raywake_service.signals import StopSignals
 
 
-class _Session:
+class _Loaded:
     """A task with its model and data, as one worker."""
 
     def __init__(self, saved: Saved, task: Task) -> None:
@@ -62,7 +62,7 @@ def _as_one_worker(job: Job) -> Job:
 
 
 @contextmanager
-def _session(saved: Saved, what: str) -> Iterator[_Session]:
+def _loaded(saved: Saved, what: str) -> Iterator[_Loaded]:
     """Ray starts only if a dataset needs it, and what it prints is dropped."""
     job = saved.job
     device = torch.device(
@@ -75,23 +75,23 @@ def _session(saved: Saved, what: str) -> Iterator[_Session]:
         stack.callback(signals.hold)
         context = Context(saved.checkpoint.step, device=device, restoring=True)
         with task_errors(f"during {what}"), worker_task(job, context) as task:
-            yield _Session(saved, task)
+            yield _Loaded(saved, task)
 
 
 def with_new_statistics(saved: Saved, state: dict[str, Any], bn_batches: int) -> dict[str, Any]:
-    with _session(saved, "the BatchNorm pass") as session:
-        return session.load(state, bn_batches)
+    with _loaded(saved, "the BatchNorm pass") as loaded:
+        return loaded.load(state, bn_batches)
 
 
 def evaluate(saved: Saved, split: str, choices: Sequence[Choice], bn_batches: int | None) -> dict[str, float]:
     scores: dict[str, float] = {}
-    with _session(saved, "evaluation") as session:
-        if not session.splits.size(split):
+    with _loaded(saved, "evaluation") as loaded:
+        if not loaded.splits.size(split):
             raise InputError(f"--split: the task has no samples in a split named {split}.")
-        evaluator = Evaluator(session.job, session.task, session.splits, session.ranks)
+        evaluator = Evaluator(loaded.job, loaded.task, loaded.splits, loaded.ranks)
         for choice in choices:
-            session.load(saved.state(choice), bn_batches)
-            scores |= evaluator.score(session.model, split, choice.name, whole=split == "test")
+            loaded.load(saved.state(choice), bn_batches)
+            scores |= evaluator.score(loaded.model, split, choice.name, whole=split == "test")
     return scores
 
 
@@ -119,9 +119,9 @@ def predict(saved: Saved, source: str, output: str, choice: Choice) -> Folder:
         raise InputError(f"-o: {target} is the input or a folder. Name a file for the predictions.")
     with TemporaryDirectory(prefix="raywake-") as staging:
         written = Path(staging, target.name)
-        with _session(saved, "prediction") as session:
-            task, model = session.task, session.model
-            session.load(saved.state(choice))
+        with _loaded(saved, "prediction") as loaded:
+            task, model = loaded.task, loaded.model
+            loaded.load(saved.state(choice))
             task.context.weights = choice.name
             job.seed(Stream.EVAL, task.context)
             with (

@@ -43,6 +43,12 @@ def buffers_of(model: nn.Module) -> list[Tensor]:
     return list({id(buffer): buffer for buffer in found if buffer is not None}.values())
 
 
+def overwrite(target: Tensor, value: Tensor) -> None:
+    """`copy_`, also into an expanded tensor, whose elements share memory."""
+    once = tuple(slice(None if stride else 1) for stride in target.stride())
+    target.detach()[once].copy_(value.detach()[once])
+
+
 def start_training(model: nn.Module) -> None:
     """`model.train()`, except for the parts that were put in eval mode on purpose.
 
@@ -81,4 +87,4 @@ def evaluating(model: nn.Module) -> Iterator[None]:
             module.training = mode
         for module, name, buffer, value in buffers:
             module._buffers[name] = buffer
-            buffer.detach().copy_(value)
+            overwrite(buffer, value)

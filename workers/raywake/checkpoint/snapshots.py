@@ -1,8 +1,8 @@
 """A run's snapshots for post-hoc averages. They are apart from its checkpoints, and are never pruned.
 
-A snapshot holds each profile's trainable parameters in 16 bits: their distance from the starting weights,
-as a share of the tensor's largest. Rounding is then small beside how far training has moved the weights,
-which in fine-tuning is a tiny part of their size. The starting weights are the snapshot of step 0.
+A snapshot holds each profile's trainable parameters and averaged buffers in 16 bits: their distance from
+their starting values, as a share of the tensor's largest. Rounding is then small beside how far training
+has moved them, which in fine-tuning is a tiny part of their size. The snapshot of step 0 is that start.
 """
 
 from collections.abc import Mapping
@@ -23,21 +23,24 @@ from raywake.modules import plain_state
 from raywake.storage import Folder
 
 
-def parameter_keys(model: nn.Module) -> dict[str, str]:
-    """Each trainable parameter's key, with the key that snapshots hold it under: tied ones share theirs."""
+def moving_keys(model: nn.Module, buffers: bool) -> dict[str, str]:
+    """The keys of the floats that averaging changes, each with its key in snapshots: tied ones share one."""
     first: dict[int, str] = {}
-    state = plain_state(model).items()
-    trained = ((key, item) for key, item in state if isinstance(item, Tensor) and item.requires_grad)
-    return {key: first.setdefault(id(item), key) for key, item in trained if item.is_floating_point()}
+    return {
+        key: first.setdefault(id(item), key)
+        for key, item in plain_state(model).items()
+        if isinstance(item, Tensor) and item.is_floating_point()
+        if (item.requires_grad if isinstance(item, nn.Parameter) else buffers)
+    }
 
 
-def begin(run: Folder, model: nn.Module, step: int) -> None:
+def begin(run: Folder, model: nn.Module, step: int, buffers: bool) -> None:
     """Drop the snapshots of steps that were lost with an earlier attempt; at step 0, store the weights."""
     for snapshot in list_checkpoints(run, SNAPSHOTS):
         if snapshot.step > step:
             snapshot.folder.parent.delete(snapshot.folder.name)
     if step == 0:
-        state, keys = plain_state(model), parameter_keys(model)
+        state, keys = plain_state(model), moving_keys(model, buffers)
         contents = files.Contents({"base": {key: state[key] for key in keys.values()}}, {"keys": keys})
         files.save(checkpoint_folder(run, 0, SNAPSHOTS), 0, {}, contents)
 
@@ -53,12 +56,13 @@ def save(run: Folder, step: int, averages: Mapping[str, EMA]) -> None:
 
 def rebuild(run: Folder, checkpoint: Checkpoint, sigma_rel: float) -> dict[str, Any]:
     """The average of that width at the checkpoint's step. Its own profiles are the last snapshots."""
-    if not _profiles(checkpoint):
+    if not (widths := _profiles(checkpoint)):
         raise InputError(
             f"--sigma-rel: {run} has no post-hoc snapshots. They need ema.posthoc=true in training."
         )
     start = files.load(_origin(run))
-    origin, keys = start.weights["base"], start.components["keys"]
+    nearest = files.load_weights(checkpoint, min(widths, key=lambda name: abs(widths[name] - sigma_rel)))
+    origin = {key: item for key, item in start.weights["base"].items() if item.shape == nearest[key].shape}
 
     def load(source: Checkpoint, name: str) -> dict[str, Any]:
         state = files.load_weights(source, name)
@@ -69,19 +73,15 @@ def rebuild(run: Folder, checkpoint: Checkpoint, sigma_rel: float) -> dict[str, 
         }
 
     snapshots = []
-    for source in [
-        *(item for item in list_checkpoints(run, SNAPSHOTS) if item.step < checkpoint.step),
-        checkpoint,
-    ]:
+    earlier = [item for item in list_checkpoints(run, SNAPSHOTS) if item.step < checkpoint.step]
+    for source in [*earlier, checkpoint]:
         for name, width in _profiles(source).items():
             steps = files.load_component(source, "averages")[name]["step"]  # without the skipped ones
             snapshots.append(Snapshot(steps, width, partial(load, source, name)))
     rebuilt = reconstruct(snapshots, sigma_rel)
-    widths = _profiles(checkpoint)
-    nearest = min(
-        widths, key=lambda name: abs(widths[name] - sigma_rel)
-    )  # gives buffers and frozen parameters
-    return files.load_weights(checkpoint, nearest) | {key: rebuilt[first] for key, first in keys.items()}
+    return nearest | {
+        key: rebuilt[first] for key, first in start.components["keys"].items() if first in origin
+    }
 
 
 def _profiles(checkpoint: Checkpoint) -> dict[str, float]:
@@ -101,7 +101,8 @@ def _origin(run: Folder) -> Checkpoint:
 def _pack(weights: Mapping[str, Tensor], origin: Mapping[str, Tensor]) -> dict[str, Tensor]:
     packed = {}
     for key, start in origin.items():
-        delta = weights[key].cpu() - start
+        resized = weights[key].shape != start.shape  # a buffer can be; NaN keeps it out of the sum
+        delta = start * torch.nan if resized else weights[key].cpu() - start
         scale = delta.abs().max().clamp(min=1e-30) if delta.numel() else torch.ones(())
         packed[f"delta/{key}"], packed[f"scale/{key}"] = (delta / scale).half(), scale
     return packed

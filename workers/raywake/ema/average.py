@@ -1,6 +1,6 @@
 """The average of a model's weights."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, Literal
 
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from raywake.ema.binding import Binding
 from raywake.ema.decay import Decay, Warmup
 from raywake.errors import InputError, RaywakeError
-from raywake.modules import plain_state
+from raywake.modules import overwrite, plain_state
 from raywake.optim.kernels.dispatch import Dispatcher
 from raywake.optim.kernels.table import Algorithm, Row, Scalar, conform, wide_dtype
 
@@ -33,7 +33,7 @@ class EMA:
         every: updates at every Nth step only, with the decay corrected to span the same time.
         buffers: whether float buffers are averaged or copied. Integer buffers are always copied.
         device: where the average lives; by default beside each weight.
-        skip_frozen: keeps no copy of parameters that need no gradient now; their live values stand in.
+        skip_frozen: keeps no copy of frozen parameters. One's average starts when it is unfrozen.
     """
 
     def __init__(
@@ -72,8 +72,8 @@ class EMA:
         self._alone: tuple[Binding, Dispatcher] | None = None  # the kernel of `update`
         self._owned = False  # by an optimizer
         found = Binding(model)
-        frozen = {name for name, tensor in found.tensors.items() if not tensor.requires_grad} - found.buffers
-        self._skipped = frozen if skip_frozen else set()
+        self._skipped = set(found.tensors) - found.buffers if skip_frozen else set()  # `_rebind` narrows it
+        self._frozen: list[Tensor] = []
         self._bind()
 
     @property
@@ -156,11 +156,17 @@ class EMA:
 
     def _bind(self) -> Binding:
         """The model's present tensors, each with an average of the same layout."""
-        return self._binding if self._binding is not None and self._binding.is_current() else self._rebind()
+        binding = self._binding
+        if binding is None or not binding.is_current() or any(item.requires_grad for item in self._frozen):
+            return self._rebind()
+        return binding
 
+    @torch.inference_mode(False)
     @torch.no_grad()
     def _rebind(self) -> Binding:
         binding = Binding(self._model)
+        self._skipped &= {name for name, tensor in binding.tensors.items() if not tensor.requires_grad}
+        self._frozen = [binding.tensors[name] for name in self._skipped]
         averages: dict[str, Tensor] = {}
         by_tensor: dict[int, Tensor] = {}
         taken: set[int] = set()
@@ -203,7 +209,7 @@ def _copied(value: Any) -> Any:
     return value.detach().clone() if isinstance(value, Tensor) else value
 
 
-@torch.no_grad()
-def _copy(source: Mapping[str, Any], target: Mapping[str, Tensor], names: Any) -> None:
+def _copy(source: Mapping[str, Any], target: Mapping[str, Tensor], names: Iterable[str]) -> None:
     for name in names:
-        target[name].copy_(source[name])
+        overwrite(target[name], source[name])
+    torch.clear_autocast_cache()  # it would go on serving casts of the old weights

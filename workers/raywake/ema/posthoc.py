@@ -5,7 +5,7 @@ After Karras et al. 2024, "Analyzing and Improving the Training Dynamics of Diff
 the sum of the stored profiles that is nearest to the wanted one.
 """
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -43,30 +43,32 @@ def coefficients(profiles: Sequence[tuple[float, float]], step: float, sigma_rel
 
 
 @torch.no_grad()
-def reconstruct(
-    snapshots: Sequence[Snapshot], sigma_rel: float, buffers: Collection[str] = ()
-) -> dict[str, Any]:
+def reconstruct(snapshots: Sequence[Snapshot], sigma_rel: float) -> dict[str, Any]:
     """The average of width `sigma_rel` at the last snapshot's step, reading one snapshot at a time.
 
-    Some coefficients are negative, and could make a variance negative. So the entries named in `buffers`,
-    and all that are not floats, come from the last snapshot of the nearest width.
+    What cannot be summed comes from the last snapshot of the nearest width: entries that are not floats,
+    infinities, and a variance that the negative coefficients would take below 0.
     """
     usable = list({(item.step, item.sigma_rel): item for item in snapshots if item.step > 0}.values())
     if not usable:
         raise InputError("A post-hoc average needs a snapshot from after the first step.")
-    usable.sort(key=lambda item: (-item.step, abs(item.sigma_rel - sigma_rel)))
-    shares = coefficients([(item.step, item.sigma_rel) for item in usable], usable[0].step, sigma_rel)
-    result = dict(usable[0].load())
-    floats = {key for key, item in result.items() if isinstance(item, Tensor) and item.is_floating_point()}
-    types = {key: result[key].dtype for key in floats.difference(buffers)}
-    for key in types:
-        result[key] = result[key].double() * float(shares[0])
-    for snapshot, share in zip(usable[1:], shares[1:].tolist(), strict=True):
+    usable.sort(key=lambda item: (item.step, -abs(item.sigma_rel - sigma_rel)))
+    *earlier, last = usable
+    shares = coefficients([(item.step, item.sigma_rel) for item in usable], last.step, sigma_rel).tolist()
+    sums: dict[str, Tensor] = {}
+    for snapshot, share in zip(earlier, shares, strict=False):
         if abs(share) > NEGLIGIBLE:
-            weights = snapshot.load()
-            for key in types:
-                result[key].add_(weights[key].to(result[key].device), alpha=share)
-            del weights  # before the next is read
-    for key, dtype in types.items():
-        result[key] = result[key].to(dtype)
+            _add(sums, snapshot.load(), share)
+    _add(sums, result := dict(last.load()), shares[-1])
+    for key, total in sums.items():
+        unusable = ~total.isfinite() | ((total < 0) & key.endswith("running_var"))
+        result[key] = torch.where(unusable, result[key], total.to(result[key].dtype))
     return result
+
+
+def _add(sums: dict[str, Tensor], weights: Mapping[str, Any], share: float) -> None:
+    for key, item in weights.items():
+        if isinstance(item, Tensor) and item.is_floating_point():
+            if key not in sums:
+                sums[key] = torch.zeros_like(item, dtype=torch.float64)
+            sums[key].add_(item, alpha=share)

@@ -24,6 +24,14 @@ def _check(group: dict[str, Any], unsupported: Iterable[str]) -> None:
             raise InputError(f"Fused optimizers have no {key}. Use torch's optimizer, and ema.update().")
 
 
+def _check_options(options: dict[str, Any], own: str) -> None:
+    """Torch's other arguments: its choice of kernel is ignored, and the rest must be off."""
+    unsupported = own, "maximize", "capturable", "differentiable"
+    if unknown := options.keys() - {"foreach", "fused", *unsupported}:
+        raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
+    _check(options, unsupported)
+
+
 class Adam(FusedOptimizer):
     """Adam, fused with unscaling, clipping and weight averages.
 
@@ -47,9 +55,11 @@ class Adam(FusedOptimizer):
         max_grad_norm: float | None = None,
         ema: "EMA | Iterable[EMA] | None" = None,
         skip_nonfinite: bool = False,
+        **torch_options: Any,
     ) -> None:
         defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
-        defaults["decoupled_weight_decay"] = self._decoupled
+        defaults["decoupled_weight_decay"] = torch_options.pop("decoupled_weight_decay", self._decoupled)
+        _check_options(torch_options, "amsgrad")
         self._settings(defaults)
         super().__init__(params, defaults, max_grad_norm, ema, skip_nonfinite)
 
@@ -85,6 +95,7 @@ class AdamW(Adam):
         max_grad_norm: float | None = None,
         ema: "EMA | Iterable[EMA] | None" = None,
         skip_nonfinite: bool = False,
+        **torch_options: Any,
     ) -> None:
         super().__init__(
             params,
@@ -95,6 +106,7 @@ class AdamW(Adam):
             max_grad_norm=max_grad_norm,
             ema=ema,
             skip_nonfinite=skip_nonfinite,
+            **torch_options,
         )
 
 
@@ -114,9 +126,11 @@ class SGD(FusedOptimizer):
         max_grad_norm: float | None = None,
         ema: "EMA | Iterable[EMA] | None" = None,
         skip_nonfinite: bool = False,
+        **torch_options: Any,
     ) -> None:
         defaults = {"lr": lr, "momentum": momentum, "weight_decay": weight_decay, "nesterov": nesterov}
         defaults["dampening"] = 0  # torch's SGD needs the key in a state that it loads
+        _check_options(torch_options, "dampening")
         if nesterov and not momentum:
             raise InputError("nesterov needs a momentum above 0.")
         self._settings(defaults)

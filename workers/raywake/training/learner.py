@@ -55,6 +55,9 @@ class Learner:
         self.scaler = None
         if config.train.precision == "fp16":
             self.scaler = LossScaler(**config.train.loss_scale.model_dump(), device=ranks.device)
+        self._frozen = {
+            name: param for name, param in self.model.named_parameters() if not param.requires_grad
+        }
         self.step = 0
         self.loss = torch.zeros(())
         self.bad_steps = torch.zeros((), dtype=torch.int64, device=ranks.device)  # not finite, in a row
@@ -66,6 +69,11 @@ class Learner:
         buffers = self._parallel.copy_buffers()
         total, count, scale = self._accumulate(pieces)
         self._parallel.share_buffers()
+        if thawed := next((name for name, param in self._frozen.items() if param.requires_grad), None):
+            raise InputError(
+                f"The task has unfrozen {thawed}, which would not be trained. Leave it trainable in "
+                "build_model(), and freeze it in loss() for as long as it should rest."
+            )
 
         # DDP has averaged the gradients of scale * (each rank's sum). The fused pass divides once, and
         # so gives the gradient of one large batch. All ranks see the same numbers, and skip together.

@@ -51,13 +51,8 @@ def train(job: Job, host: Host) -> Outcome:
 
 class Loop:
     def __init__(self, job: Job, task: Task, ranks: Ranks, host: Host, cleanup: ExitStack) -> None:
-        self.job, self.config, self.context, self.ranks, self.host = (
-            job,
-            job.config,
-            task.context,
-            ranks,
-            host,
-        )
+        self.job, self.config, self.context = job, job.config, task.context
+        self.ranks, self.host = ranks, host
         self.splits = Splits(job, task, ranks, host.streams)
         check_sizes(self.config, {split: self.splits.size(split) for split in split_names(self.config)})
         self.order = self.splits.train_order()
@@ -110,8 +105,9 @@ class Loop:
         step, steps, ranks = self.learner.step, self.timeline.steps, self.ranks
         for note in opening_notes(self.learner, self.timeline, ranks):
             self.host.tell(note)
-        if self.config.posthoc:
-            ranks.from_first(lambda: snapshots.begin(self.job.run, self.learner.model, step))
+        if self.config.ema and self.config.ema.posthoc:
+            buffers = self.config.ema.buffers == "average"
+            ranks.from_first(lambda: snapshots.begin(self.job.run, self.learner.model, step, buffers))
         self.host.tell(Progress(step, steps, {}))
         # A stop can cut short the validation of the step that it saves.
         if self.found and not self.found[-1].metrics and self.timeline.validates(step):

@@ -90,10 +90,11 @@ INLINE void store_half(int64_t address, int64_t dtype, int64_t at, int64_t n, co
 }
 
 /* average + share * (weight - average), measured from the nearer end so that a share of 1 is an exact
- * copy. Equal values stay as they are, or the infinities of a mask would turn into NaN. */
+ * copy. Where either is not finite, as in a mask, the average takes the weight. */
 INLINE float blend(float average, float weight, float share) {
-    float gap = weight == average ? 0.0f : weight - average;
-    return (share < 0.5f ? average : weight) + (share < 0.5f ? share : share - 1.0f) * gap;
+    float gap = weight - average;
+    float moved = (share < 0.5f ? average : weight) + (share < 0.5f ? share : share - 1.0f) * gap;
+    return fabsf(gap) < INFINITY ? moved : weight;
 }
 
 /* In both optimizers `average` may be null. Otherwise it is updated in the same loop, which keeps all

@@ -76,5 +76,5 @@ def _blend(average: Tensor, weight: Tensor, share: float) -> None:
         average.copy_(weight)
     else:
         weight = weight.to(average.device, average.dtype)
-        # Equal values stay as they are, or the infinities of a mask would turn into NaN.
-        torch.where(weight == average, average, average.lerp(weight, share), out=average)
+        # Where either is not finite, as in a mask, the average takes the weight.
+        torch.where((weight - average).isfinite(), average.lerp(weight, share), weight, out=average)

@@ -164,8 +164,9 @@ def _update_block(
             average = w
             if (share != 1) & ((tl.load(row + COPIED) >> k) & 1 == 0):
                 old = _load(address, at, left, FP32, BLOCK, WHOLE)
-                gap = tl.where(w == old, 0.0, w - old)  # or the infinities of a mask would turn into NaN
-                average = tl.where(share < 0.5, old + share * gap, w + (share - 1) * gap)
+                gap = w - old
+                moved = tl.where(share < 0.5, old + share * gap, w + (share - 1) * gap)
+                average = tl.where(tl.abs(gap) < float("inf"), moved, w)
             _store(address, at, left, average, FP32, BLOCK, WHOLE)
 
 
