@@ -1,5 +1,6 @@
 import os
 from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 import torch
@@ -26,8 +27,10 @@ def _same_start():
 def cluster():
     """One private Ray, which `raywake_service.train` finds connected."""
     from raywake_service.cluster import Cluster
+    from raywake_service.processes import environment
 
-    with Cluster(workers=3) as shared:
+    # As on a real cluster, the nodes have the tasks' module installed.
+    with environment({"PYTHONPATH": str(Path(__file__).parent)}), Cluster(workers=3) as shared:
         shared.start()
         yield shared
 
