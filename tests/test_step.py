@@ -230,3 +230,11 @@ def test_a_layer_can_rest_for_a_while(tmp_path):
     assert torch.equal(weights(run, "base", 3)["0.weight"], tasks.mlp()[0].weight)
     assert not torch.equal(weights(run)["0.weight"], tasks.mlp()[0].weight)
     assert_same_weights(run, train(tmp_path / "one", "Resting", "task.at=3"), **CLOSE)
+
+
+def test_schedule_steps_deterministic_and_tensorboard_keys(tmp_path):
+    schedule = "optim={schedule: linear, schedule_steps: 4, final_factor: 0.2}"
+    run = train(tmp_path, "Regression", schedule, "train.deterministic=true", "log.tensorboard=false")
+    assert list(column(run, "train/lr").values()) == pytest.approx([0.01, 0.008, 0.006, 0.004, 0.002, 0.002])
+    assert torch.are_deterministic_algorithms_enabled()
+    assert not (tmp_path / "tensorboard").exists()

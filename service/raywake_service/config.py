@@ -19,12 +19,12 @@ from raywake.validation import validate
 
 Source = str | os.PathLike[str] | Mapping[str, Any]
 MAX_BYTES = 2**20
+_READY = Path(str(resources.files("raywake_service.configs")))
 _KEY = re.compile(r"[\w-]+(\.[\w-]+|\[\d+\])*")
 
 
 def ready_configs() -> dict[str, Path]:
-    folder = Path(str(resources.files("raywake_service.configs")))
-    return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
+    return {path.stem: path for path in sorted(_READY.glob("*.yaml"))}
 
 
 def load_config(source: Source, overrides: Sequence[str] = ()) -> Config:
@@ -123,7 +123,7 @@ def _extended(tree: DictConfig, folder: Path, chain: list[Path]) -> DictConfig:
         path = _find(str(parent), folder)
         # A digits.yaml of the user's own can extend the ready one.
         trees.append(_read(ready_configs().get(path.stem, path) if chain[-1:] == [path] else path, chain))
-        if path.parent == Path(str(resources.files("raywake_service.configs"))) and chain:
+        if path.parent == _READY and chain:
             del trees[-1]["run"]["dir"]  # or the run would land on top of the ready job's
     return _merged(*trees, tree)
 

@@ -23,7 +23,6 @@ class Outcome(NamedTuple):
     """What rank 0 returns."""
 
     finished: bool
-    step: int
     test: dict[str, float] | None = None  # the best checkpoint's test scores, and its "step"
 
 

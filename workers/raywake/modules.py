@@ -1,6 +1,6 @@
 """Looking into a user's module: its own names under any wrapper, and its train and eval modes."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -23,14 +23,22 @@ def walk(module: nn.Module, real: str = "", plain: str = "") -> Iterator[tuple[n
             yield from walk(child, f"{real}{name}.", plain if name in wrapped else f"{plain}{name}.")
 
 
+def _rekeyed(state: Mapping[str, Any], prefixes: Mapping[str, str]) -> dict[str, Any]:
+    renamed = {}
+    for key, value in state.items():
+        prefix = key[: key.rfind(".") + 1]
+        renamed[prefixes.get(prefix, prefix) + key[len(prefix) :]] = value
+    return renamed
+
+
 def plain_state(model: nn.Module) -> dict[str, Any]:
     """The live `state_dict()` entries, keyed as if nothing were wrapped by DDP or `torch.compile`."""
-    prefixes = {real: plain for _, real, plain in walk(model)}
-    state = {}
-    for key, value in model.state_dict(keep_vars=True).items():
-        prefix = key[: key.rfind(".") + 1]
-        state[prefixes.get(prefix, prefix) + key[len(prefix) :]] = value
-    return state
+    return _rekeyed(model.state_dict(keep_vars=True), {real: plain for _, real, plain in walk(model)})
+
+
+def wrapped_state(model: nn.Module, state: Mapping[str, Any]) -> dict[str, Any]:
+    """Plainly keyed entries, under the keys that `model.load_state_dict` expects."""
+    return _rekeyed(state, {plain: real for _, real, plain in walk(model)})  # the innermost module comes last
 
 
 def saved_buffers(module: nn.Module) -> list[str]:

@@ -32,7 +32,7 @@ class Context:
     Attributes:
         step: optimizer steps finished; in `evaluate`, the step that the weights are from.
         work_dir: a path or URI in the run that all workers can read, for large files that `prepare` makes.
-        restoring: saved weights will replace those from `build_model`, so pretrained ones need not load.
+        restoring: true outside training, where saved weights will replace those from `build_model`.
         split, weights: during evaluation, what is being scored, such as "val" and "ema"; else None.
     """
 

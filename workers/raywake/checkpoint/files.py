@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from raywake.checkpoint.manifest import Checkpoint, describe_file, weights_file
 from raywake.checkpoint.tensors import pack, unpack, write_tensors
 from raywake.errors import InputError
-from raywake.modules import walk
+from raywake.modules import wrapped_state
 from raywake.storage import Folder
 
 STATE, STATE_TENSORS = "state.json", "state.safetensors"
@@ -73,12 +73,7 @@ def load(checkpoint: Checkpoint) -> Contents:
 
 def put_weights(model: nn.Module, state: Mapping[str, Any], source: str) -> None:
     """Load plainly keyed weights strictly, into a model whose parts may be compiled."""
-    prefixes = {plain: real for _, real, plain in walk(model)}  # the innermost module comes last
-    real_state = {}
-    for key, value in state.items():
-        prefix = key[: key.rfind(".") + 1]
-        real_state[prefixes.get(prefix, prefix) + key[len(prefix) :]] = value
     try:
-        model.load_state_dict(real_state)
+        model.load_state_dict(wrapped_state(model, state))
     except RuntimeError as error:
         raise InputError(f"The weights in {source} do not fit the task's model. {error}") from None

@@ -47,9 +47,13 @@ def _unchanged(item: Any) -> Any:
     return item
 
 
+def is_indexable(dataset: Any) -> bool:
+    return hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
+
+
 class IndexedSource:
     def __init__(self, dataset: Any, collate: Collate, rank: int, workers: int = 0) -> None:
-        if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
+        if not is_indexable(dataset):
             raise InputError(
                 f"A dataset needs __len__ and __getitem__, which {type(dataset).__name__} lacks."
             )

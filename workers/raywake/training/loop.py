@@ -94,12 +94,12 @@ class Loop:
                 scores = self.validate() if timeline.validates(step) else {}
                 if timeline.saves(step):
                     self.save(scores)
-            return Outcome(True, learner.step, self.test())
+            return Outcome(True, self.test())
         except Stopped:
             if learner.step != (self.saved_step or 0):
                 self.save({})
             self.host.settle()
-            return Outcome(False, self.saved_step or 0)
+            return Outcome(False)
 
     def begin(self) -> None:
         step, steps, ranks = self.learner.step, self.timeline.steps, self.ranks
@@ -151,18 +151,18 @@ class Loop:
         if self.recorder:
             self.recorder.flush()
 
-    def score(self, splits: list[str], whole: bool = False) -> dict[str, float]:
+    def score(self) -> dict[str, float]:
         scores: dict[str, float] = {}
         self.context.step = self.learner.step
-        for split in filter(self.splits.size, splits):
+        for split in filter(self.splits.size, self.config.eval.splits):
             for weights in self.config.scored_weights:
                 with self.learner.holding(weights):
-                    scores |= self.evaluator.score(self.learner.model, split, weights, whole)
+                    scores |= self.evaluator.score(self.learner.model, split, weights)
         return scores
 
     def validate(self) -> dict[str, float]:
         try:
-            scores = self.score(self.config.eval.splits)
+            scores = self.score()
         except Stopped:
             raise
         except Exception:

@@ -91,7 +91,7 @@ class FailFast(ray.train.UserCallback):
 
 class RayHost:
     def __init__(self, assignment: Assignment) -> None:
-        self._job, self._mailbox = assignment.job, assignment.mailbox
+        self._mailbox = assignment.mailbox
         self.rank = ray.train.get_context().get_world_rank()
         self.device = ray.train.torch.get_device()
         self.streams: Mapping[str, RowStream] = {

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from raywake.config import Config
-from raywake.data.indexed import IndexedSource
+from raywake.data.indexed import IndexedSource, is_indexable
 from raywake.data.order import SampleOrder
 from raywake.data.ray_data import RayDataSource, RowStream, is_ray_dataset
 from raywake.data.shares import Piece, Source, even_shares, whole_batches
@@ -26,8 +26,7 @@ def make_dataset(job: Job, task: Task, split: str) -> Any:
     """Seeded, so that a dataset drawn or split at random is the same in every process."""
     job.seed(Stream.TASK, task.context)
     dataset = task.dataset(split)
-    indexable = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
-    if not (dataset is None or indexable or is_ray_dataset(dataset)):
+    if not (dataset is None or is_indexable(dataset) or is_ray_dataset(dataset)):
         raise InputError(
             f"The task's dataset({split!r}) returned a {type(dataset).__name__}. It must return something "
             "with __len__ and __getitem__, a ray.data.Dataset, or None."

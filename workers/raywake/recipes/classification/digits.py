@@ -3,9 +3,9 @@
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-from pyarrow import fs
 
 from raywake import InputError
+from raywake.recipes.classification.sources import resolve
 
 
 def write_digits(directory: str) -> None:
@@ -22,9 +22,7 @@ def write_digits(directory: str) -> None:
         {"image": pa.array(pixels.tolist(), pa.list_(pa.list_(pa.uint8()))), "label": digits.target}
     )
     held = np.arange(len(table)) % 5 == 0
-    filesystem, path = (
-        fs.FileSystem.from_uri(directory) if "://" in directory else (fs.LocalFileSystem(), directory)
-    )
+    filesystem, path = resolve(directory)
     filesystem.create_dir(path)
     for split, rows in {"train": ~held, "val": held}.items():
         pq.write_table(table.filter(rows), f"{path}/{split}.parquet", filesystem=filesystem)

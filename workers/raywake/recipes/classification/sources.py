@@ -168,12 +168,14 @@ def _decode(
     return {"image": images[wanted], "label": labels[wanted]}
 
 
+def resolve(location: str) -> tuple[fs.FileSystem, str]:
+    return fs.FileSystem.from_uri(location) if "://" in location else (fs.LocalFileSystem(), location)
+
+
 def find_parquet(location: str) -> tuple[fs.FileSystem, list[str]]:
     """A file, the matches of a glob, or the `.parquet` files under a folder."""
     try:
-        filesystem, path = (
-            fs.FileSystem.from_uri(location) if "://" in location else (fs.LocalFileSystem(), location)
-        )
+        filesystem, path = resolve(location)
         kind = filesystem.get_file_info(path).type
         if kind == fs.FileType.Directory:
             paths = [info.path for info in filesystem.get_file_info(fs.FileSelector(path, recursive=True))]

@@ -87,9 +87,10 @@ class LanguageModel(Task):
     def _continue(self, model: ByteTransformer, prompt: bytes) -> bytes:
         text, config = bytearray(prompt), self.config
         for _ in range(config.new_bytes):
-            logits = model(torch.tensor([list(text[-config.context :])], device=self.context.device))[
-                0, -1
-            ].float()
-            sampled = config.temperature and (logits / config.temperature).softmax(-1).multinomial(1)
-            text.append(int(sampled if config.temperature else logits.argmax()))
+            recent = torch.tensor([list(text[-config.context :])], device=self.context.device)
+            logits = model(recent)[0, -1].float()
+            if config.temperature:
+                text.append(int((logits / config.temperature).softmax(-1).multinomial(1)))
+            else:
+                text.append(int(logits.argmax()))
         return bytes(text[len(prompt) :])
