@@ -1,4 +1,6 @@
 import os
+import shutil
+import uuid
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -6,6 +8,9 @@ import pytest
 import torch
 from hypothesis import settings
 
+import stores
+
+os.environ.update(stores.ENVIRONMENT)  # before any process starts, and so that no test reaches a real account
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
 os.environ.setdefault("HF_HUB_OFFLINE", "1")  # tests download nothing
@@ -35,7 +40,22 @@ def cluster():
         yield shared
 
 
+@pytest.fixture(scope="session")
+def _s3_server(need, tmp_path_factory):
+    need(shutil.which("weed"), "needs SeaweedFS: put `weed` on the PATH (conda-forge's seaweedfs has it)")
+    with stores.seaweed(tmp_path_factory.mktemp("s3")), stores.Gateway() as gateway:
+        yield gateway
+
+
 @pytest.fixture
+def s3(_s3_server):
+    """The gateway to a real S3 server, with `uri`, a place of this test's own."""
+    _s3_server.uri = f"s3://{stores.BUCKET}/{uuid.uuid4().hex}"
+    yield _s3_server
+    _s3_server.fails = stores.never
+
+
+@pytest.fixture(scope="session")
 def need():
     """Skips a test that lacks something from outside. In CI that is a failure."""
 

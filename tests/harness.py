@@ -3,14 +3,19 @@
 import multiprocessing
 import os
 import queue
+import sys
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from safetensors.torch import load_file
+from safetensors.torch import load
 
+from raywake.checkpoint import ray_store
+from raywake.checkpoint.retention import surplus
 from raywake.job import Job
+from raywake.mailbox import Note
 from raywake.paths import PathContext
 from raywake.storage import Folder
 from raywake.tracebacks import as_raywake_error
@@ -29,14 +34,20 @@ PROCESSES.set_forkserver_preload(["torch._dynamo", "raywake.training.loop", "ray
 
 
 class PlainHost:
-    """Keeps every checkpoint. Asks to stop from the `stop_at`-th time that it is asked."""
+    """Asks to stop from the `stop_at`-th time that it is asked. Prunes only if it is given a job."""
 
-    def __init__(self, stop_at=None):
+    def __init__(self, stop_at=None, job=None):
+        self.job, self.listed = job, []
         self.device, self.streams, self.events = torch.device("cpu"), {}, []
         self.stop_at, self.asked = stop_at, 0
 
     def register(self, checkpoints):
-        pass
+        if self.job is None or (dist.is_initialized() and dist.get_rank()):
+            return
+        self.listed += checkpoints
+        for checkpoint in surplus(self.listed, self.job.config):
+            self.listed.remove(checkpoint)
+            ray_store.filesystem(self.job.run).delete_dir(checkpoint.folder.path)
 
     def settle(self):
         pass
@@ -51,6 +62,8 @@ class PlainHost:
 
 def _rank(function, arguments, rank, size, store, results):
     torch.set_num_threads(1)
+    if sys.platform == "linux":
+        multiprocessing.set_start_method("fork", force=True)  # for loader workers, as in a Ray worker
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if os.uname().sysname == "Darwin" else "lo")
     dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=size)
     try:
@@ -101,8 +114,9 @@ def config_for(run_dir, task):
     }
 
 
-def train_here(job, stop_at):
-    return loop.train(job, PlainHost(stop_at))
+def train_here(job, stop_at, prune=False):
+    host = PlainHost(stop_at, job if prune else None)
+    return loop.train(job, host), [event.text for event in host.events if isinstance(event, Note)]
 
 
 def make_job(run_dir, task, *overrides, directory=TESTS):
@@ -110,22 +124,39 @@ def make_job(run_dir, task, *overrides, directory=TESTS):
     return Job(config, PathContext(str(directory)), Folder.at(run_dir))
 
 
-def train(run_dir, task, *overrides, workers=1, stop_at=None, directory=TESTS):
+def train(run_dir, task, *overrides, workers=1, stop_at=None, prune=False, apart=False, directory=TESTS):
+    """The run, with what it told the user as `notes`. One worker runs in this process, unless `apart`."""
     job = make_job(run_dir, task, f"workers.count={workers}", *overrides, directory=directory)
     start = plan_start(job)
+    job = replace(job, origin=start.origin)
     record = Record("failed", job.config.model_dump(mode="json"), job.paths.directory)
     record.write(job.run)
     if start.latest is None:
         preflight.prepare(job)
-    outcome = train_here(job, stop_at) if workers == 1 else on_ranks(workers, train_here, job, stop_at)[0]
+    arguments = job, stop_at, prune
+    here = workers == 1 and not apart
+    outcome, notes = train_here(*arguments) if here else on_ranks(workers, train_here, *arguments)[0]
     record.status, record.test = "finished" if outcome.finished else "stopped", outcome.test
     record.write(job.run)
-    return Run(run_dir)
+    run = Run(run_dir)
+    run.notes = "\n".join(notes)
+    return run
 
 
 def weights(run, name="base", which="last"):
     file = "model.safetensors" if name == "base" else "model-EMA.safetensors"
-    return load_file(Path(run.checkpoint(which).path, file))
+    return load(run.checkpoint(which).folder.read(file))
+
+
+def steps(run):
+    return [checkpoint.step for checkpoint in run.checkpoints]
+
+
+def contents(folder):
+    """Every file under a folder, by its path from there."""
+    return {
+        str(path.relative_to(folder)): path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()
+    }
 
 
 def column(run, name):

@@ -4,6 +4,7 @@ import json
 import os
 import random
 import signal
+import time
 from pathlib import Path
 
 import numpy as np
@@ -339,3 +340,108 @@ class Thawing(Resting):
     def build_model(self):
         (model := mlp())[0].requires_grad_(False)
         return model
+
+
+class Killed(Noisy):
+    """Every rank is killed after step `at`, if the file is there."""
+
+    def loss(self, model, batch):
+        if model.training and self.context.step == self.config.at and Path(self.config.file).exists():
+            os.kill(os.getpid(), signal.SIGKILL)
+        return super().loss(model, batch)
+
+
+class Reads(Regression):
+    """Writes down each training sample that is read."""
+
+    def dataset(self, split):
+        rows, file = super().dataset(split), self.config.file
+
+        class Noting(list):
+            def __getitem__(self, index):
+                with open(file, "a") as notes:
+                    print(index, file=notes)
+                return super().__getitem__(index)
+
+        return Noting(rows) if split == "train" else rows
+
+
+class Scripted(Regression):
+    """Its `score` at step n is the nth of a list, as numpy's float32."""
+
+    class Config(Regression.Config):
+        scores: list[str | float] = []
+
+    metric_names = ("score",)
+
+    def summarize(self, merged):
+        sign = 1 if self.context.weights == "ema" else -1
+        return {"score": np.float32(self.config.scores[self.context.step - 1]) * sign}
+
+
+class Slow(Regression):
+    def loss(self, model, batch):
+        time.sleep(0.05)
+        return super().loss(model, batch)
+
+
+class Spoiled(Regression):
+    """Step `at` + 1 leaves a NaN in a weight that the loss does not use."""
+
+    def build_model(self):
+        return nn.ModuleDict({"main": mlp(), "spare": nn.Linear(1, 1)})
+
+    def loss(self, model, batch):
+        if model.training and self.context.step == self.config.at:
+            model["spare"].bias.data.fill_(torch.nan)
+        return super().loss(model["main"], batch)
+
+
+class Heavy(Regression):
+    """Each checkpoint has 2 MB."""
+
+    def build_model(self):
+        (model := mlp()).register_buffer("ballast", torch.zeros(2**18))
+        return model
+
+
+class Language(raywake.Task):
+    """A Hugging Face model with tied weights, and a tokenizer among its assets."""
+
+    def save_assets(self, directory):
+        import tokenizers
+        import transformers
+
+        words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0, "b": 1}, "a"))
+        transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(directory)
+
+    def build_model(self):
+        import transformers
+
+        sizes = {"vocab_size": 16, "n_positions": 8, "n_embd": 8, "n_layer": 1, "n_head": 2}
+        return transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes, bos_token_id=0, eos_token_id=0))
+
+    def dataset(self, split):
+        return torch.randint(16, (16, 8))
+
+    def loss(self, model, batch):
+        return model(batch, labels=batch).loss
+
+
+class Wrecker(Noisy):
+    """Once, after step `at`: waits for Ray to list step 6 of the run at `file`, damages it, and dies."""
+
+    def loss(self, model, batch):
+        run = Path(self.config.file)
+        if model.training and not (run / "wrecked").exists():
+            if self.context.step == self.config.at - 2:
+                while not (run / "checkpoints/step-00000006/manifest.json").exists():
+                    time.sleep(0.05)
+                time.sleep(0.5)  # for the save to end, so that the next step registers it
+            if self.context.step == self.config.at:
+                while "00006" not in (run / "checkpoint_manager_snapshot.json").read_text():
+                    time.sleep(0.05)
+                (run / "checkpoints/step-00000006/state.json").write_text("")
+                (run / "wrecked").touch()
+                os.kill(os.getpid(), signal.SIGKILL)
+        return super().loss(model, batch)

@@ -113,3 +113,19 @@ def test_refusals(cli, run, tmp_path, arguments, message):
 def test_imports_stay_light(code, absent):
     check = f"{code}\nimport sys; print(sorted(set({absent.split()}) & set(sys.modules)))"
     assert subprocess.check_output([sys.executable, "-c", check], text=True).splitlines()[-1] == "[]"
+
+
+def test_an_export_of_a_hugging_face_model_loads_with_from_pretrained(cli, tmp_path):
+    transformers = pytest.importorskip("transformers")
+    run = train(tmp_path / "run", "Language")
+    folder = tmp_path / "model"
+    assert cli("export", run.path, "-o", folder)[0] == 0
+    (folder / "assets/card.md").write_text("mine")
+    assert cli("export", run.path, "-o", folder)[0] == 0
+    assert (folder / "assets/card.md").exists()
+    model, report = transformers.AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
+    assert not any(report.values())
+    torch.testing.assert_close(dict(model.state_dict()), weights(run, "ema", "best"), rtol=0, atol=0)
+    assert model.lm_head.weight is model.transformer.wte.weight
+    assert transformers.AutoTokenizer.from_pretrained(folder).convert_tokens_to_ids("b") == 1
+    assert cli("eval", folder)[0] == 0

@@ -10,6 +10,7 @@ import sys
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory, gettempdir
 from typing import Any, Self
@@ -24,11 +25,14 @@ from raywake_service.processes import descendants, end_processes, environment, u
 # Read at import. Without a dashboard, Ray would log this line once a second.
 with environment({"RAY_DEDUP_LOGS_SKIP_REGEX": "Failed to query Ray Train Controller"}):
     import ray
-    from ray._private import ray_constants, utils
+    from ray._private import ray_constants, services, utils
 
 _TOKEN = secrets.token_hex(32)  # Ray reads its token once in a process
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 _LONGEST_TEMP_DIR = 20  # Ray adds some 80 characters to it for its sockets, whose paths have 103 at most
+# A SIGTERM to our process group, as from `timeout`, must leave Ray the time to save. Only on Linux do its
+# daemons die with their parent from any group.
+_DAEMON = partial(services.ConsolePopen, process_group=0 if sys.platform == "linux" else None)
 
 _TUNED = {
     # `ray.train.report` waits for the controller's next poll, which by default comes every 2 seconds.
@@ -168,7 +172,10 @@ class Cluster:
         started: set[Any] = set()
         self._cleanup.callback(self._stop_private, started)
         try:
-            with environment({"HOME": self.scratch, "PYTHONUSERBASE": site.getuserbase()}):
+            with (
+                environment({"HOME": self.scratch, "PYTHONUSERBASE": site.getuserbase()}),
+                _replaced(services, "ConsolePopen", _DAEMON),
+            ):
                 self._init(
                     address="local",
                     num_cpus=self._workers

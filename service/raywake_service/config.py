@@ -77,6 +77,8 @@ def _finish(tree: DictConfig, overrides: Sequence[str], name: str) -> Config:
 
 def _value(key: str, text: str) -> Any:
     """A number, switch, null, [list], {mapping} or quoted string as in YAML. Other text stays as typed."""
+    if key == "checkpoint.name" and not text.startswith(('"', "'")):
+        return text  # a template may start with a brace
     if text.startswith(("[", "{", '"', "'")) or (key != "run.dir" and re.fullmatch(r"[\w.+~-]+", text)):
         value = OmegaConf.to_container(OmegaConf.from_dotlist([f"value={text}"]))["value"]  # type: ignore[index, call-overload]
         return text if isinstance(value, int) and re.fullmatch(r"0\d+", text) else value  # not octal

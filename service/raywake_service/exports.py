@@ -1,16 +1,14 @@
 """Writes one set of weights as one file, or as a folder that needs no run."""
 
-from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 from torch import Tensor
 
-from raywake.checkpoint import files
+from raywake.checkpoint import files, hub
 from raywake.checkpoint.manifest import MANIFEST
-from raywake.checkpoint.tensors import write_tensors
+from raywake.checkpoint.tensors import encode
 from raywake.errors import InputError
-from raywake.layout import ASSETS, CHECKPOINTS, EXPORT, RECORD, SNAPSHOTS
+from raywake.layout import ASSETS, CHECKPOINTS, EXPORT, FINAL, RECORD, SNAPSHOTS
 from raywake.storage import Folder
 from raywake_service.saved import EXPORT_FORMAT, EXPORT_VERSION, Choice, Saved
 
@@ -22,7 +20,7 @@ def is_one_file(target: Folder) -> bool:
 def export(saved: Saved, choice: Choice, output: str, bn_batches: int | None) -> Folder:
     target = Folder.at(output)
     one_file = is_one_file(target)
-    own = saved.checkpoint.folder, saved.job.run / CHECKPOINTS, saved.job.run / SNAPSHOTS
+    own = saved.checkpoint.folder, *(saved.job.run / name for name in (CHECKPOINTS, SNAPSHOTS, FINAL))
     if any(f"{target}/".startswith(f"{folder}/") for folder in own):
         raise InputError(f"{target} is among the run's own checkpoints. Export to another place.")
     if not one_file and target.entries() and (target.has(RECORD) or not target.has(EXPORT)):
@@ -34,8 +32,8 @@ def export(saved: Saved, choice: Choice, output: str, bn_batches: int | None) ->
 
         state = with_new_statistics(saved, state, bn_batches)
     if one_file:
-        with target.parent.writing(target.name) as path:
-            write_tensors({key: item for key, item in state.items() if isinstance(item, Tensor)}, path)
+        tensors = {key: item for key, item in state.items() if isinstance(item, Tensor)}
+        target.parent.write(target.name, *encode(tensors))
     else:
         stored = {} if bn_batches else saved.checkpoint.metrics
         scores = {name: value for name, value in stored.items() if name.split("/")[1] == choice.name}
@@ -48,12 +46,20 @@ def _export_folder(
 ) -> None:
     """A checkpoint whose model is the chosen weights, with the task's assets and the config."""
     job = saved.job
-    record = {"weights": name, "run": job.origin or str(job.run), "directory": job.paths.directory}
-    with TemporaryDirectory(prefix="raywake-") as assets:
-        (job.run / ASSETS).download_tree(Path(assets))
-        config = job.config.model_dump(mode="json")
-        target.write_record(EXPORT, EXPORT_FORMAT, EXPORT_VERSION, {**record, "config": config})
-        target.delete(MANIFEST)  # an earlier export is no longer whole
-        target.delete(ASSETS)
-        (target / ASSETS).upload_tree(Path(assets))
+    assets = [file for file, info in (job.run / ASSETS).entries(recursive=True).items() if info.is_file]
+    copies = {f"{ASSETS}/{file}": job.run / ASSETS / file for file in assets} | hub.companions(job.run)
+    if target.has(EXPORT):
+        target.delete(MANIFEST)  # the earlier export is no longer whole
+        present = target.entries(recursive=True)
+        for file in target.read_record(EXPORT, EXPORT_FORMAT, EXPORT_VERSION).get("copied", []):
+            if file in present and present[file].is_file:
+                target.delete(file)
+    record = {"weights": name, "run": job.exported_from or str(job.run), "directory": job.paths.directory}
+    config = job.config.model_dump(mode="json")
+    target.write_record(
+        EXPORT, EXPORT_FORMAT, EXPORT_VERSION, record | {"config": config, "copied": [*copies]}
+    )
+    for file, source in copies.items():
+        with source.parent.reading(source.name) as path:
+            target.upload(path, file)
     files.save(target, saved.checkpoint.step, scores, files.Contents({"base": state}, {}))

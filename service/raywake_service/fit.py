@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Mapping
 from concurrent.futures import Future, wait
+from contextlib import suppress
 from typing import Any
 
 import ray
@@ -10,6 +11,7 @@ import ray.train
 from ray.data import ExecutionOptions
 from ray.train.torch import TorchTrainer
 
+from raywake.checkpoint import ray_store
 from raywake.errors import RaywakeError
 from raywake.job import Job
 from raywake.mailbox import Mailbox, Note, Outcome, Progress
@@ -18,9 +20,9 @@ from raywake.training.ray_train import (
     Assignment,
     FailFast,
     LoopbackTorchConfig,
-    forget_registered_checkpoints,
     work,
 )
+from raywake_service.claim import Claim
 from raywake_service.cluster import Cluster
 from raywake_service.progress import Display
 from raywake_service.signals import Interrupted, StopSignals
@@ -32,17 +34,18 @@ def fit(
     cluster: Cluster,
     display: Display,
     signals: StopSignals,
+    claim: Claim,
 ) -> Outcome:
     cluster.start()
     here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
     mailbox = ray.remote(num_cpus=0, label_selector=here)(Mailbox).remote()
     try:
         trainer = _trainer(job, datasets, cluster, mailbox)
-        forget_registered_checkpoints(job.run)
+        ray_store.forget(job.run)
         # In a thread, since on the main one `fit` would take over Ctrl-C and end the workers unsaved.
         result: Future[Any] = Future()
         threading.Thread(target=_run, args=(trainer, result), daemon=True).start()
-        return _follow(result, mailbox, display, signals, job.config.workers.max_failures)
+        return _follow(result, mailbox, display, signals, claim, job.config.workers.max_failures)
     finally:
         ray.kill(mailbox)  # workers that are still running take this as an order to stop
 
@@ -66,7 +69,7 @@ def _trainer(
         run_config=ray.train.RunConfig(
             name=job.run.name,
             storage_path=job.run.parent.path,
-            storage_filesystem=job.run.filesystem,
+            storage_filesystem=ray_store.filesystem(job.run),
             failure_config=ray.train.FailureConfig(
                 max_failures=workers.max_failures, controller_failure_limit=10
             ),
@@ -88,12 +91,13 @@ def _run(trainer: TorchTrainer, result: Future[Any]) -> None:
 
 
 def _follow(
-    result: Future[Any], mailbox: Any, display: Display, signals: StopSignals, retries: int
+    result: Future[Any], mailbox: Any, display: Display, signals: StopSignals, claim: Claim, retries: int
 ) -> Outcome:
     errors: list[RaywakeError] = []
     done = told = False
     while not done:
         done = bool(wait([result], POLL_SECONDS).done)
+        claim.check()
         if signals.received and not told:
             told = True
             display.note(Note("Stopping after this step, with a checkpoint. Ctrl-C again ends it at once."))
@@ -118,7 +122,8 @@ def _follow(
     if errors:
         raise errors[0]  # the other ranks' are the same, or follow from it
     if failure := result.exception():
-        print(failure, flush=True)  # in full, to the log
+        with suppress(OSError):  # the disk may be full
+            print(failure, flush=True)  # in full, to the log
         if signals.received:
             raise Interrupted(signals.received)
         if isinstance(failure, ray.train.WorkerGroupError):

@@ -4,22 +4,27 @@ import os
 import sys
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from raywake.checkpoint.survey import clear_leftovers
 from raywake.config import Config
 from raywake.errors import InputError, RaywakeError
 from raywake.job import Job
 from raywake.layout import LOGS
 from raywake.mailbox import Note, Outcome
 from raywake.paths import PathContext
+from raywake.retries import Patience
 from raywake.storage import Folder
 from raywake_service import preflight
+from raywake_service.claim import Claim
 from raywake_service.cluster import Cluster
 from raywake_service.config import Source, load_config
 from raywake_service.logs import output_to
 from raywake_service.progress import Display
+from raywake_service.pruning import lower_keep, prune
 from raywake_service.resume import Start, plan_start
 from raywake_service.runs import Record, Run
 from raywake_service.signals import Interrupted, StopSignals
@@ -50,45 +55,68 @@ def launch(keys: Config, address: str | None) -> Run:
             preflight.check_job(job)
         if cluster.is_private:
             cluster.uses_gpus(keys.workers)
-        start = plan_start(job)
-        if start.nothing_to_do:
-            print(f"{job.run} {start.nothing_to_do}: nothing to do.", file=sys.stderr)
-        else:
-            # The cluster closes inside the log, so that Ray's last words go there.
-            with _logged(job) as display, closing(cluster):
-                _carry_out(job, start, cluster, display, signals)
-    return Run(str(job.run))
+        start = plan_start(job)  # a refusal, or a run with nothing to do, is left without a trace
+        if start.no_steps and not start.lowers_keep:
+            _print_note(Note(f"{job.run} {start.no_steps}: nothing to do."))
+            return Run(keys.run.dir)
+        with Claim(job.run) as claim:
+            start = plan_start(job)  # another driver may have been at work until now
+            job.run.patience.seconds = keys.run.retry_seconds  # the storage is known to be there
+            clear_leftovers(job.run, keys)  # first, since they may be what fills the disk
+            job.run.clear_partial_files(job.run.entries())
+            if start.no_steps and start.previous:
+                _print_note(Note(f"{job.run} {start.no_steps}."))
+                lower_keep(job.run, start.previous, keys.checkpoint.keep, _print_note)
+            else:
+                # The cluster closes inside the log, so that Ray's last words go there.
+                with _logged(job) as display, closing(cluster):
+                    _carry_out(replace(job, origin=start.origin), start, cluster, display, signals, claim)
+    return Run(keys.run.dir)
 
 
-def _carry_out(job: Job, start: Start, cluster: Cluster, display: Display, signals: StopSignals) -> None:
+def _print_note(note: Note) -> None:
+    print(f"{'Warning: ' * note.warning}{note.text}", file=sys.stderr)
+
+
+def _carry_out(
+    job: Job, start: Start, cluster: Cluster, display: Display, signals: StopSignals, claim: Claim
+) -> None:
     """Run the job, and leave its record true however that ends."""
     record = Record("running", job.config.model_dump(mode="json"), job.paths.directory)
     record.write(job.run)
-    refused = False
     try:
-        outcome = _train(job, start, cluster, display, signals)
+        outcome = _train(job, start, cluster, display, signals, claim)
         if not outcome.finished:
             raise Interrupted(signals.received or 2)
-        record.status, record.test = "finished", outcome.test
-    except KeyboardInterrupt:
-        record.status = "stopped"
-        display.note(Note(f"Stopped. The same command resumes {job.run}."))
-        raise
-    except BaseException as error:
-        record.status, record.error, refused = "failed", str(error), isinstance(error, InputError)
-        raise
-    finally:
         signals.hold()
-        untouched = start.latest and not signals.patient and (refused or record.status == "stopped")
+        prune(job.run, job.config, display.note)  # Ray does not try again where it has failed
+        replace(record, status="finished", test=outcome.test).write(job.run)
+    except BaseException as error:
+        signals.hold()
+        if stopped := isinstance(error, KeyboardInterrupt):
+            record.status = "stopped"
+            display.note(Note(f"Stopped. The same command resumes {job.run}."))
+        else:
+            record.status, record.error = "failed", str(error)
+        untouched = start.latest and not signals.patient and (stopped or isinstance(error, InputError))
         if untouched and start.previous and start.previous.status != "running":
             record = start.previous  # no step has run, so the run is what it was
-        record.write(job.run)
+        with suppress(RaywakeError, OSError):  # the first error says more, and readers see no driver
+            claim.check()
+            record.write(replace(job.run, patience=Patience()))
+        raise
 
 
-def _train(job: Job, start: Start, cluster: Cluster, display: Display, signals: StopSignals) -> Outcome:
-    workers = job.config.workers
+def _train(
+    job: Job, start: Start, cluster: Cluster, display: Display, signals: StopSignals, claim: Claim
+) -> Outcome:
+    workers, optim = job.config.workers, job.config.optim
     for key, (before, now) in start.changes.items():
         display.note(Note(f"{key} changes from {before} to {now}."))
+    longer = start.changes.keys() & {"train.max_steps", "train.epochs"}
+    if longer and optim.schedule in ("linear", "cosine") and optim.schedule_steps is None:
+        hint = "optim.schedule_steps keeps it as it was"
+        display.note(Note(f"The {optim.schedule} schedule now spans the new length; {hint}.", warning=True))
     if not cluster.uses_gpus(workers) and workers.gpu == "auto" and cluster.gpus():
         display.note(
             Note(f"Training on CPUs: {workers.count} workers, but {cluster.gpus()} GPUs.", warning=True)
@@ -101,7 +129,9 @@ def _train(job: Job, start: Start, cluster: Cluster, display: Display, signals: 
         display.waiting(f"Starting {workers.count} worker{'s' * (workers.count > 1)} on Ray")
         from raywake_service.fit import fit  # late: importing Ray Train takes seconds
 
-        return fit(job, datasets, cluster, display, signals)
+        while (outcome := fit(job, datasets, cluster, display, signals, claim)).again:
+            continue
+        return outcome
 
 
 @contextmanager
@@ -116,7 +146,8 @@ def _logged(job: Job) -> Iterator[Display]:
                 yield display
         finally:
             if not logs.is_local and path.exists():
-                logs.upload(path, name)
+                with suppress(RaywakeError):  # it is not worth hiding how the run ended
+                    replace(logs, patience=Patience()).upload(path, name)
 
 
 @contextmanager

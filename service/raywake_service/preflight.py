@@ -6,6 +6,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from raywake.checkpoint import naming
 from raywake.config import Config
 from raywake.data.ray_data import is_ray_dataset
 from raywake.errors import InputError, suggest
@@ -29,27 +30,27 @@ def task_errors(where: str) -> Iterator[None]:
 
 def check_job(job: Job) -> None:
     """What can be told from the config and the code that it names."""
-    _check_monitor(job.config, job.new_task())
+    config, task = job.config, job.new_task()
+    if config.monitor is not None:
+        _check_metric(config, task, "checkpoint.monitor", config.monitor, "Set the monitor to null")
+    for name in naming.metrics_in(config.checkpoint.name):
+        _check_metric(config, task, "checkpoint.name", config.full_name(name), "Use {step} and {epoch} only")
     if not job.config.optim.is_fused:
         optimizer_class(job)
 
 
-def _check_monitor(config: Config, task: Task) -> None:
-    if config.monitor is None:
-        return
+def _check_metric(config: Config, task: Task, key: str, metric: str, fix: str) -> None:
     if config.eval.every is None:
-        raise InputError(
-            "checkpoint.monitor: eval.every is null, so nothing is scored. Set the monitor to null."
-        )
+        raise InputError(f"{key}: eval.every is null, so nothing is scored. {fix}.")
     names = [
         f"{split}/{weights}/{name}"
         for split in config.eval.splits
         for weights in config.scored_weights
         for name in ("loss", *task.metric_names)
     ]
-    if config.monitor not in names:
-        hint = f"{suggest(config.monitor, names)} A task declares its own metrics in metric_names."
-        raise InputError(f"checkpoint.monitor: this run has no metric {config.monitor}. {hint}")
+    if metric not in names:
+        hint = f"{suggest(metric, names)} A task declares its own metrics in metric_names."
+        raise InputError(f"{key}: this run has no metric {metric}. {hint}")
 
 
 def prepare(job: Job) -> None:

@@ -2,6 +2,7 @@
 
 import time
 from collections import deque
+from contextlib import suppress
 from typing import Self, TextIO
 
 from rich.console import Console, Group, RenderableType
@@ -52,7 +53,8 @@ class Display:
             self.note(Note(text))
 
     def note(self, note: Note) -> None:
-        print(note.text, flush=True)  # to the log
+        with suppress(OSError):  # the disk may be full
+            print(note.text, flush=True)  # to the log
         self._console.print(Text(f"Warning: {note.text}", "yellow") if note.warning else Text(note.text))
 
     def progress(self, event: Progress) -> None:

@@ -3,20 +3,24 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from raywake.checkpoint import files
-from raywake.checkpoint.manifest import Checkpoint, list_checkpoints
+from raywake.checkpoint import files, ray_store
+from raywake.checkpoint.manifest import Checkpoint
+from raywake.checkpoint.origin import Origin
+from raywake.checkpoint.survey import Survey, require_averages
 from raywake.config import Config
 from raywake.data.order import SampleOrder
-from raywake.errors import InputError
+from raywake.errors import DamageError, InputError
 from raywake.job import Job
-from raywake.layout import ASSETS, CHECKPOINTS, METRICS, RECORD, SNAPSHOTS, WORK
+from raywake.layout import ASSETS, CHECKPOINTS, FINAL, HUB, METRICS, RECORD, SNAPSHOTS, WORK
 from raywake.validation import validate
+from raywake_service.origins import find_origin
 from raywake_service.runs import Record
 
 # A change to one of these would give a run that is neither the old one nor a new one.
 FIXED = (
     "run.seed",
     "task.",
+    "init.",
     "data.shuffle",
     "data.shuffle_rows",
     "data.drop_last",
@@ -25,63 +29,90 @@ FIXED = (
     "optim.name",
 )
 # These say where and how a run is carried out, and not what it is.
-INCIDENTAL = ("run.dir", "run.resume", "workers.", "data.loader_workers")
+INCIDENTAL = ("run.dir", "run.resume", "run.retry_seconds", "workers.", "data.loader_workers")
+KEEP = "checkpoint.keep"
+_OURS = CHECKPOINTS, SNAPSHOTS, METRICS, ASSETS, WORK, FINAL, HUB, ray_store.SNAPSHOT
 
 
 @dataclass
 class Start:
     previous: Record | None = None
-    latest: Checkpoint | None = None
+    latest: Checkpoint | None = None  # the workers fall back to an earlier one if its hash is wrong
+    origin: Origin | None = None
     changes: dict[str, tuple[Any, Any]] = field(default_factory=dict)  # by key: before, now
+    no_steps: str | None = None  # why there is nothing to train
 
-    nothing_to_do: str | None = None  # the reason
+    @property
+    def lowers_keep(self) -> bool:
+        before, now = self.changes.get(KEEP, (None, None))
+        return now is not None and (before is None or now < before)
 
 
 def plan_start(job: Job) -> Start:
+    """Changes nothing in storage."""
     run, config = job.run, job.config
-    start = Start()
-    if run.has(RECORD):
-        start = Start(Record.read(run), next(reversed(list_checkpoints(run)), None))
-    elif taken := [name for name in (CHECKPOINTS, SNAPSHOTS, METRICS, ASSETS, WORK) if run.has(name)]:
-        raise InputError(f"run.dir: {run} is not a run, but holds {taken[0]}. Choose another directory.")
-    if start.previous is None or start.latest is None:
-        if config.run.resume == "must":
-            raise InputError(f"run.resume is must, but {run} has no checkpoint. Check run.dir.")
-        return start
+    if not run.has(RECORD):
+        if taken := list(filter(run.has, _OURS)):
+            raise InputError(f"run.dir: {run} is not a run, but holds {taken[0]}. Choose another directory.")
+        return _first_start(job, None)
+    previous, survey = Record.read(run), Survey(run, config)
+    if survey.latest is None:
+        return _first_start(job, previous)
     if config.run.resume == "never":
         raise InputError(f"run.resume is never, but {run} has checkpoints. Choose another run.dir.")
-
-    before, now = _flat_keys(job, validate(Config, start.previous.config)), _flat_keys(job, config)
-    for key in before | now:
-        if before.get(key) != now.get(key) and not key.startswith(INCIDENTAL):
-            start.changes[key] = before.get(key), now.get(key)
-    for key in sorted(start.changes, key=lambda key: key != "task.name"):
-        if key.startswith(FIXED):
-            old, new = start.changes[key]
-            raise InputError(
-                f"{key} was {old} when {run} was started, and is now {new}. "
-                "Set it back to resume, or choose another run.dir for a new run."
-            )
-    for name in config.tracked:
-        if name not in start.latest.weights:
-            raise InputError(
-                f"Unable to find the associated EMA weights ({name}) in {start.latest.path}. "
-                "Turn that average off to resume, or choose another run.dir."
-            )
-    start.nothing_to_do = _why_idle(config, start.previous, start.latest, bool(start.changes))
+    start = Start(previous, changes=_changes(job, previous))
+    while (latest := survey.latest) is not None:
+        require_averages(latest, list(config.tracked), config)
+        try:
+            start.latest, start.no_steps = latest, _why_no_steps(config, start, latest)
+            if start.no_steps:
+                latest.verify()  # no worker will
+            break
+        except DamageError as error:
+            survey.condemn(latest, str(error))
     return start
 
 
-def _why_idle(config: Config, previous: Record, latest: Checkpoint, changed: bool) -> str | None:
-    if previous.status == "finished" and not changed:
-        return "has already finished"
-    order = files.load_component(latest, "data")
+def _first_start(job: Job, previous: Record | None) -> Start:
+    if job.config.run.resume == "must":
+        raise InputError(f"run.resume is must, but {job.run} has no checkpoint. Check run.dir.")
+    return Start(previous, origin=find_origin(job.config))
+
+
+def _changes(job: Job, previous: Record) -> dict[str, tuple[Any, Any]]:
+    before, now = _flat_keys(job, validate(Config, previous.config)), _flat_keys(job, job.config)
+    # `init` has done its work, so it may be left out. Another one would be ignored, so that is refused.
+    has_init = job.config.init.checkpoint or job.config.init.weights
+    changes = {
+        key: (before.get(key), now.get(key))
+        for key in before | now
+        if before.get(key) != now.get(key) and not key.startswith(INCIDENTAL)
+        if has_init or not key.startswith("init.")
+    }
+    for key in sorted(changes, key=lambda key: key != "task.name"):
+        if key.startswith(FIXED):
+            old, new = changes[key]
+            raise InputError(
+                f"{key} was {old} when {job.run} was started, and is now {new}. "
+                "Set it back to resume, or choose another run.dir for a new run."
+            )
+    return changes
+
+
+def _why_no_steps(config: Config, start: Start, latest: Checkpoint) -> str | None:
+    order = files.describe_components(latest)["data"]
     epoch = SampleOrder(
         (order["samples"],), order["batch_size"], drop_last=order["drop_last"], limit=order["limit"]
     )
-    if latest.step > (steps := config.train.total_steps(epoch.batches)):
-        return f"is already at step {latest.step}, past this config's end at {steps}"
-    return None
+    steps = config.train.total_steps(epoch.batches)
+    if start.changes.keys() <= {KEEP}:
+        finished = start.previous is not None and start.previous.status == "finished"
+        return "has already finished" if finished and latest.step >= steps else None
+    return (
+        f"is already at step {latest.step}, past this config's end at {steps}"
+        if latest.step > steps
+        else None
+    )
 
 
 def _flat_keys(job: Job, config: Config) -> dict[str, Any]:

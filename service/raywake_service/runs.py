@@ -1,19 +1,23 @@
 """A run in storage: its record, checkpoints and metric history."""
 
 import os
+from contextlib import suppress
 from dataclasses import asdict, dataclass, fields
 from typing import Any, Literal
 
-from raywake.checkpoint.manifest import MANIFEST, Checkpoint, best_of, list_checkpoints
+from raywake.checkpoint.manifest import MANIFEST, Checkpoint, list_checkpoints
+from raywake.checkpoint.retention import ranked
 from raywake.config import Config
-from raywake.errors import InputError
+from raywake.errors import DamageError, InputError
 from raywake.history import Row, read_history
-from raywake.layout import EXPORT, RECORD
+from raywake.layout import EXPORT, FINAL, RECORD
 from raywake.storage import Folder
 from raywake.validation import validate
+from raywake_service.claim import has_driver
 
 FORMAT, VERSION = "raywake.run", 1
 Status = Literal["running", "finished", "stopped", "failed"]
+_NO_DRIVER = "Its driver was killed, or lost its machine or the storage. The same command resumes it."
 
 
 @dataclass
@@ -53,6 +57,10 @@ class Run:
         if not self._folder.has(RECORD):
             raise InputError(f"{self.path} is not a run: it has no {RECORD}. {_hint(self._folder)}")
         self._record = Record.read(self._folder)
+        if self._record.status == "running" and not has_driver(self._folder):
+            self._record = Record.read(self._folder)  # it may have ended just now
+            if self._record.status == "running":
+                self._record.status, self._record.error = "failed", _NO_DRIVER
         self._config = validate(Config, self._record.config)
         self._history: list[Row] | None = None
         self.status = self._record.status
@@ -75,8 +83,15 @@ class Run:
 
     @property
     def best_step(self) -> int | None:
-        best = best_of(self.checkpoints, self._config.monitor, self._config.mode)
-        return None if best is None else best.step
+        return ranked(self.checkpoints, self._config)[0].step if self.checkpoints else None
+
+    @property
+    def final(self) -> Checkpoint | None:
+        """The final model of a finished run: base and averages, without training state."""
+        with suppress(FileNotFoundError, NotADirectoryError, DamageError):
+            if self.status == "finished" and self._config.checkpoint.final:
+                return None if (self._folder / FINAL).has(EXPORT) else Checkpoint.read(self._folder / FINAL)
+        return None
 
     def checkpoint(self, which: str | int = "best") -> Checkpoint:
         """The "best" one, the "last" one, or the one of a step."""
@@ -100,6 +115,7 @@ class Run:
             "checkpoints": kept,
             "monitor": self._config.monitor,
             "best_step": self.best_step,
+            "final": (final := self.final) and {"step": final.step, "path": final.path},
             "config": self._record.config,
             "metrics": self.metrics,
         }
@@ -115,7 +131,8 @@ def _hint(folder: Folder) -> str:
         return "It is an exported folder, which eval and predict take."
     if folder.has(MANIFEST):
         step = Checkpoint.read(folder).step
-        return f"For this checkpoint, give {folder.parent.parent} and --checkpoint {step}."
+        run = folder.parent if folder.parent.has(RECORD) else folder.parent.parent
+        return f"For this checkpoint, give {run} and --checkpoint {step}."
     if folder.name.endswith(".safetensors"):
         return "Weights alone are not enough: give their run, or export it to a folder."
     return "Give the run.dir of a job."

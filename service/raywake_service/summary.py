@@ -9,6 +9,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from raywake.checkpoint.survey import Survey
 from raywake_service.runs import Run
 
 
@@ -55,6 +56,8 @@ def print_run(run: Run) -> None:
     if test:
         say(f"\nTest with the best checkpoint, of step {test['step']}", "bold")
         print_scores(_scores(test))
+    for damage in Survey(run._folder, run._config).damaged if run.status != "running" else ():
+        say(f"\nWarning: {damage.reason} A resume passes over that checkpoint.", "yellow")
     if not run.checkpoints:
         say("\nThere is no checkpoint.")
         return
@@ -73,6 +76,9 @@ def print_run(run: Run) -> None:
             else ""
         )
         say(f"  step {item.step:>{width}} {score} {item.path}")
+    if final := run.final:
+        say(f"\nFinal model, of step {final.step}", "bold")
+        say(f"  {final.path}")
     say("\nNext", "bold")
     if run._config.posthoc:
         say(f"  raywake eval {shlex.quote(run.path)} --sigma-rel 0.02,0.05,0.1,0.2")

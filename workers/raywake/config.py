@@ -5,6 +5,7 @@ import re
 from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import (
+    AfterValidator,
     BaseModel,
     BeforeValidator,
     ConfigDict,
@@ -19,6 +20,8 @@ from pydantic import (
     field_validator,
     model_validator,
 )
+
+from raywake.checkpoint import naming
 
 DEFAULT_STEPS = 3000
 FUSED_OPTIMIZERS = ("adamw", "adam", "sgd")
@@ -47,6 +50,7 @@ def _listed(value: Any) -> Any:
 
 Moment = Annotated[int | str, PlainValidator(_moment), PlainSerializer(lambda value: value)]
 Interval = Annotated[int | str, PlainValidator(_interval), PlainSerializer(lambda value: value)]
+Text = Annotated[str, Field(min_length=1)]
 Names = Annotated[list[str], BeforeValidator(_listed), Field(min_length=1)]
 Beta = Annotated[float, Field(ge=0, lt=1)]
 SigmaRel = Annotated[float, Field(gt=0, le=0.2886)]
@@ -74,9 +78,29 @@ class Section(BaseModel):
 
 
 class RunConfig(Section):
-    dir: Annotated[str, Field(min_length=1)] = "runs/demo"
+    dir: Text = "runs/demo"
     seed: NonNegativeInt = 0
     resume: Literal["auto", "never", "must"] = "auto"
+    retry_seconds: NonNegativeFloat = 120.0
+
+
+class InitConfig(Section):
+    checkpoint: Text | None = None
+    weights: Text | None = None
+    use: Text | None = None
+    step: Literal["best", "last"] | NonNegativeInt | None = None
+    strict: bool = False
+
+    @model_validator(mode="after")
+    def _one_source(self) -> Self:
+        if self.checkpoint and self.weights:
+            raise ValueError(
+                "init.checkpoint and init.weights are both set. Keep init.checkpoint for the whole state, "
+                "or init.weights for the weights alone"
+            )
+        if not (self.checkpoint or self.weights) and (self.use or self.step is not None):
+            raise ValueError("init.use and init.step need init.checkpoint or init.weights")
+        return self
 
 
 class TaskConfig(Section):
@@ -240,6 +264,7 @@ class PosthocConfig(Section):
 class EmaConfig(AverageConfig):
     averages: dict[str, AverageConfig] = {}
     posthoc: PosthocConfig | None = None
+    restart_if_missing: bool = False
 
     @model_validator(mode="before")
     @classmethod
@@ -273,9 +298,12 @@ class EvalConfig(Section):
 
 class CheckpointConfig(Section):
     every: Interval | None = 100
+    every_seconds: PositiveFloat | None = None
     keep: PositiveInt | None = 3
     monitor: str | None = "loss"
     mode: Literal["min", "max"] | None = None
+    name: Annotated[str, AfterValidator(naming.check)] = "step-{step:08d}"
+    final: Literal["best", "last"] | None = "best"
 
 
 class LogConfig(Section):
@@ -286,6 +314,7 @@ class LogConfig(Section):
 class Config(Section):
     run: RunConfig = RunConfig()
     task: TaskConfig
+    init: InitConfig = InitConfig()
     workers: WorkersConfig = WorkersConfig()
     data: DataConfig = DataConfig()
     train: TrainConfig = TrainConfig()
@@ -331,10 +360,12 @@ class Config(Section):
     def monitor(self) -> str | None:
         """The full name of the metric that ranks checkpoints."""
         name = self.checkpoint.monitor
-        if name is None or "/" in name:
+        return None if name is None or (self.eval.every is None and "/" not in name) else self.full_name(name)
+
+    def full_name(self, name: str) -> str:
+        """A metric's short name, such as `loss`, stands for its validation score with the EMA."""
+        if "/" in name:
             return name
-        if self.eval.every is None:
-            return None
         split = "val" if "val" in self.eval.splits else self.eval.splits[0]
         return f"{split}/{'ema' if 'ema' in self.scored_weights else self.scored_weights[0]}/{name}"
 

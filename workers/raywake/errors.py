@@ -12,6 +12,14 @@ class InputError(RaywakeError, ValueError):
     """A config, an argument or a file is wrong (exit status 2). The message names it, and the fix."""
 
 
+class DamageError(InputError):
+    """A file of ours is missing, cut off or altered."""
+
+
+class StorageError(RaywakeError):
+    """The storage is full, or has kept failing."""
+
+
 def suggest(wrong: str, valid: Iterable[str]) -> str:
     """A sentence with the nearest valid name or, if none is near, all of them."""
     names = list(valid)

@@ -6,7 +6,6 @@ that the attempt resumed from; what earlier attempts logged after that step was 
 
 import json
 import re
-import time
 from typing import Any
 
 from raywake.errors import InputError
@@ -15,7 +14,6 @@ from raywake.storage import Folder, finite_json
 
 FORMAT, VERSION = "raywake.metrics", 1
 SEGMENT_ROWS = 500
-FLUSH_SECONDS = 2.0
 _SEGMENT = re.compile(r"(\d{6})-\d{6}\.jsonl")
 
 Row = dict[str, Any]
@@ -26,26 +24,30 @@ def _segments(run: Folder) -> list[re.Match[str]]:
 
 
 class HistoryWriter:
+    """`add` touches no storage, and may run while another thread is in `flush`."""
+
     def __init__(self, run: Folder, resumed_from: int) -> None:
         self._folder = run / METRICS
         self._attempt = max((int(found[1]) for found in _segments(run)), default=0) + 1
         self._header = json.dumps({"format": FORMAT, "version": VERSION, "resumed_from": resumed_from})
         self._segment = 0
-        self._lines: list[str] = []
+        self._lines: list[str] = []  # from the start of the present segment
+        self._stored = -1  # how many of them. At first not even the header is.
         self.flush()
 
     def add(self, row: Row) -> None:
         self._lines.append(json.dumps(finite_json(row)))
-        if len(self._lines) >= SEGMENT_ROWS:
-            self.flush()
-            self._segment, self._lines = self._segment + 1, []
-        elif time.monotonic() - self._flushed > FLUSH_SECONDS:
-            self.flush(durable=False)
 
-    def flush(self, durable: bool = True) -> None:
-        text = "\n".join([self._header, *self._lines, ""])
-        self._folder.write(f"{self._attempt:06d}-{self._segment:06d}.jsonl", text.encode(), durable)
-        self._flushed = time.monotonic()
+    def flush(self) -> None:
+        count = len(self._lines)
+        while count > self._stored:
+            lines = self._lines[: min(count, SEGMENT_ROWS)]
+            text = "\n".join([self._header, *lines, ""])
+            self._folder.write(f"{self._attempt:06d}-{self._segment:06d}.jsonl", text.encode())
+            self._stored = len(lines)
+            if len(lines) == SEGMENT_ROWS:
+                del self._lines[:SEGMENT_ROWS]
+                self._segment, self._stored, count = self._segment + 1, 0, count - SEGMENT_ROWS
 
 
 def read_history(run: Folder) -> list[Row]:

@@ -12,6 +12,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from raywake.checkpoint.origin import Origin
 from raywake.config import Config
 from raywake.errors import InputError, suggest
 from raywake.layout import ASSETS, WORK
@@ -62,7 +63,8 @@ class Job:
     config: Config
     paths: PathContext
     run: Folder
-    origin: str | None = None  # if `run` is an export: the run that it came from
+    exported_from: str | None = None  # if `run` is an export: the run that it came from
+    origin: Origin | None = None  # what `init` names, until the run has a checkpoint of its own
 
     def task_class(self) -> type[Task]:
         name = self.config.task.name
@@ -86,7 +88,7 @@ class Job:
         kind = self.task_class()
         keys = validate(kind.Config, self.config.task.model_extra, "task", self.paths)
         context = context or Context()
-        context.work_dir = f"{self.origin or self.run}/{WORK}"
+        context.work_dir = f"{self.exported_from or self.run}/{WORK}"
         task = kind.__new__(kind)
         task.config, task.context = keys, context  # first, so that a task's own __init__ can use them
         try:

@@ -2,10 +2,14 @@
 
 RECORD = "run.json"
 CHECKPOINTS = "checkpoints"
+DAMAGED = "damaged"
+FINAL = "final"
 SNAPSHOTS = "snapshots"
 METRICS = "metrics"
 TENSORBOARD = "tensorboard"
 ASSETS = "assets"
 WORK = "prepared"
 LOGS = "logs"
+HUB = "huggingface"
+CLAIM = "claim.json"
 EXPORT = "export.json"  # in an exported folder, in place of RECORD

@@ -24,6 +24,7 @@ class Outcome(NamedTuple):
 
     finished: bool
     test: dict[str, float] | None = None  # the best checkpoint's test scores, and its "step"
+    again: bool = False  # Ray's list of checkpoints has gone stale, and only a new `fit` gives it another
 
 
 class Mailbox:

@@ -8,13 +8,12 @@ from typing import Any
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from raywake.checkpoint.manifest import Checkpoint, describe_file, weights_file
-from raywake.checkpoint.tensors import pack, unpack, write_tensors
+from raywake.checkpoint import directories
+from raywake.checkpoint.manifest import STATE, STATE_TENSORS, Checkpoint, describe, weights_file
+from raywake.checkpoint.tensors import check_storable, encode, pack, unpack
 from raywake.errors import InputError
 from raywake.modules import wrapped_state
-from raywake.storage import Folder
-
-STATE, STATE_TENSORS = "state.json", "state.safetensors"
+from raywake.storage import Bytes, Folder
 
 
 @dataclass
@@ -23,25 +22,46 @@ class Contents:
     components: dict[str, Any]  # the state of everything else, by name
 
 
+@dataclass
+class Draft:
+    """Contents sorted into files. Only the tensors are still the live ones."""
+
+    weights: list[str]
+    tensors: dict[str, dict[str, Tensor]]  # by file
+    tree: str  # all the rest, as JSON
+
+    @classmethod
+    def of(cls, contents: Contents) -> "Draft":
+        tensors: dict[str, dict[str, Tensor]] = {}
+        extras = {}  # what a module's get_extra_state gives need not be a tensor
+        for name, state in contents.weights.items():
+            tensors[weights_file(name)] = {
+                key: item for key, item in state.items() if isinstance(item, Tensor)
+            }
+            extras[name] = {key: item for key, item in state.items() if not isinstance(item, Tensor)}
+        tree = pack(
+            {"components": contents.components, "extras": extras}, tensors.setdefault(STATE_TENSORS, {})
+        )
+        for group in tensors.values():
+            for key, tensor in group.items():
+                check_storable(key, tensor)
+        return cls(list(contents.weights), tensors, json.dumps(tree))
+
+    def write(self, folder: Folder, step: int, metrics: Mapping[str, float | None]) -> Checkpoint:
+        """Every file and then the manifest, so that a killed save leaves no checkpoint."""
+        files, names = {}, [*self.tensors, STATE]
+        with directories.saving(folder, names):
+            for name in names:
+                chunks: list[Bytes] = [self.tree.encode()] if name == STATE else encode(self.tensors[name])
+                folder.write(name, *chunks)
+                files[name] = describe(chunks)
+            checkpoint = Checkpoint(folder, step, dict(metrics), self.weights, files, folder.name)
+            checkpoint.commit()
+        return checkpoint
+
+
 def save(folder: Folder, step: int, metrics: Mapping[str, float | None], contents: Contents) -> Checkpoint:
-    """Write every file and then the manifest, so that a killed save leaves no checkpoint."""
-    groups: dict[str, dict[str, Tensor]] = {STATE_TENSORS: {}}
-    extras = {}  # what a module's get_extra_state gives need not be a tensor
-    for name, state in contents.weights.items():
-        groups[weights_file(name)] = {key: item for key, item in state.items() if isinstance(item, Tensor)}
-        extras[name] = {key: item for key, item in state.items() if not isinstance(item, Tensor)}
-    tree = pack({"components": contents.components, "extras": extras}, groups[STATE_TENSORS])
-    files = {}
-    for name in [*groups, STATE]:
-        with folder.writing(name) as path:
-            if name == STATE:
-                path.write_text(json.dumps(tree))
-            else:
-                write_tensors(groups[name], path)
-            files[name] = describe_file(path)
-    checkpoint = Checkpoint(folder, step, dict(metrics), list(contents.weights), files)
-    checkpoint.commit()
-    return checkpoint
+    return Draft.of(contents).write(folder, step, metrics)
 
 
 def _read_tensors(checkpoint: Checkpoint, name: str) -> dict[str, Tensor]:
@@ -61,9 +81,9 @@ def load_weights(checkpoint: Checkpoint, weights: str) -> dict[str, Any]:
     return state
 
 
-def load_component(checkpoint: Checkpoint, name: str) -> Any:
-    """One that holds no tensors."""
-    return unpack(_read_tree(checkpoint)["components"][name], {})
+def describe_components(checkpoint: Checkpoint) -> dict[str, Any]:
+    """The components as `pack` left them, without reading any tensor."""
+    return _read_tree(checkpoint)["components"]
 
 
 def load(checkpoint: Checkpoint) -> Contents:

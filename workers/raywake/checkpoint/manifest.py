@@ -1,19 +1,23 @@
 """Checkpoints as their manifests describe them. A directory without a manifest is not a checkpoint."""
 
 import hashlib
+import json
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from raywake.errors import InputError, suggest
+from raywake.errors import DamageError, InputError, suggest
 from raywake.layout import CHECKPOINTS
-from raywake.storage import Folder
+from raywake.storage import Bytes, Folder, finite_json, read_chunks
 
 FORMAT, VERSION = "raywake.checkpoint", 1
-MANIFEST = "manifest.json"
+MANIFEST, STATE, STATE_TENSORS = "manifest.json", "state.json", "state.safetensors"
+NO_AVERAGE = "Unable to find the associated EMA weights"
+PLAIN_NAME = re.compile(r"\w[\w.-]*")  # of a file in a checkpoint: never a path that leads out of it
 
 
 def weights_file(weights: str) -> str:
@@ -23,9 +27,17 @@ def weights_file(weights: str) -> str:
     )
 
 
-def describe_file(path: Path) -> dict[str, Any]:
-    with path.open("rb") as file:
-        return {"bytes": path.stat().st_size, "sha256": hashlib.file_digest(file, "sha256").hexdigest()}
+def describe(chunks: Iterable[Bytes]) -> dict[str, Any]:
+    """A file's entry in the manifest."""
+    digest, size = hashlib.sha256(), 0
+    for chunk in chunks:
+        digest.update(chunk)
+        size += len(chunk)
+    return {"bytes": size, "sha256": digest.hexdigest()}
+
+
+def step_name(step: int) -> str:
+    return f"step-{step:08d}"
 
 
 @dataclass(frozen=True)
@@ -35,6 +47,7 @@ class Checkpoint:
     metrics: Mapping[str, float | None]  # scores of these very weights; None for one that is not finite
     weights: Sequence[str]  # "base", then the averages' names
     files: Mapping[str, Mapping[str, Any]]
+    name: str  # of the directory that it was saved in. Under any other name it is someone's copy.
 
     @classmethod
     def read(cls, folder: Folder) -> "Checkpoint":
@@ -42,13 +55,24 @@ class Checkpoint:
         kinds = {"step": int, "metrics": dict, "weights": list, "files": dict}
         for name, kind in kinds.items():
             if not isinstance(record.get(name), kind):
-                raise InputError(f"{folder / MANIFEST} is damaged: it has no valid {name!r}.")
-        return cls(folder, *(record[name] for name in kinds))
+                raise DamageError(f"{folder / MANIFEST} is damaged: it has no valid {name!r}.")
+        if not all(PLAIN_NAME.fullmatch(name) and _is_entry(item) for name, item in record["files"].items()):
+            raise DamageError(f"{folder / MANIFEST} is damaged: its list of files is not valid.")
+        saved_as = record.get("name", step_name(record["step"]))
+        found = cls(folder, name=saved_as, **{name: record[name] for name in kinds})
+        sealed = "name" in record or "sha256" in record  # both are optional, but they come together
+        if sealed and record.get("sha256") != found._record()["sha256"]:
+            raise DamageError(f"{folder / MANIFEST} does not match its hash: it is damaged.")
+        return found
 
     def commit(self) -> None:
         """Write the manifest, which makes the checkpoint visible."""
-        fields = {"step": self.step, "metrics": self.metrics, "weights": self.weights, "files": self.files}
-        self.folder.write_record(MANIFEST, FORMAT, VERSION, fields)
+        self.folder.write_record(MANIFEST, FORMAT, VERSION, self._record())
+
+    def _record(self) -> dict[str, Any]:
+        names = "name", "step", "metrics", "weights", "files"
+        fields = finite_json({name: getattr(self, name) for name in names})
+        return fields | {"sha256": hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()}
 
     @property
     def path(self) -> str:
@@ -63,42 +87,54 @@ class Checkpoint:
             raise InputError(f"{self.path} has no weights named {weights}. {suggest(weights, self.weights)}")
         return weights_file(weights)
 
+    def without(self, averages: Sequence[str]) -> "Checkpoint":
+        """As if it had been saved without them. Nothing changes in storage."""
+        gone = set(map(weights_file, averages))
+        return replace(
+            self,
+            metrics={name: item for name, item in self.metrics.items() if name.split("/")[1] not in averages},
+            weights=[name for name in self.weights if name not in averages],
+            files={name: item for name, item in self.files.items() if name not in gone},
+        )
+
+    def verify(self) -> None:
+        """Read every file, and raise `DamageError` unless it has its size and hash."""
+        for name in self.files:
+            with self._expecting(name):
+                self._compare(name, self.folder.consume(name, describe))
+
     @contextmanager
     def verified(self, name: str) -> Iterator[Path]:
         """A local path to one of the files, checked against its size and hash."""
-        if name not in self.files or not self.folder.has(name):
-            raise InputError(f"{self.folder / name} is missing. {_SET_ASIDE}")
-        with self.folder.reading(name) as path:
-            if describe_file(path) != self.files[name]:
-                raise InputError(f"{self.folder / name} does not match its hash: it is damaged. {_SET_ASIDE}")
+        with self._expecting(name), self.folder.reading(name) as path:
+            self._compare(name, describe(read_chunks(path)))
             yield path
 
+    def missing(self, name: str) -> str:
+        lead = f"{NO_AVERAGE}: " if name.startswith("model-EMA") else ""
+        return f"{lead}{self.folder / name} is missing."
 
-_SET_ASIDE = "Restore it, or move its directory out of the run to use another checkpoint."
+    @contextmanager
+    def _expecting(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except (FileNotFoundError, IsADirectoryError):
+            raise DamageError(self.missing(name)) from None
+
+    def _compare(self, name: str, found: Mapping[str, Any]) -> None:
+        if found != self.files.get(name):
+            raise DamageError(f"{self.folder / name} does not match its hash: it is damaged.")
 
 
-def checkpoint_folder(run: Folder, step: int, kind: str = CHECKPOINTS) -> Folder:
-    return run / kind / f"step-{step:08d}"
+def _is_entry(item: Any) -> bool:
+    return isinstance(item, dict) and isinstance(item.get("bytes"), int)
 
 
 def list_checkpoints(run: Folder, kind: str = CHECKPOINTS) -> list[Checkpoint]:
-    """A run's checkpoints, or its snapshots, oldest first."""
+    """A run's checkpoints, or its snapshots, oldest first. Only their manifests are read."""
     found = []
-    for name, info in (run / kind).entries().items():
-        try:
-            if not info.is_file:
-                found.append(Checkpoint.read(run / kind / name))
-        except FileNotFoundError:
-            continue  # not finished, or pruned just now
+    for folder in (run / kind).folders():
+        with suppress(FileNotFoundError, DamageError):  # not finished, pruned just now, or for `Survey`
+            if (checkpoint := Checkpoint.read(folder)).name == folder.name:
+                found.append(checkpoint)
     return sorted(found, key=lambda checkpoint: checkpoint.step)
-
-
-def best_of(checkpoints: Sequence[Checkpoint], monitor: str | None, mode: str) -> Checkpoint | None:
-    """Of equal scores the later one wins, as in Ray's retention; with no scores that is the latest."""
-    sign = 1 if mode == "max" else -1
-
-    def rank(checkpoint: Checkpoint) -> tuple[float, int]:
-        score = checkpoint.score(monitor)
-        return -math.inf if score is None else sign * score, checkpoint.step
-
-    return max(checkpoints, key=rank, default=None)

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from raywake.checkpoint import files
-from raywake.checkpoint.manifest import Checkpoint, checkpoint_folder, list_checkpoints
+from raywake.checkpoint import directories, files
+from raywake.checkpoint.manifest import Checkpoint, list_checkpoints, step_name
 from raywake.config import PROFILE
 from raywake.ema import EMA
 from raywake.ema.posthoc import Snapshot, reconstruct
@@ -34,24 +34,22 @@ def moving_keys(model: nn.Module, buffers: bool) -> dict[str, str]:
     }
 
 
-def begin(run: Folder, model: nn.Module, step: int, buffers: bool) -> None:
-    """Drop the snapshots of steps that were lost with an earlier attempt; at step 0, store the weights."""
+def begin(run: Folder, model: nn.Module, resumed_from: int | None, buffers: bool) -> None:
+    """Drop the snapshots of steps that were lost with an earlier attempt. A new run stores its weights."""
     for snapshot in list_checkpoints(run, SNAPSHOTS):
-        if snapshot.step > step:
-            snapshot.folder.parent.delete(snapshot.folder.name)
-    if step == 0:
+        if resumed_from is None or snapshot.step > resumed_from:
+            directories.remove(snapshot)
+    if resumed_from is None:
         state, keys = plain_state(model), moving_keys(model, buffers)
         contents = files.Contents({"base": {key: state[key] for key in keys.values()}}, {"keys": keys})
-        files.save(checkpoint_folder(run, 0, SNAPSHOTS), 0, {}, contents)
+        files.save(_folder(run, 0), 0, {}, contents)
 
 
 def save(run: Folder, step: int, averages: Mapping[str, EMA]) -> None:
     origin = files.load_weights(_origin(run), "base")
     states = {name: average.state_dict() for name, average in averages.items() if name.startswith(PROFILE)}
     packed = {name: _pack(state.pop("weights"), origin) for name, state in states.items()}
-    files.save(
-        checkpoint_folder(run, step, SNAPSHOTS), step, {}, files.Contents(packed, {"averages": states})
-    )
+    files.save(_folder(run, step), step, {}, files.Contents(packed, {"averages": states}))
 
 
 def rebuild(run: Folder, checkpoint: Checkpoint, sigma_rel: float) -> dict[str, Any]:
@@ -76,7 +74,7 @@ def rebuild(run: Folder, checkpoint: Checkpoint, sigma_rel: float) -> dict[str, 
     earlier = [item for item in list_checkpoints(run, SNAPSHOTS) if item.step < checkpoint.step]
     for source in [*earlier, checkpoint]:
         for name, width in _profiles(source).items():
-            steps = files.load_component(source, "averages")[name]["step"]  # without the skipped ones
+            steps = files.describe_components(source)["averages"][name]["step"]  # not the skipped ones
             snapshots.append(Snapshot(steps, width, partial(load, source, name)))
     rebuilt = reconstruct(snapshots, sigma_rel)
     return nearest | {
@@ -90,8 +88,12 @@ def _profiles(checkpoint: Checkpoint) -> dict[str, float]:
     }
 
 
+def _folder(run: Folder, step: int) -> Folder:
+    return run / SNAPSHOTS / step_name(step)
+
+
 def _origin(run: Folder) -> Checkpoint:
-    folder = checkpoint_folder(run, 0, SNAPSHOTS)
+    folder = _folder(run, 0)
     try:
         return Checkpoint.read(folder)
     except FileNotFoundError:

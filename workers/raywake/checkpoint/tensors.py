@@ -1,30 +1,48 @@
 """State as safetensors and JSON."""
 
+import json
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from safetensors.torch import save_file
 from torch import Tensor
 
 from raywake.errors import RaywakeError
+from raywake.storage import Bytes
+
+_TYPES = {
+    **{torch.float64: "F64", torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"},
+    **{torch.int64: "I64", torch.int32: "I32", torch.int16: "I16", torch.int8: "I8", torch.bool: "BOOL"},
+    **{torch.uint64: "U64", torch.uint32: "U32", torch.uint16: "U16", torch.uint8: "U8"},
+    **{torch.float8_e4m3fn: "F8_E4M3", torch.float8_e4m3fnuz: "F8_E4M3FNUZ", torch.complex64: "C64"},
+    **{torch.float8_e5m2: "F8_E5M2", torch.float8_e5m2fnuz: "F8_E5M2FNUZ"},
+}
 
 
-def write_tensors(tensors: Mapping[str, Tensor], path: Path) -> None:
-    """Tied weights are written under each of their names, so the file loads strictly."""
-    apart, storages = {}, set()
-    for name, tensor in tensors.items():
-        tensor = tensor.detach().cpu().contiguous()
-        storage = tensor.untyped_storage().data_ptr()
-        apart[name] = tensor.clone() if storage in storages else tensor
-        storages.add(storage)
-    # safetensors makes a file that only its owner can read; a run is for whoever the umask allows.
-    path.touch()
-    mode = path.stat().st_mode
-    save_file(apart, path, metadata={"format": "pt"})
-    path.chmod(mode)
+def check_storable(name: str, tensor: Tensor) -> None:
+    if tensor.layout != torch.strided or tensor.dtype not in _TYPES:
+        kind = tensor.dtype if tensor.layout == torch.strided else tensor.layout
+        raise RaywakeError(f"Cannot save {name}: safetensors has no {kind}.")
+
+
+def encode(tensors: Mapping[str, Tensor]) -> list[Bytes]:
+    """A safetensors file, as its header and views of the tensors' own memory.
+
+    The library writes only to a local path or to a copy in memory, and refuses tied weights. Here these
+    are written under each of their names, so that the file loads strictly.
+    """
+    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    chunks: list[Bytes] = []
+    end = 0
+    for name in sorted(tensors, key=lambda name: (-tensors[name].itemsize, name)):  # so each is aligned
+        tensor = tensors[name].detach().cpu().resolve_conj().contiguous()
+        offsets = [end, end := end + tensor.nbytes]
+        header[name] = {"dtype": _TYPES[tensor.dtype], "shape": list(tensor.shape), "data_offsets": offsets}
+        chunks.append(tensor.as_strided([tensor.numel()], [1]).view(torch.uint8).numpy().data)
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    return [len(text).to_bytes(8, "little") + text, *chunks]
 
 
 def pack(value: Any, tensors: dict[str, Tensor], where: str = "") -> Any:

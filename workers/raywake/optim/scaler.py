@@ -14,7 +14,7 @@ class LossScaler:
     def __init__(
         self, initial: float, growth: float, backoff: float, growth_interval: int, device: torch.device
     ) -> None:
-        self._growth, self._backoff, self._interval = growth, backoff, growth_interval
+        self._initial, self._growth, self._backoff, self._interval = initial, growth, backoff, growth_interval
         self.scale = torch.tensor(initial, dtype=torch.float32, device=device)
         self._good_steps = torch.zeros((), dtype=torch.int64, device=device)
 
@@ -30,8 +30,9 @@ class LossScaler:
         self._good_steps = torch.where(due, 0, good_steps)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"scale": float(self.scale), "good_steps": int(self._good_steps)}
+        return {"scale": float(self.scale), "good_steps": int(self._good_steps), "initial": self._initial}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.scale.fill_(state["scale"])
-        self._good_steps.fill_(state["good_steps"])
+        if state.get("initial", self._initial) == self._initial:  # a new setting starts the search again
+            self.scale.fill_(state["scale"])
+            self._good_steps.fill_(state["good_steps"])

@@ -17,7 +17,7 @@ TOO_MUCH_LEFT = 0.05  # of the starting weights, in an average at the end of the
 TIME_CONSTANTS = 10  # in a run, for the decay that is suggested
 
 
-def opening_notes(learner: Learner, timeline: Timeline, ranks: Ranks) -> Iterator[Note]:
+def opening_notes(learner: Learner, timeline: Timeline, ranks: Ranks, resumed: bool) -> Iterator[Note]:
     config, steps, optimizer = timeline.config, timeline.steps, learner.optimizer
     size = sum(param.numel() for param in learner.model.parameters())
     epochs = f"{steps / timeline.epoch_steps:.3g} epoch{'s' * (steps != timeline.epoch_steps)}"
@@ -33,11 +33,15 @@ def opening_notes(learner: Learner, timeline: Timeline, ranks: Ranks) -> Iterato
             f", then the EMA on {describe_kernel(device, 1, Algorithm.SGD)}" if learner.averages else ""
         )
         yield Note(f"The update runs on {config.optim.name}{averages}.")
-    if learner.step:
+    if resumed:
         yield Note(f"Resuming from step {learner.step}.")
     for name, average in config.averages.items():
         key = "ema" if name == "ema" else f"ema.averages.{name}"
-        if steps and (warning := too_slow(key, average, steps, config.train.batch_size)):
+        if (
+            steps
+            and not config.init.checkpoint
+            and (warning := too_slow(key, average, steps, config.train.batch_size))
+        ):
             yield Note(warning, warning=True)
 
 

@@ -40,10 +40,10 @@ class Evaluator:
         try:
             with torch.no_grad(), evaluating(model):
                 for number, pieces in enumerate(self.splits.eval_rounds(split, limit)):
-                    stop = self.ranks.start_flag(self.stop_requested())
+                    stop = self.ranks.start_flags(self.stop_requested())
                     for piece in pieces:
                         self._add_batch(model, piece, number * self.ranks.size + self.ranks.rank, statistics)
-                    if stop():
+                    if any(stop()):
                         raise Stopped
             parts = self.ranks.gather(statistics.on_host())
             metrics = self.ranks.from_first(lambda: self._summarize(merge(parts)))

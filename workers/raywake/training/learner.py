@@ -11,6 +11,7 @@ from raywake.data.shares import Piece
 from raywake.ema import EMA
 from raywake.errors import InputError
 from raywake.job import Job
+from raywake.mailbox import Note
 from raywake.modules import plain_state, start_training
 from raywake.optim.scaler import LossScaler
 from raywake.optim.schedules import Schedule
@@ -136,11 +137,10 @@ class Learner:
         values["loss_scale"] = 1 if self.scaler is None else self.scaler.scale
         return {name: float(value) for name, value in values.items()}
 
-    def weights_are_finite(self) -> bool:
-        return all(param.isfinite().all() for param in self.model.parameters() if param.requires_grad)
-
-    def is_sound(self) -> bool:
-        return not self.bad_steps and self.weights_are_finite()
+    def trained_keys(self) -> list[str]:
+        """The keys of the trainable parameters in the base weights."""
+        state = plain_state(self.model)
+        return [key for key, item in state.items() if isinstance(item, nn.Parameter) and item.requires_grad]
 
     def holding(self, weights: str) -> AbstractContextManager[Any]:
         return nullcontext() if weights == "base" else self.averages[weights].applied()
@@ -150,21 +150,29 @@ class Learner:
         weights = {"base": plain_state(self.model)} | {
             name: state.pop("weights") for name, state in averages.items()
         }
-        components = {"averages": averages, "optimizer": optimizer_state(self.optimizer, self.model)}
+        optimizer = {"name": self._job.config.optim.name} | optimizer_state(self.optimizer, self.model)
+        components = {"averages": averages, "optimizer": optimizer}
         if self.scaler is not None:
             components["scaler"] = self.scaler.state_dict()
         return Contents(weights, components)
 
-    def restore(self, step: int, contents: Contents, source: str) -> None:
+    def restore(self, step: int, contents: Contents, source: str) -> list[Note]:
+        """An average that the contents lack starts from the base weights."""
         put_weights(self.model, contents.weights["base"], source)
+        notes = []
         for name, average in self.averages.items():
-            average.load_state_dict(
-                contents.components["averages"][name] | {"weights": contents.weights[name]}
-            )
+            if name in contents.weights:
+                state = contents.components["averages"][name]
+                average.load_state_dict(state | {"weights": contents.weights[name]})
+                continue
+            average.reset()
+            if name in self._job.config.averages:
+                notes.append(Note(f"The average {name} starts again from the base weights.", warning=True))
         load_optimizer_state(self.optimizer, self.model, contents.components["optimizer"])
         if self.scaler is not None and "scaler" in contents.components:
             self.scaler.load_state_dict(contents.components["scaler"])
         self.step = step
+        return notes
 
     def close(self) -> None:
         self._parallel.close()

@@ -4,22 +4,22 @@ import os
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import torch
 
-from raywake.checkpoint import files, snapshots
-from raywake.checkpoint.manifest import Checkpoint, best_of, checkpoint_folder, list_checkpoints
-from raywake.errors import InputError, RaywakeError
+from raywake.checkpoint import files, hub, snapshots
+from raywake.checkpoint.manifest import Checkpoint
 from raywake.job import Job
 from raywake.mailbox import Note, Outcome, Progress
 from raywake.seeds import Stream
 from raywake.task import Context, Task
 from raywake.training.advice import opening_notes
+from raywake.training.beginning import begin_from, check_start
 from raywake.training.evaluation import Evaluator, Stopped
 from raywake.training.host import Host
+from raywake.training.keeper import Keeper
 from raywake.training.learner import Learner
 from raywake.training.ranks import Ranks
 from raywake.training.recorder import Pace, Recorder
@@ -59,17 +59,20 @@ class Loop:
         self.timeline = Timeline(self.config, self.order.batches)
         self.evaluator = Evaluator(job, task, self.splits, ranks, host.stop_requested)
         self.learner = cleanup.enter_context(closing(Learner(job, task, ranks, self.timeline.schedule())))
-        self.found = ranks.from_first(lambda: list_checkpoints(job.run))
-        self.saved_step = self.found[-1].step if self.found else None
-        if self.found:
-            self.restore(self.found[-1])
+        self.keeper = Keeper(job, self.learner, self.order, ranks, host)
+        self.found = self.keeper.resume()
+        if not self.found and job.origin:
+            for note in begin_from(job.origin, self.learner, self.config, self.order):
+                host.tell(note)
+        self.first_step = self.learner.step
         self.recorder = None
         if ranks.rank == 0:
-            recorder = Recorder(job.run, self.learner.step, self.config.log.tensorboard)
+            recorder = Recorder(job.run, self.keeper.step or 0, self.config.log.tensorboard)
             self.recorder = cleanup.enter_context(closing(recorder))
+        cleanup.callback(self.keeper.close)
 
     def run(self) -> Outcome:
-        learner, timeline, pace = self.learner, self.timeline, Pace()
+        learner, timeline, keeper, pace = self.learner, self.timeline, self.keeper, Pace()
         try:
             self.begin()
             batches = self.splits.train_batches(learner.step)
@@ -77,7 +80,7 @@ class Loop:
                 started = time.perf_counter()
                 pieces = next(batches)
                 got_data = time.perf_counter()
-                stop = self.ranks.start_flag(self.host.stop_requested())
+                flags = self.ranks.start_flags(self.host.stop_requested(), *keeper.status())
                 samples = self.order.size_of(learner.step % self.order.batches)
                 learner.train_step(pieces)
                 step = learner.step
@@ -85,54 +88,60 @@ class Loop:
                     self.check_finite()
                 pace.add(samples, started, got_data)
 
+                stop, save_has_ended, save_is_overdue = flags()
+                if save_has_ended:
+                    keeper.register()
                 if timeline.logs(step):
                     self.log(pace)
                 if timeline.snapshots(step):
                     self.snapshot()
-                if stop():
+                if stop:
                     raise Stopped
                 scores = self.validate() if timeline.validates(step) else {}
-                if timeline.saves(step):
+                if timeline.saves(step) or save_is_overdue:
                     self.save(scores)
-            return Outcome(True, self.test())
+                elif step == self.first_step + 1:
+                    keeper.reserve()
+            return Outcome(True, self.test(keeper.finish()))
         except Stopped:
-            if learner.step != (self.saved_step or 0):
+            if self.has_unsaved_steps():
                 self.save({})
-            self.host.settle()
+            keeper.settle()
             return Outcome(False)
 
     def begin(self) -> None:
-        step, steps, ranks = self.learner.step, self.timeline.steps, self.ranks
-        for note in opening_notes(self.learner, self.timeline, ranks):
+        step, steps, model = self.learner.step, self.timeline.steps, self.learner.model
+        if not self.found:
+            check_start(step, steps)
+        for note in opening_notes(self.learner, self.timeline, self.ranks, resumed=bool(self.found)):
             self.host.tell(note)
+        self.ranks.from_first(lambda: hub.store_config(self.job.run, model))
         if self.config.ema and self.config.ema.posthoc:
             buffers = self.config.ema.buffers == "average"
-            ranks.from_first(lambda: snapshots.begin(self.job.run, self.learner.model, step, buffers))
+            self.ranks.from_first(lambda: snapshots.begin(self.job.run, model, self.keeper.step, buffers))
         self.host.tell(Progress(step, steps, {}))
         # A stop can cut short the validation of the step that it saves.
         if self.found and not self.found[-1].metrics and self.timeline.validates(step):
-            self.found[-1] = replace(self.found[-1], metrics=self.validate())
+            scores = self.validate()
             self.flush()
-            ranks.from_first(self.found[-1].commit)
+            self.found[-1] = self.keeper.rescore(self.found[-1], scores)
         self.host.register(self.found)
-        if steps == 0 and not self.found:
-            self.save(self.validate() if self.timeline.validates(0) else {})
+        if not self.found and step >= steps:  # a run that only evaluates
+            self.save(self.validate() if self.timeline.validates(step) else {})
+
+    def has_unsaved_steps(self) -> bool:
+        return self.learner.step not in (self.first_step, self.keeper.step)
 
     def check_finite(self) -> bool:
         """Whether the last step was finite. Raises if too many in a row were not."""
         bad, step = int(self.learner.bad_steps), self.learner.step
         limit = self.config.train.max_nonfinite_steps
         if bad >= (min(limit, 2, step or 1) if step >= self.timeline.steps else limit):
-            raise self.diverged(
+            self.keeper.register()
+            raise self.keeper.diverged(
                 f"The loss or its gradient was non-finite (NaN or inf) in steps {step - bad + 1} to {step}"
             )
         return bad == 0
-
-    def diverged(self, what: str) -> RaywakeError:
-        kept = "No checkpoint was saved before that."
-        if self.saved_step is not None:
-            kept = f"The last good checkpoint, of step {self.saved_step}, is kept."
-        return RaywakeError(f"{what}. {kept} Check the data, or lower optim.lr and run the command again.")
 
     def log(self, pace: Pace) -> None:
         learner = self.learner
@@ -166,13 +175,8 @@ class Loop:
         except Stopped:
             raise
         except Exception:
-            # Keep the training that led here. The other ranks may be gone, so rank 0 acts alone.
-            if (
-                self.ranks.rank == 0
-                and self.learner.step != (self.saved_step or 0)
-                and self.learner.is_sound()
-            ):
-                self.write({})
+            if self.has_unsaved_steps() and not self.learner.bad_steps:
+                self.keeper.rescue(self.flush)
             raise
         if scores:
             self.record(scores)
@@ -183,38 +187,15 @@ class Loop:
         if not self.check_finite() and step < self.timeline.steps:
             self.host.tell(Note(f"Step {step} was not finite, so it is not saved.", warning=True))
             return
-        if not self.learner.weights_are_finite():
-            raise self.diverged(f"The weights are non-finite (NaN or inf) at step {step}")
-        self.host.register([self.ranks.from_first(lambda: self.write(scores))])
-        self.saved_step = step
-
-    def write(self, scores: dict[str, float]) -> Checkpoint:
-        self.flush()  # first, so that the history is never behind a checkpoint
-        step, contents = self.learner.step, self.learner.contents()
-        contents.components["data"] = self.order.settings()
-        return files.save(checkpoint_folder(self.job.run, step), step, scores, contents)
+        self.keeper.save(scores, self.flush)  # the history is never behind a checkpoint
 
     def snapshot(self) -> None:
         self.ranks.from_first(lambda: snapshots.save(self.job.run, self.learner.step, self.learner.averages))
 
-    def restore(self, checkpoint: Checkpoint) -> None:
-        contents = files.load(checkpoint)
-        for name, value in self.order.settings().items():
-            if (before := contents.components["data"][name]) != value:
-                raise InputError(
-                    f"The training data has changed since {checkpoint.path} was saved: {name} was {before} "
-                    f"and is {value}. Bring that data back, or start a new run with another run.dir."
-                )
-        self.learner.restore(checkpoint.step, contents, checkpoint.path)
-
-    def test(self) -> dict[str, float] | None:
+    def test(self, best: Checkpoint) -> dict[str, float] | None:
         """Score the best checkpoint on the whole test split. This replaces the model's weights."""
-        self.host.settle()
         if not self.splits.size("test"):
             return None
-        monitor, mode = self.config.monitor, self.config.mode
-        best = self.ranks.from_first(lambda: best_of(list_checkpoints(self.job.run), monitor, mode))
-        assert best is not None
         self.context.step = best.step
         scores: dict[str, float] = {}
         for weights in filter(best.weights.__contains__, self.config.scored_weights):

@@ -36,13 +36,18 @@ class Ranks:
         dist.gather_object(item, items or None, dst=0, group=self.hosts)
         return items
 
-    def start_flag(self, value: bool) -> Callable[[], bool]:
-        """Start sending rank 0's flag. The result waits for it."""
+    def start_flags(self, *values: bool) -> Callable[[], list[bool]]:
+        """Start sending rank 0's flags. The result waits for them."""
         if self.size == 1:
-            return lambda: value
-        flag = torch.tensor([value], dtype=torch.uint8)
-        work = dist.broadcast(flag, src=0, group=self.hosts, async_op=True)
-        return lambda: work.wait() is not False and bool(flag)
+            return lambda: list(values)
+        flags = torch.tensor(values, dtype=torch.uint8, device="cpu")
+        work = dist.broadcast(flags, src=0, group=self.hosts, async_op=True)
+
+        def received() -> list[bool]:
+            work.wait()
+            return flags.bool().tolist()
+
+        return received
 
     def start_sum(self, tensor: torch.Tensor) -> Callable[[], object]:
         """Start summing a device tensor over the ranks, in place. The result waits for it."""

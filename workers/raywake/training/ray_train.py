@@ -17,24 +17,18 @@ import ray.train.torch
 import torch
 import torch.distributed as dist
 
+from raywake.checkpoint import ray_store
 from raywake.checkpoint.manifest import Checkpoint
 from raywake.data.ray_data import RowStream
 from raywake.errors import InputError
 from raywake.job import Job
 from raywake.layout import RECORD
 from raywake.mailbox import Event, Outcome
-from raywake.storage import Folder
 from raywake.tracebacks import as_raywake_error
 from raywake.training.loop import train
 
 POLL_SECONDS = 0.2
-_SNAPSHOT = "checkpoint_manager_snapshot.json"
 _LOST_PEER = re.compile(r"gloo.transport|NCCL (error|communicator)|DataLoader worker .* (killed|exited)")
-
-
-def forget_registered_checkpoints(run: Folder) -> None:
-    """Before `fit`. Ray loses a run over a stale list of its own, so workers fill it anew from manifests."""
-    run.delete(_SNAPSHOT)
 
 
 @dataclass
@@ -58,6 +52,8 @@ def work(arguments: Mapping[str, Assignment]) -> Outcome:
                 f"run.dir: worker {host.rank} cannot see {job.run}. Use storage that all nodes share."
             )
         return train(job, host)
+    except _StaleList:
+        return Outcome(False, again=True)
     except BaseException as error:
         if _is_fault(error):
             raise  # Ray Train restarts the workers
@@ -81,6 +77,10 @@ class NotRetried(Exception):
     """A worker has posted an error that another try would only repeat."""
 
 
+class _StaleList(Exception):
+    """Ray lists a checkpoint that has gone or is damaged. It would rank it, and mistake its successor."""
+
+
 class FailFast(ray.train.UserCallback):
     """Ray Train retries every error of a worker, but none of its controller, where this runs."""
 
@@ -92,6 +92,7 @@ class FailFast(ray.train.UserCallback):
 class RayHost:
     def __init__(self, assignment: Assignment) -> None:
         self._mailbox = assignment.mailbox
+        self._store = ray_store.filesystem(assignment.job.run)
         self.rank = ray.train.get_context().get_world_rank()
         self.device = ray.train.torch.get_device()
         self.streams: Mapping[str, RowStream] = {
@@ -100,7 +101,7 @@ class RayHost:
         }
         self.events: queue.SimpleQueue[Event] = queue.SimpleQueue()
         self._stop = False
-        self._registered: set[str] | None = None
+        self._has_registered = False
         self._closed = threading.Event()
         self._courier = threading.Thread(target=self._carry_mail, daemon=True)
         if self.rank == 0:
@@ -108,20 +109,24 @@ class RayHost:
 
     def register(self, checkpoints: Sequence[Checkpoint]) -> None:
         # Ray takes the last one reported for the latest, and deletes a directory that is reported twice.
-        # It keeps its list when it restarts workers, so the first call skips all up to the newest listed.
-        if self._registered is None:
-            self._registered = {item.checkpoint.path for item in ray.train.get_all_reported_checkpoints()}
-            if dist.is_initialized():
-                dist.barrier()  # every rank has the list before any adds to it
-        known = [item.step for item in checkpoints if item.folder.path in self._registered]
+        if not self._has_registered:
+            self._has_registered, checkpoints = True, self._unlisted(checkpoints)
         for item in checkpoints:
-            if item.step > max(known, default=-1):
-                stored = ray.train.Checkpoint(item.folder.path, item.folder.filesystem)
-                ray.train.report(
-                    {name: value for name in item.metrics if (value := item.score(name)) is not None},
-                    stored if self.rank == 0 else None,
-                    checkpoint_upload_mode=ray.train.CheckpointUploadMode.NO_UPLOAD,
-                )
+            ray.train.report(
+                {name: float(value) for name in item.metrics if (value := item.score(name)) is not None},
+                ray.train.Checkpoint(item.folder.path, self._store) if self.rank == 0 else None,
+                checkpoint_upload_mode=ray.train.CheckpointUploadMode.NO_UPLOAD,
+            )
+
+    def _unlisted(self, checkpoints: Sequence[Checkpoint]) -> Sequence[Checkpoint]:
+        """Those after the newest on Ray's list, which it keeps when it restarts the workers."""
+        listed = {item.checkpoint.path for item in ray.train.get_all_reported_checkpoints()}
+        if dist.is_initialized():
+            dist.barrier()  # every rank has the list before any adds to it
+        steps = [item.step for item in checkpoints if item.folder.path in listed]
+        if len(steps) < len(listed):
+            raise _StaleList
+        return [item for item in checkpoints if item.step > max(steps, default=-1)]
 
     def settle(self) -> None:
         ray.train.get_all_reported_checkpoints()

@@ -1,20 +1,18 @@
 """Writes rank 0's metrics to the run's history and for TensorBoard."""
 
-import tempfile
+import threading
 import time
 from collections.abc import Mapping
-from pathlib import Path
+from contextlib import suppress
 from typing import Any
 
-import numpy as np
-from PIL import Image
-from tensorboardX import SummaryWriter
-from torch import Tensor
-
-from raywake.errors import InputError
+from raywake.errors import RaywakeError
 from raywake.history import HistoryWriter
 from raywake.layout import TENSORBOARD
 from raywake.storage import Folder
+from raywake.training.board import Board
+
+FLUSH_SECONDS = 2.0
 
 
 class Pace:
@@ -38,17 +36,14 @@ class Pace:
 
 
 class Recorder:
+    """A thread of its own does the writing, so that a slow or failing store does not hold up training."""
+
     def __init__(self, run: Folder, resumed_from: int, tensorboard: bool) -> None:
         self._history = HistoryWriter(run, resumed_from)
-        self._folder = run / TENSORBOARD
-        self._staging = None if run.is_local else tempfile.TemporaryDirectory(prefix="raywake-")
-        self._board = None
-        if tensorboard:
-            directory = self._staging.name if self._staging else self._folder.path
-            # The purge hides what an earlier attempt logged after the checkpoint that this one starts from.
-            self._board = SummaryWriter(
-                directory, purge_step=resumed_from + 1, flush_secs=5, filename_suffix=f".{time.time_ns()}"
-            )
+        self._board = Board(run / TENSORBOARD, resumed_from) if tensorboard else None
+        self._flushing, self._closed = threading.Lock(), threading.Event()
+        self._thread = threading.Thread(target=self._keep_flushing, daemon=True)
+        self._thread.start()
 
     def add(self, step: int, metrics: Mapping[str, float]) -> None:
         self._history.add({"step": step, **metrics})
@@ -62,30 +57,27 @@ class Recorder:
     def add_images(self, step: int, images: Mapping[str, Any]) -> None:
         if self._board:
             for name, image in images.items():
-                self._board.add_image(name, _pixels(name, image), step)
+                self._board.add_image(name, image, step)
 
     def flush(self) -> None:
-        self._history.flush()
-        if self._staging:
-            self._folder.upload_tree(Path(self._staging.name))
+        """Returns once the history so far is stored. From any thread."""
+        with self._flushing:
+            self._history.flush()
 
     def close(self) -> None:
+        self._closed.set()
+        self._thread.join()
+        self._try_flushing()
         if self._board:
-            self._board.close()
-        self.flush()
+            with suppress(OSError):
+                self._board.close()
 
+    def _keep_flushing(self) -> None:
+        while not self._closed.wait(FLUSH_SECONDS):
+            self._try_flushing()
 
-def _pixels(name: str, image: Any) -> np.ndarray:
-    """[3, H, W] as uint8."""
-    if isinstance(image, Image.Image):
-        return np.asarray(image.convert("RGB")).transpose(2, 0, 1)
-    if isinstance(image, Tensor):
-        image = (image.float() if image.is_floating_point() else image).cpu().numpy()
-    pixels = np.asarray(image)
-    if pixels.ndim != 2 and (pixels.ndim != 3 or len(pixels) not in (1, 3)):
-        raise InputError(
-            f"log_image({name!r}) got shape {pixels.shape}; it takes [H, W], [1, H, W] or [3, H, W]."
-        )
-    if pixels.dtype != np.uint8:
-        pixels = (np.nan_to_num(pixels).clip(0, 1) * 255).round().astype(np.uint8)
-    return np.broadcast_to(pixels, (3, *pixels.shape[-2:]))
+    def _try_flushing(self) -> None:
+        with suppress(RaywakeError, OSError):  # each save flushes too, and fails the run if that fails
+            self.flush()
+            if self._board:
+                self._board.flush()

@@ -1,0 +1,91 @@
+"""One driver to a run."""
+
+import os
+import time
+
+import pytest
+
+import raywake_service
+from harness import PROCESSES, config_for, train
+from raywake import InputError, RaywakeError
+from raywake.storage import Folder
+from raywake_service import Run, claim
+from raywake_service.claim import Claim
+from raywake_service.runs import Record
+
+
+def hasten(set_value, space=None):
+    """With `space`, this process seems to be on a machine of its own."""
+    for name, seconds in {"RENEW_SECONDS": 0.2, "LAPSE_SECONDS": 4, "SETTLE_SECONDS": 0.5}.items():
+        set_value(claim, name, seconds)
+    if space:
+        set_value(claim, "process_space", lambda: space)
+
+
+def drive(location, space, ready):
+    hasten(setattr, space)
+    with Claim(run := Folder.at(location)):
+        record = Record.read(run)
+        record.status = "running"
+        record.write(run)
+        ready.set()
+        time.sleep(600)
+
+
+@pytest.mark.parametrize("place", ["disk", "s3", "s3, from another machine"])
+def test_a_live_driver_keeps_others_out_and_a_dead_one_does_not(request, tmp_path, monkeypatch, place):
+    hasten(monkeypatch.setattr)
+    location = str(tmp_path) if place == "disk" else request.getfixturevalue("s3").uri
+    train(location, "Regression", stop_at=2)
+    ready = PROCESSES.Event()
+    (first := PROCESSES.Process(target=drive, args=(location, "far" * ("," in place), ready))).start()
+    try:
+        assert ready.wait(60)
+        with pytest.raises(InputError, match=f"Process {first.pid} on .* is training"):
+            raywake_service.train(config_for(location, "Regression"))
+        assert Run(location).status == "running"
+    finally:
+        first.kill()
+        first.join()
+    with Claim(Folder.at(location)):
+        assert Run(location).status == "running"
+    shown = Run(location).to_dict()
+    assert (shown["status"], "driver was killed" in shown["error"]) == ("failed", True)
+
+
+def test_a_driver_whose_claim_was_taken_stops_and_leaves_it(s3, monkeypatch):
+    hasten(monkeypatch.setattr)
+    run = Folder.at(s3.uri)
+    with Claim(run) as held:
+        held.check()
+        taken = run.read_record("claim.json", claim.FORMAT, 1) | {"token": "theirs", "pid": 7}
+
+        def take_over():
+            for _ in range(100):  # a renewal that is under way can undo one write
+                run.write_record("claim.json", claim.FORMAT, 1, taken)
+                time.sleep(0.3)
+                held.check()
+
+        with pytest.raises(RaywakeError, match=r"Process 7 on .* has taken over"):
+            take_over()
+    assert run.has("claim.json")
+
+
+def test_a_copy_of_a_live_run_is_not_claimed(s3, monkeypatch):
+    hasten(monkeypatch.setattr)
+    live, copy = Folder.at(f"{s3.uri}/live"), Folder.at(f"{s3.uri}/copy")
+    with Claim(live):
+        copy.write("claim.json", live.read("claim.json"))
+        assert (claim.has_driver(live), claim.has_driver(copy)) == (True, False)
+
+
+def test_a_disk_without_locks_gets_a_lease(tmp_path, monkeypatch):
+    hasten(monkeypatch.setattr)
+    monkeypatch.setattr(claim, "_try_lock", lambda *_: None)
+    with (
+        Claim(run := Folder.at(tmp_path)),
+        pytest.raises(InputError, match=f"Process {os.getpid()} on"),
+        Claim(run),
+    ):
+        pass
+    assert not claim.has_driver(run)

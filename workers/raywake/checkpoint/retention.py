@@ -1,0 +1,25 @@
+"""Which checkpoints are best, and which are kept: the rule that Ray's store prunes by."""
+
+import math
+from collections.abc import Sequence
+
+from raywake.checkpoint.manifest import Checkpoint
+from raywake.config import Config
+
+
+def ranked(checkpoints: Sequence[Checkpoint], config: Config) -> list[Checkpoint]:
+    """Best first. Of equal scores the later one wins, so with no scores that is the latest."""
+    monitor, sign = config.monitor, 1 if config.mode == "max" else -1
+
+    def rank(checkpoint: Checkpoint) -> tuple[float, int]:
+        score = checkpoint.score(monitor)
+        return -math.inf if score is None else sign * score, checkpoint.step
+
+    return sorted(checkpoints, key=rank, reverse=True)
+
+
+def surplus(checkpoints: Sequence[Checkpoint], config: Config) -> list[Checkpoint]:
+    """Of checkpoints that are listed oldest first, those that are neither the best k nor the latest."""
+    if (keep := config.checkpoint.keep) is None:
+        return []
+    return [item for item in ranked(checkpoints, config)[keep:] if item is not checkpoints[-1]]

@@ -1,0 +1,67 @@
+"""Tries a storage operation again while its error is of a kind that passes."""
+
+import errno
+import logging
+import re
+import time
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from raywake.errors import InputError, StorageError
+
+T = TypeVar("T")
+BRIEF_SECONDS = 5.0  # for a command that someone is waiting on
+LONGEST_PAUSE = 5.0
+_PASSING = {
+    getattr(errno, name)
+    for name in (
+        *("EAGAIN", "EBUSY", "EINTR", "EIO", "ESTALE", "ETIMEDOUT", "EPIPE", "ENOTCONN", "ECONNABORTED"),
+        *("ECONNREFUSED", "ECONNRESET", "EHOSTDOWN", "EHOSTUNREACH", "ENETDOWN", "ENETUNREACH"),
+    )
+}
+_ABOUT_THE_PATH = FileNotFoundError, FileExistsError, NotADirectoryError, IsADirectoryError, PermissionError
+# An object store's errors have no errno. These say that the request was wrong.
+_REFUSED = re.compile(r"access_?denied|no_?such_?bucket|invalid_?access_?key|signature_?does_?not", re.I)
+
+
+class Patience:
+    """How long a store may fail. The time is shared, so a store that stays down is waited for only once."""
+
+    def __init__(self, seconds: float = BRIEF_SECONDS) -> None:
+        self.seconds = seconds
+        self._down_since: float | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Patience, (self.seconds,)  # another machine has another clock
+
+    def attempt(self, operation: Callable[[], T], what: str) -> T:
+        """The result of `operation`, which must be safe to repeat. `what` completes "Cannot ..."."""
+        since, pause = self._down_since, 0.1
+        while True:
+            try:
+                result = operation()
+            except _ABOUT_THE_PATH:
+                raise
+            except OSError as error:
+                _raise_if_lasting(error, what)
+                now = time.monotonic()
+                self._down_since = since = now if since is None else since
+                if (left := since + self.seconds - now) <= 0:
+                    raise StorageError(
+                        f"Cannot {what}: the storage has been failing for {now - since:.0f} s ({error})."
+                    ) from None
+                logging.getLogger(__name__).info("Cannot %s, and will try again: %s", what, error)
+                time.sleep(min(pause, left))
+                pause = min(2 * pause, LONGEST_PAUSE)
+            else:
+                self._down_since = None
+                return result
+
+
+def _raise_if_lasting(error: OSError, what: str) -> None:
+    if error.errno in (errno.ENOSPC, errno.EDQUOT):
+        raise StorageError(f"Cannot {what}: the disk is full. Free some space.") from None
+    if error.errno is None and _REFUSED.search(str(error)):
+        raise InputError(f"Cannot {what}. Check the bucket's name and your credentials ({error}).") from None
+    if error.errno is not None and error.errno not in _PASSING:
+        raise StorageError(f"Cannot {what}: {error.strerror}.") from None

@@ -1,0 +1,103 @@
+"""Gives a new run's learner what `init.checkpoint` or `init.weights` names."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from raywake.checkpoint import files
+from raywake.checkpoint.manifest import Checkpoint
+from raywake.checkpoint.origin import Origin
+from raywake.config import Config
+from raywake.data.order import SampleOrder
+from raywake.errors import InputError
+from raywake.mailbox import Note
+from raywake.modules import plain_state, wrapped_state
+from raywake.training.learner import Learner
+
+KEYS_SHOWN = 12
+
+
+def begin_from(origin: Origin, learner: Learner, config: Config, order: SampleOrder) -> list[Note]:
+    if config.init.checkpoint:
+        return list(_whole_state(origin, learner, order))
+    return list(_weights_alone(origin, learner, config.init.strict))
+
+
+def check_start(step: int, steps: int) -> None:
+    """A run of no steps only evaluates, whatever step it starts from."""
+    if 0 < steps < step:
+        raise InputError(
+            f"init.checkpoint is of step {step}, past this run's end at {steps}. Its steps count too: "
+            "raise train.max_steps or train.epochs, or use init.weights to start at step 0."
+        )
+
+
+def _whole_state(origin: Origin, learner: Learner, order: SampleOrder) -> Iterator[Note]:
+    checkpoint = origin.source
+    assert isinstance(checkpoint, Checkpoint)
+    contents = files.load(checkpoint)
+    contents.weights["base"] = contents.weights[origin.weights]
+    if problems := _compare(plain_state(learner.model), contents.weights["base"])[1]:
+        raise InputError(
+            "\n".join([f"init.checkpoint: {origin} does not fit the task's model.", *problems])
+            + "\ninit.weights takes the weights that do fit."
+        )
+    yield Note(f"Going on from step {checkpoint.step} of {origin}. No key is missing or unexpected.")
+    yield from learner.restore(checkpoint.step, contents, checkpoint.path)
+    if changed := [
+        name for name, now in order.settings().items() if contents.components["data"][name] != now
+    ]:
+        what = f"The sample order differs from that checkpoint's, in {', '.join(changed)}"
+        yield Note(f"{what}. Training goes on at step {checkpoint.step} of the new order.", warning=True)
+
+
+def _weights_alone(origin: Origin, learner: Learner, strict: bool) -> Iterator[Note]:
+    own = plain_state(learner.model)
+    fitting, problems = _compare(own, _unwrapped(origin.read_weights(), own))
+    if not fitting or (strict and problems):
+        what = "init.strict is true, and not every" if fitting else "init.weights: no"
+        raise InputError("\n".join([f"{what} key of {origin} fits the task's model.", *problems]))
+    learner.model.load_state_dict(wrapped_state(learner.model, fitting), strict=False)
+    for average in learner.averages.values():
+        average.reset()
+    if problems:
+        lead = f"Starting from {len(fitting)} keys of {origin}. The rest of the model starts as it was built."
+        yield Note("\n".join([lead, *problems]), warning=True)
+    else:
+        yield Note(f"Starting from {origin}. No key is missing or unexpected.")
+
+
+def _unwrapped(state: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
+    """Without the prefixes that torch.compile and DDP gave the keys."""
+    plain = {key if key in own else key.replace("_orig_mod.", ""): item for key, item in state.items()}
+    if all(key.startswith("module.") and key not in own for key in plain):
+        return {key.removeprefix("module."): item for key, item in plain.items()}
+    return plain
+
+
+def _compare(own: Mapping[str, Any], given: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
+    """The given entries that fit the model's own, and a line for each kind of misfit."""
+    fitting, misshapen = {}, []
+    for key in filter(own.__contains__, given):
+        if (shape := _shape(given[key])) == _shape(own[key]):
+            fitting[key] = given[key]
+        else:
+            misshapen.append(f"{key} {shape} for {_shape(own[key])}")
+    covered = {id(own[key]) for key in fitting}  # a tied weight is often stored under one of its names
+    kinds = {
+        "Missing keys": [key for key, item in own.items() if key not in given and id(item) not in covered],
+        "Unexpected keys": [key for key in given if key not in own],
+        "Keys of another shape": misshapen,
+    }
+    return fitting, [f"{kind} ({len(keys)}): {_some(keys)}" for kind, keys in kinds.items() if keys]
+
+
+def _shape(item: Any) -> list[int] | None:
+    return list(item.shape) if isinstance(item, Tensor) else None
+
+
+def _some(keys: Sequence[str]) -> str:
+    if len(keys) > KEYS_SHOWN:
+        print("\n".join(keys))  # to the log
+    return ", ".join(keys[:KEYS_SHOWN]) + (", and more in the log" if len(keys) > KEYS_SHOWN else "")

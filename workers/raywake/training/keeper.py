@@ -1,0 +1,201 @@
+"""A run's checkpoints as the loop sees them: the one to resume from, saves, and the final model."""
+
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import replace
+
+import torch
+
+from raywake.checkpoint import directories, files, naming, retention
+from raywake.checkpoint.files import Contents, Draft
+from raywake.checkpoint.manifest import MANIFEST, Checkpoint, weights_file
+from raywake.checkpoint.saver import Saver
+from raywake.checkpoint.survey import Survey, clear_leftovers, require_averages
+from raywake.config import PROFILE
+from raywake.data.order import SampleOrder
+from raywake.errors import DamageError, InputError, RaywakeError, StorageError
+from raywake.job import Job
+from raywake.layout import CHECKPOINTS, EXPORT, FINAL
+from raywake.mailbox import Note
+from raywake.training.host import Host
+from raywake.training.learner import Learner
+from raywake.training.ranks import Ranks
+
+
+class Keeper:
+    """Rank 0 writes. All ranks call each method, unless it says otherwise.
+
+    Attributes:
+        step: that of the newest checkpoint, which may still be in flight.
+    """
+
+    def __init__(self, job: Job, learner: Learner, order: SampleOrder, ranks: Ranks, host: Host) -> None:
+        self._job, self._learner, self._order, self._ranks, self._host = job, learner, order, ranks, host
+        self._saver = Saver()
+        self._in_flight = False
+        self._saved_at = time.monotonic()
+        self._stored_step: int | None = None
+        self.step: int | None = None
+
+    def resume(self) -> list[Checkpoint]:
+        """Restore the newest sound checkpoint, if there is one. Returns the sound ones, oldest first."""
+        run, config = self._job.run, self._job.config
+        survey = self._ranks.from_first(lambda: Survey(run, config))
+        while (latest := survey.latest) and (damage := self._restore(latest)):
+            survey.condemn(latest, damage)
+        self.step = self._stored_step = latest.step if latest else None
+
+        def tidy() -> list[Checkpoint]:
+            clear_leftovers(run, config)
+            survey.surplus()  # Ray is about to prune
+            survey.set_aside(self._host.tell)
+            for copy in survey.copies:
+                self._host.tell(Note(f"{copy} is a renamed checkpoint, so it is neither used nor pruned."))
+            return survey.sound
+
+        return self._ranks.from_first(tidy)
+
+    def _restore(self, checkpoint: Checkpoint) -> str | None:
+        """Returns the damage that any rank has found."""
+        require_averages(checkpoint, list(self._job.config.tracked), self._job.config)
+        damage = None
+        try:
+            contents = files.load(checkpoint)
+        except DamageError as error:
+            damage = str(error)
+        seen = self._ranks.gather(damage)
+        if damage := self._ranks.from_first(lambda: next(filter(None, seen), None)):
+            return damage
+        for name, value in self._order.settings().items():
+            if (before := contents.components["data"][name]) != value:
+                raise InputError(
+                    f"The training data has changed since {checkpoint.path} was saved: {name} was {before} "
+                    f"and is {value}. Bring that data back, or start a new run with another run.dir."
+                )
+        for note in self._learner.restore(checkpoint.step, contents, checkpoint.path):
+            self._host.tell(note)
+        return None
+
+    def status(self) -> tuple[bool, bool]:
+        """Whether a save has ended, and whether the clock calls for one. Only rank 0's answer counts."""
+        limit = self._job.config.checkpoint.every_seconds
+        overdue = limit is not None and not self._in_flight and time.monotonic() - self._saved_at >= limit
+        return self._saver.has_ended, overdue
+
+    def reserve(self) -> None:
+        """Once the optimizer has its state, so that the first save is as quick as the others."""
+        if self._ranks.rank == 0:
+            self._saver.reserve(self._draft())
+
+    def save(self, scores: Mapping[str, float], first: Callable[[], None]) -> None:
+        """Returns once the state is copied. `first` runs in the background, before anything is written."""
+        self.register()
+        if self._ranks.rank == 0:
+            self._start(scores, first)
+        self.step, self._in_flight, self._saved_at = self._learner.step, True, time.monotonic()
+
+    def rescue(self, first: Callable[[], None]) -> None:
+        """Save what can be saved on the way out of an error. The other ranks may be gone: no collective."""
+        if self._ranks.rank == 0:
+            with suppress(RaywakeError):  # the error that led here says more
+                self._saver.collect()
+                self._start({}, first)
+                self._saver.collect()
+
+    def register(self) -> None:
+        """Wait for the save in flight and hand it to the store. If it has failed, so does the run."""
+        if self._in_flight:
+            saved = self._ranks.from_first(self._saver.collect)
+            assert saved is not None
+            self._in_flight, self._stored_step = False, saved.step
+            self._host.register([saved])
+
+    def settle(self) -> None:
+        """Wait until all is saved and pruned."""
+        self.register()
+        self._host.settle()
+
+    def rescore(self, checkpoint: Checkpoint, scores: Mapping[str, float]) -> Checkpoint:
+        """Give a checkpoint that the store has not seen yet its scores."""
+        self._ranks.from_first(lambda: replace(Checkpoint.read(checkpoint.folder), metrics=scores).commit())
+        return replace(checkpoint, metrics=scores)
+
+    def diverged(self, what: str) -> RaywakeError:
+        """Any rank may ask."""
+        return RaywakeError(
+            f"{what}. {self._kept()} Check the data, or lower optim.lr and run the command again."
+        )
+
+    def finish(self) -> Checkpoint:
+        """Write the final model. Returns the best checkpoint."""
+        self.settle()
+        return self._ranks.from_first(self._finish)
+
+    def close(self) -> None:
+        self._saver.close()
+
+    def _kept(self) -> str:
+        if self._stored_step is None:
+            return "No checkpoint was saved before that."
+        return f"The last good checkpoint, of step {self._stored_step}, is kept."
+
+    def _draft(self) -> Draft:
+        contents = self._learner.contents()
+        contents.components["data"] = self._order.settings()
+        return Draft.of(contents)
+
+    def _start(self, scores: Mapping[str, float], first: Callable[[], None]) -> None:
+        config, step, trained = self._job.config, self._learner.step, self._learner.trained_keys()
+        template = config.checkpoint.name
+        named = {name: scores.get(config.full_name(name)) for name in naming.metrics_in(template)}
+        name = naming.render(template, step, step / self._order.batches, named)
+
+        def write(draft: Draft) -> Checkpoint:
+            base = draft.tensors[weights_file("base")]
+            if not all(_is_finite(base[key]) for key in trained):
+                raise self.diverged(f"The weights are non-finite (NaN or inf) at step {step}")
+            try:
+                first()
+                return draft.write(directories.unused(self._job.run / CHECKPOINTS, name), step, scores)
+            except (RaywakeError, OSError) as error:
+                raise StorageError(
+                    f"Step {step} could not be saved. {str(error).rstrip('.')}. {self._kept()} "
+                    "When the storage works, the same command resumes."
+                ) from None
+
+        self._saver.start(self._draft(), write)
+
+    def _finish(self) -> Checkpoint:
+        config, survey = self._job.config, Survey(self._job.run, self._job.config)
+        while (last := survey.latest) and not survey.verify(
+            best := retention.ranked(survey.sound, config)[0]
+        ):
+            continue  # with the next best
+        if last is None:
+            raise RaywakeError(f"The checkpoints of {self._job.run} have gone. Run the command again.")
+        survey.set_aside(self._host.tell)
+        if config.checkpoint.final:
+            self._write_final(best if config.checkpoint.final == "best" else last)
+        return best
+
+    def _write_final(self, source: Checkpoint) -> None:
+        folder = self._job.run / FINAL
+        if folder.has(MANIFEST) and not folder.has(EXPORT):
+            with suppress(DamageError):
+                if (earlier := Checkpoint.read(folder)).name == FINAL:
+                    directories.remove(earlier)
+        names = [name for name in source.weights if not name.startswith(PROFILE)]
+        if any(map(folder.has, [MANIFEST, *map(weights_file, names)])):
+            problem = f"{folder} holds a model that this run did not write, so the final one is not written."
+            self._host.tell(Note(f"{problem} `raywake export` gives it.", warning=True))
+            return
+        weights = {name: files.load_weights(source, name) for name in names}
+        files.save(folder, source.step, source.metrics, Contents(weights, {}))
+
+
+def _is_finite(tensor: torch.Tensor) -> bool:
+    """Without the temporary tensor that `isfinite` would make."""
+    if tensor.is_complex():
+        tensor = torch.view_as_real(tensor)
+    return not tensor.numel() or all(limit.isfinite() for limit in tensor.aminmax())
