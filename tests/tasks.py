@@ -385,6 +385,17 @@ class Slow(Regression):
         return super().loss(model, batch)
 
 
+class Endless(Slow):
+    """Its validation would take hours."""
+
+    def dataset(self, split):
+        return points(split, 50) * (1 if split == "train" else 10**5)
+
+    def evaluate(self, model, batch):
+        Path("validating").touch()
+        return {}
+
+
 class Spoiled(Regression):
     """Step `at` + 1 leaves a NaN in a weight that the loss does not use."""
 

@@ -14,10 +14,11 @@ from contextlib import suppress
 import psutil
 import pytest
 
-from harness import REPOSITORY, column
+from harness import REPOSITORY, TESTS, column, config_for
 from raywake_service import Run
 
 pytestmark = pytest.mark.ray
+RAYWAKE = sys.executable, "-m", "raywake_service"
 LOOPBACK = ("127.0.0.1", "::1", "::ffff:127.0.0.1")
 
 
@@ -32,7 +33,7 @@ class Command:
         }
         with self.errors.open("w") as errors:
             self.process = psutil.Popen(
-                [*wrapper, sys.executable, "-m", "raywake_service", *arguments],
+                [*wrapper, *RAYWAKE, *arguments],
                 cwd=folder,
                 env=env | {"HOME": str(self.home)},
                 stdout=subprocess.PIPE,
@@ -105,6 +106,8 @@ def test_ctrl_c_saves_and_the_same_command_resumes_without_calling_out(tmp_path,
     arguments = "train", "diffusion.yaml", "log.every=1", "checkpoint.every=null"
     with Command(tmp_path, *arguments, "train.max_steps=1000000") as command:
         command.watch(until=lambda: "samples/s" in command.errors.read_text())
+        second = subprocess.run([*RAYWAKE, *arguments], cwd=tmp_path, capture_output=True, text=True)
+        assert (second.returncode, f"Process {command.process.pid} on" in second.stderr) == (2, True)
         os.killpg(command.process.pid, signal.SIGINT)  # as a terminal does
         status, _, err = command.finish()
         assert status == 130, err
@@ -139,6 +142,20 @@ def test_ctrl_c_saves_and_the_same_command_resumes_without_calling_out(tmp_path,
     assert called <= set(LOOPBACK)
 
 
+def test_sigterm_to_the_whole_group_in_a_long_validation_saves_the_step_without_a_score(tmp_path):
+    shutil.copy(TESTS / "tasks.py", tmp_path)
+    (tmp_path / "job.yaml").write_text(json.dumps(config_for("run", "Endless")))
+    with Command(tmp_path, "train", "job.yaml") as command:
+        command.watch(until=(tmp_path / "validating").exists)
+        os.killpg(command.process.pid, signal.SIGTERM)  # as `timeout` does
+        status, _, err = command.finish()
+        assert status == 143, err
+        assert not command.left_behind()
+    run = Run(tmp_path / "run")
+    assert (run.status, [(item.step, item.metrics) for item in run.checkpoints]) == ("stopped", [(3, {})])
+    assert (list(column(run, "train/loss")), column(run, "val/base/loss")) == ([1, 2, 3], {})
+
+
 def test_sigterm_during_start_up_leaves_nothing_behind(tmp_path):
     with Command(tmp_path, "train", "lm-tiny") as command:
         command.watch(until=lambda: len(command.family) > 4)
@@ -148,3 +165,10 @@ def test_sigterm_during_start_up_leaves_nothing_behind(tmp_path):
         assert not command.left_behind()
     assert "Traceback" not in err
     assert json.loads((tmp_path / "runs/lm-tiny/run.json").read_text())["status"] == "stopped"
+
+
+def test_a_short_chaos_run():
+    command = sys.executable, REPOSITORY / "benchmarks/chaos.py", "--kills=4", "--steps=200", "--workers=2"
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert "4 kills" in done.stdout

@@ -106,7 +106,7 @@ class _WholeFile(io.BytesIO):
         if name != SNAPSHOT:
             folder.write(name, data)
             return
-        try:  # it is derived, so it is worth neither a long wait nor the run
-            replace(folder, patience=Patience()).write(name, data)
+        try:  # it is derived, so it is worth neither a wait nor the run
+            replace(folder, patience=Patience(0)).write(name, data)
         except RaywakeError as error:
             logging.getLogger(__name__).warning("%s", error)
