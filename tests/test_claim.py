@@ -58,24 +58,24 @@ def test_a_driver_whose_claim_was_taken_stops_and_leaves_it(s3, monkeypatch):
     run = Folder.at(s3.uri)
     with Claim(run) as held:
         held.check()
-        taken = run.read_record("claim.json", claim.FORMAT, 1) | {"token": "theirs", "pid": 7}
+        taken = run.read_record(".raywake-claim", claim.FORMAT, 1) | {"token": "theirs", "pid": 7}
 
         def take_over():
             for _ in range(100):  # a renewal that is under way can undo one write
-                run.write_record("claim.json", claim.FORMAT, 1, taken)
+                run.write_record(".raywake-claim", claim.FORMAT, 1, taken)
                 time.sleep(0.3)
                 held.check()
 
         with pytest.raises(RaywakeError, match=r"Process 7 on .* has taken over"):
             take_over()
-    assert run.has("claim.json")
+    assert run.has(".raywake-claim")
 
 
 def test_a_copy_of_a_live_run_is_not_claimed(s3, monkeypatch):
     hasten(monkeypatch.setattr)
     live, copy = Folder.at(f"{s3.uri}/live"), Folder.at(f"{s3.uri}/copy")
     with Claim(live):
-        copy.write("claim.json", live.read("claim.json"))
+        copy.write(".raywake-claim", live.read(".raywake-claim"))
         assert (claim.has_driver(live), claim.has_driver(copy)) == (True, False)
 
 

@@ -191,3 +191,13 @@ def test_a_run_that_was_moved_or_copied_shows_exports_and_resumes(cli, tmp_path,
     assert steps(resumed) == [2, 3, 6]
     assert_same_weights(straight, resumed)
     assert contents(tmp_path / "old") == left
+
+
+def test_a_finished_run_whose_checkpoints_were_removed_is_not_trained_again(tmp_path):
+    train(tmp_path, "Regression")
+    shutil.rmtree(tmp_path / "checkpoints")
+    before = contents(tmp_path)
+    assert raywake_service.train(config_for(tmp_path, "Regression")).final.step == 6
+    with pytest.raises(InputError, match="no checkpoint left"):
+        raywake_service.train(config_for(tmp_path, "Regression"), ["train.max_steps=9"])
+    assert contents(tmp_path) == before

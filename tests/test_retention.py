@@ -102,7 +102,7 @@ def test_lowering_k_prunes_a_finished_run_and_nothing_else(tmp_path, capfd):
         "already finished.\ncheckpoint.keep is now 2, which removes steps 1, 2, 5." in capfd.readouterr().err
     )
     after = contents(tmp_path)
-    assert {name for name in after if after[name] != before.get(name)} == {"run.json", "claim.json"}
+    assert {name for name in after if after[name] != before.get(name)} == {"run.json", ".raywake-claim"}
     raywake_service.train(config_for(tmp_path, "Worsening"), [*settings, "checkpoint.keep=2"])
     assert "nothing to do" in capfd.readouterr().err
     assert contents(tmp_path) == after

@@ -121,6 +121,8 @@ def _train(
         display.note(
             Note(f"Training on CPUs: {workers.count} workers, but {cluster.gpus()} GPUs.", warning=True)
         )
+    if start.previous and not start.latest:
+        display.note(Note(f"{job.run} has no checkpoint, so it starts from the beginning.", warning=True))
     display.waiting("Preparing the data")
     if start.latest is None:
         preflight.prepare(job)

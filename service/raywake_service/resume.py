@@ -11,7 +11,7 @@ from raywake.config import Config
 from raywake.data.order import SampleOrder
 from raywake.errors import DamageError, InputError
 from raywake.job import Job
-from raywake.layout import ASSETS, CHECKPOINTS, FINAL, HUB, METRICS, RECORD, SNAPSHOTS, WORK
+from raywake.layout import ASSETS, CHECKPOINTS, HUB, METRICS, RECORD, SNAPSHOTS, WORK
 from raywake.validation import validate
 from raywake_service.origins import find_origin
 from raywake_service.runs import Record
@@ -31,7 +31,7 @@ FIXED = (
 # These say where and how a run is carried out, and not what it is.
 INCIDENTAL = ("run.dir", "run.resume", "run.retry_seconds", "workers.", "data.loader_workers")
 KEEP = "checkpoint.keep"
-_OURS = CHECKPOINTS, SNAPSHOTS, METRICS, ASSETS, WORK, FINAL, HUB, ray_store.SNAPSHOT
+_OURS = CHECKPOINTS, SNAPSHOTS, METRICS, ASSETS, WORK, HUB, ray_store.SNAPSHOT
 
 
 @dataclass
@@ -56,6 +56,10 @@ def plan_start(job: Job) -> Start:
             raise InputError(f"run.dir: {run} is not a run, but holds {taken[0]}. Choose another directory.")
         return _first_start(job, None)
     previous, survey = Record.read(run), Survey(run, config)
+    if survey.latest is None and previous.status == "finished":
+        if _changes(job, previous):
+            raise InputError(f"{run} has finished, and has no checkpoint left. Choose another run.dir.")
+        return Start(previous, no_steps="has already finished")
     if survey.latest is None:
         return _first_start(job, previous)
     if config.run.resume == "never":

@@ -7,6 +7,7 @@ import re
 import tempfile
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -24,6 +25,7 @@ T = TypeVar("T")
 Bytes = bytes | memoryview
 COPY_BYTES = 8 * 2**20
 UNSENT_BYTES = 64 * 2**20  # the most that an upload holds in memory
+REQUESTS_AT_ONCE = 16
 _URI_SYNTAX = "%/:?&=@+,;!$*()[]"  # the rest, such as a space, is part of a name
 _PARTIAL = re.compile(r"\..+\.[0-9a-f]{8}\.partial")
 
@@ -82,6 +84,13 @@ class Folder:
 
     def folders(self) -> list["Folder"]:
         return [self / name for name, info in self.entries().items() if info.type == fs.FileType.Directory]
+
+    def for_each_folder(self, function: Callable[["Folder"], T]) -> list[T]:
+        """Several at a time on an object store, where each request waits for the network."""
+        if self.is_local:
+            return list(map(function, self.folders()))
+        with ThreadPoolExecutor(REQUESTS_AT_ONCE) as pool:
+            return list(pool.map(function, self.folders()))
 
     def consume(self, name: str, use: Callable[[Iterator[bytes]], T]) -> T:
         """What `use` makes of the file's chunks. After an error it is called again, from the start."""

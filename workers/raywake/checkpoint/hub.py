@@ -2,6 +2,7 @@
 
 import copy
 import sys
+from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -27,7 +28,8 @@ def store_config(run: Folder, model: nn.Module) -> None:
         return
     config = copy.deepcopy(bare.config)
     config.architectures, config.dtype = [type(bare).__name__], bare.dtype
-    with TemporaryDirectory(prefix="raywake-") as staging:
+    # A config that JSON cannot hold is no reason not to train.
+    with TemporaryDirectory(prefix="raywake-") as staging, suppress(TypeError):
         config.to_json_file(Path(staging, CONFIG))
         if bare.can_generate():
             bare.generation_config.to_json_file(Path(staging, "generation_config.json"))

@@ -132,9 +132,11 @@ def _is_entry(item: Any) -> bool:
 
 def list_checkpoints(run: Folder, kind: str = CHECKPOINTS) -> list[Checkpoint]:
     """A run's checkpoints, or its snapshots, oldest first. Only their manifests are read."""
-    found = []
-    for folder in (run / kind).folders():
+
+    def read(folder: Folder) -> Checkpoint | None:
         with suppress(FileNotFoundError, DamageError):  # not finished, pruned just now, or for `Survey`
             if (checkpoint := Checkpoint.read(folder)).name == folder.name:
-                found.append(checkpoint)
-    return sorted(found, key=lambda checkpoint: checkpoint.step)
+                return checkpoint
+        return None
+
+    return sorted(filter(None, (run / kind).for_each_folder(read)), key=lambda checkpoint: checkpoint.step)

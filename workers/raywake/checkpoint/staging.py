@@ -48,7 +48,8 @@ class Staging:
 
 
 def _identity(tensor: Tensor) -> tuple[Any, ...]:
-    return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+    address = tensor.data_ptr() or id(tensor)  # a subclass that wraps other tensors has none
+    return tensor.device, address, tensor.dtype, tensor.shape, tensor.stride()
 
 
 def _distinct(groups: Groups) -> dict[tuple[Any, ...], Tensor]:

@@ -32,8 +32,8 @@ class Survey:
         self.sound: list[Checkpoint] = []
         self.damaged: list[Damage] = []
         self.copies: list[Folder] = []
-        whole = [found for folder in (run / CHECKPOINTS).folders() if (found := self._inspect(folder))]
-        whole.sort(key=lambda pair: pair[0].step)
+        inspected = (run / CHECKPOINTS).for_each_folder(self._inspect)
+        whole = sorted(filter(None, inspected), key=lambda pair: pair[0].step)
         for checkpoint, lost in whole:
             # The latest may lack a twin: `require_averages` then says what to do.
             if (needed := set(lost) & set(config.tracked)) and checkpoint is not whole[-1][0]:
@@ -43,28 +43,31 @@ class Survey:
 
     def _inspect(self, folder: Folder) -> tuple[Checkpoint, list[str]] | None:
         """The checkpoint, if its files have their sizes, and the averages whose files are gone."""
-        sizes = {name: info.size for name, info in folder.entries().items()}
-        ours = STATE_TENSORS in sizes or naming.could_give(self._config.checkpoint.name, folder.name)
         try:
             checkpoint = Checkpoint.read(folder)
-            if checkpoint.name != folder.name:
-                self.copies.append(folder)
+        except (FileNotFoundError, DamageError) as error:
+            self._without_manifest(folder, error)
+            return None
+        if checkpoint.name != folder.name:
+            self.copies.append(folder)
+            return None
+        sizes = {name: info.size for name, info in folder.entries().items()}
+        lost = lost_averages(checkpoint, sizes)
+        for name, entry in checkpoint.without(lost).files.items():
+            if (size := sizes.get(name)) != entry["bytes"]:
+                reason = f"{folder / name} has {size} bytes, and should have {entry['bytes']}."
+                self.damaged.append(Damage(folder, checkpoint.missing(name) if size is None else reason))
                 return None
-            ours, lost = True, lost_averages(checkpoint, sizes)
-            for name, entry in checkpoint.without(lost).files.items():
-                if name not in sizes:
-                    raise DamageError(checkpoint.missing(name))
-                if sizes[name] != entry["bytes"]:
-                    raise DamageError(f"{folder / name} has {sizes[name]:,} bytes, not {entry['bytes']:,}.")
-            return checkpoint, lost
-        except FileNotFoundError:
-            written = weights_file("base") in sizes or STATE_TENSORS in sizes
-            if ours and written and not sizes.keys() & {SAVING, REMOVING, MANIFEST}:
-                self.damaged.append(Damage(folder, f"{folder / MANIFEST} is missing.", committed=False))
-        except DamageError as error:
-            if ours:
-                self.damaged.append(Damage(folder, str(error)))
-        return None
+        return checkpoint, lost
+
+    def _without_manifest(self, folder: Folder, error: Exception) -> None:
+        names = folder.entries().keys()
+        if STATE_TENSORS not in names and not naming.could_give(self._config.checkpoint.name, folder.name):
+            return  # it is someone else's
+        if isinstance(error, DamageError):
+            self.damaged.append(Damage(folder, str(error)))
+        elif names & {weights_file("base"), STATE_TENSORS} and not names & {SAVING, REMOVING, MANIFEST}:
+            self.damaged.append(Damage(folder, f"{folder / MANIFEST} is missing.", committed=False))
 
     @property
     def latest(self) -> Checkpoint | None:
@@ -72,8 +75,7 @@ class Survey:
         if not self.sound and (reasons := [item.reason for item in self.damaged if item.committed]):
             raise InputError(
                 "\n".join([f"{self._run} has no sound checkpoint to resume from.", *reasons])
-                + f"\nRestore the files, or move their directories out of {self._run / CHECKPOINTS} "
-                "to start from the beginning."
+                + "\nRestore the files, or choose another run.dir to start from the beginning."
             )
         return self.sound[-1] if self.sound else None
 
@@ -127,9 +129,14 @@ def require_averages(checkpoint: Checkpoint, names: Sequence[str], config: Confi
 
 def clear_leftovers(run: Folder, config: Config) -> None:
     """Of killed saves and prunes. Only while no save is in flight."""
-    final = [folder for folder in run.folders() if folder.name == FINAL]
-    for folder in (*(run / CHECKPOINTS).folders(), *(run / SNAPSHOTS).folders(), *final):
+
+    def clear(folder: Folder) -> None:
         directories.clear_leftovers(folder)
         if naming.could_give(config.checkpoint.name, folder.name):
             folder.delete_if_empty()  # the kill came just before its marker, or just after
+
+    for kind in (CHECKPOINTS, SNAPSHOTS):
+        (run / kind).for_each_folder(clear)
+    if not (run / FINAL).info().is_file:
+        clear(run / FINAL)
     (run / METRICS).clear_partial_files((run / METRICS).entries())

@@ -168,12 +168,11 @@ class Keeper:
 
     def _finish(self) -> Checkpoint:
         config, survey = self._job.config, Survey(self._job.run, self._job.config)
-        while (last := survey.latest) and not survey.verify(
-            best := retention.ranked(survey.sound, config)[0]
-        ):
-            continue  # with the next best
-        if last is None:
-            raise RaywakeError(f"The checkpoints of {self._job.run} have gone. Run the command again.")
+        while True:
+            if (last := survey.latest) is None:
+                raise RaywakeError(f"The checkpoints of {self._job.run} have gone. Run the command again.")
+            if survey.verify(best := retention.ranked(survey.sound, config)[0]):
+                break
         survey.set_aside(self._host.tell)
         if config.checkpoint.final:
             self._write_final(best if config.checkpoint.final == "best" else last)

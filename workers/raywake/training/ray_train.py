@@ -19,6 +19,7 @@ import torch.distributed as dist
 
 from raywake.checkpoint import ray_store
 from raywake.checkpoint.manifest import Checkpoint
+from raywake.checkpoint.retention import ranked
 from raywake.data.ray_data import RowStream
 from raywake.errors import InputError
 from raywake.job import Job
@@ -28,6 +29,7 @@ from raywake.tracebacks import as_raywake_error
 from raywake.training.loop import train
 
 POLL_SECONDS = 0.2
+LISTED_AGAIN = 20
 _LOST_PEER = re.compile(r"gloo.transport|NCCL (error|communicator)|DataLoader worker .* (killed|exited)")
 
 
@@ -91,7 +93,7 @@ class FailFast(ray.train.UserCallback):
 
 class RayHost:
     def __init__(self, assignment: Assignment) -> None:
-        self._mailbox = assignment.mailbox
+        self._mailbox, self._config = assignment.mailbox, assignment.job.config
         self._store = ray_store.filesystem(assignment.job.run)
         self.rank = ray.train.get_context().get_world_rank()
         self.device = ray.train.torch.get_device()
@@ -126,7 +128,12 @@ class RayHost:
         steps = [item.step for item in checkpoints if item.folder.path in listed]
         if len(steps) < len(listed):
             raise _StaleList
-        return [item for item in checkpoints if item.step > max(steps, default=-1)]
+        unlisted = [item for item in checkpoints if item.step > max(steps, default=-1)]
+        if self._config.checkpoint.keep is not None:
+            return unlisted
+        # Each report waits for a poll of Ray's, and there may be thousands that it will never prune.
+        best = {item.step for item in ranked(unlisted, self._config)[:LISTED_AGAIN]}
+        return [item for item in unlisted if item.step in best or item is unlisted[-1]]
 
     def settle(self) -> None:
         ray.train.get_all_reported_checkpoints()
