@@ -7,8 +7,9 @@ BIN := $(VENV)/bin
 demo: setup
 	$(BIN)/raywake train lm-tiny
 
+# Two files at a time, since starting Ray keeps only one core busy.
 test: setup
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 
 lint: setup
 	$(BIN)/ruff check .

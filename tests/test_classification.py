@@ -121,6 +121,10 @@ def test_a_hugging_face_model_from_a_folder(cli, tmp_path, folder):
     name = "vit.embeddings.cls_token"
     assert torch.equal(weights(run)[name], pretrained.state_dict()[name])
     shutil.rmtree(tmp_path / "vit")
+    assert cli("export", run.path, "-o", tmp_path / "model")[0] == 0
+    loaded = transformers.AutoModelForImageClassification.from_pretrained(tmp_path / "model")
+    torch.testing.assert_close(dict(loaded.state_dict()), weights(run, "ema", "best"), rtol=0, atol=0)
+    assert "red" in loaded.config.label2id
     assert json.loads(cli("eval", run.path, "--json")[1]) == pytest.approx(run.checkpoint().metrics)
 
 

@@ -165,10 +165,3 @@ def test_sigterm_during_start_up_leaves_nothing_behind(tmp_path):
         assert not command.left_behind()
     assert "Traceback" not in err
     assert json.loads((tmp_path / "runs/lm-tiny/run.json").read_text())["status"] == "stopped"
-
-
-def test_a_short_chaos_run():
-    command = sys.executable, REPOSITORY / "benchmarks/chaos.py", "--kills=4", "--steps=200", "--workers=2"
-    done = subprocess.run(command, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    assert "4 kills" in done.stdout

@@ -71,9 +71,10 @@ def test_a_deleted_directory(folder, straight):
     assert_whole(go(folder, 7), [2, 7], straight)
 
 
-def test_an_empty_snapshot(folder, straight):
+def test_an_empty_snapshot(folder, straight, capfd):
     (folder / SNAPSHOT).write_text("")
     assert_whole(go(folder, 7, "checkpoint.keep=1"), [4, 7], straight)
+    assert "checkpoint.keep changes from 2 to 1" in capfd.readouterr().err
 
 
 def test_a_missing_snapshot(folder, straight, capfd):

@@ -1,0 +1,16 @@
+"""Kills of a worker, of the driver and of everything: in a save, a prune and a registration."""
+
+import subprocess
+import sys
+
+import pytest
+
+from harness import REPOSITORY
+
+
+@pytest.mark.ray
+def test_a_short_chaos_run():
+    command = sys.executable, REPOSITORY / "benchmarks/chaos.py", "--kills=4", "--steps=200", "--workers=2"
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert "4 kills" in done.stdout
