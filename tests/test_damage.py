@@ -127,6 +127,7 @@ def test_a_missing_twin_is_an_error_that_names_the_way_on(cli, runs, last, tmp_p
     assert contents(tmp_path / "run") == before
     err = cli("export", tmp_path / "run", "--checkpoint", "last", "-o", tmp_path / "m.safetensors")[2]
     assert err.startswith("Error: Unable to find the associated EMA weights")
+    assert "Warning: Unable to find" in cli("show", tmp_path / "run")[1]
 
     run = train(tmp_path / "run", "Noisy", "train.max_steps=7", "ema.restart_if_missing=true")
     assert "ema starts again from the base weights" in run.notes

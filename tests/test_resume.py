@@ -70,6 +70,12 @@ def test_a_change_that_would_spoil_a_resume_is_refused(tmp_path, change):
     assert Run(tmp_path).status == "stopped"
 
 
+def test_every_key_that_would_spoil_a_resume_is_named(tmp_path):
+    train(tmp_path, "Regression", stop_at=2)
+    with pytest.raises(InputError, match=r"(?s)run\.seed was 0.*train\.batch_size was 8"):
+        train(tmp_path, "Regression", "run.seed=1", "train.batch_size=4")
+
+
 def test_changed_data_is_refused(tmp_path):
     (tmp_path / "size").write_text("20")
     train(tmp_path / "run", "FromFile", "task.file=size", stop_at=2, directory=tmp_path)

@@ -130,6 +130,7 @@ def test_an_error_that_passes_is_retried(tmp_path, before_writing):
     before_writing(fail_twice)
     run = train(tmp_path, "Regression")
     assert (errors, steps(run)) == ([], [3, 6])
+    assert run.notes.count("Trying again") == 1
     run.checkpoint(3).verify()
 
 
@@ -189,3 +190,19 @@ def test_a_full_disk_harms_nothing_and_a_lower_k_makes_room(tmp_path, need):
     process.join()
     need(process.exitcode != 77, "needs the right to mount a small disk")
     assert process.exitcode == 0
+
+
+def test_a_store_that_stays_down_is_waited_for_only_once():
+    patience, tries = Patience(0.3), []
+
+    def fail():
+        tries.append(1)
+        raise OSError("curlCode: 28, Timeout was reached")
+
+    with pytest.raises(RaywakeError, match=r"^Cannot write a: the storage has been failing.*Timeout"):
+        patience.attempt(fail, "write a")
+    assert len(tries) > 1
+    tries.clear()
+    with pytest.raises(RaywakeError, match=r"^Cannot delete b: the storage has been failing"):
+        patience.attempt(fail, "delete b")
+    assert not tries

@@ -104,11 +104,11 @@ class Claim:
             yield
         finally:
             released.set()
-            renewer.join()
+            renewer.join(RENEW_SECONDS)
             _leases_held.discard(self._holder["token"])
             with suppress(RaywakeError, OSError):  # it lapses anyway
-                if self._is_ours(run := replace(self._run, patience=Patience(0))):
-                    run.delete(CLAIM)
+                if not renewer.is_alive() and self._is_ours(self._run):
+                    self._run.delete(CLAIM)
 
     def _keep_renewing(self, released: threading.Event) -> None:
         run = replace(self._run, patience=Patience(0))  # the next round is the retry

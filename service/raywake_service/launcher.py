@@ -16,7 +16,6 @@ from raywake.job import Job
 from raywake.layout import LOGS
 from raywake.mailbox import Note, Outcome
 from raywake.paths import PathContext
-from raywake.retries import Patience
 from raywake.storage import Folder
 from raywake_service import preflight
 from raywake_service.claim import Claim
@@ -61,13 +60,14 @@ def launch(keys: Config, address: str | None) -> Run:
             return Run(keys.run.dir)
         with Claim(job.run) as claim:
             start = plan_start(job)  # another driver may have been at work until now
-            job.run.patience.seconds = keys.run.retry_seconds  # the storage is known to be there
             clear_leftovers(job.run, keys)  # first, since they may be what fills the disk
             job.run.clear_partial_files(job.run.entries())
             if start.no_steps and start.previous:
                 _print_note(Note(f"{job.run} {start.no_steps}."))
                 lower_keep(job.run, start.previous, keys.checkpoint.keep, _print_note)
             else:
+                if start.lowers_keep:
+                    prune(job.run, keys, _print_note)  # now, since it may be meant to make room
                 # The cluster closes inside the log, so that Ray's last words go there.
                 with _logged(job) as display, closing(cluster):
                     _carry_out(replace(job, origin=start.origin), start, cluster, display, signals, claim)
@@ -85,12 +85,13 @@ def _carry_out(
     record = Record("running", job.config.model_dump(mode="json"), job.paths.directory)
     record.write(job.run)
     try:
-        outcome = _train(job, start, cluster, display, signals, claim)
-        if not outcome.finished:
-            raise Interrupted(signals.received or 2)
-        signals.hold()
-        prune(job.run, job.config, display.note)  # Ray does not try again where it has failed
-        replace(record, status="finished", test=outcome.test).write(job.run)
+        with _patient(job, display):
+            outcome = _train(job, start, cluster, display, signals, claim)
+            if not outcome.finished:
+                raise Interrupted(signals.received or 2)
+            signals.hold()
+            prune(job.run, job.config, display.note)  # Ray does not try again where it has failed
+            replace(record, status="finished", test=outcome.test).write(job.run)
     except BaseException as error:
         signals.hold()
         if stopped := isinstance(error, KeyboardInterrupt):
@@ -103,7 +104,7 @@ def _carry_out(
             record = start.previous  # no step has run, so the run is what it was
         with suppress(RaywakeError, OSError):  # the first error says more, and readers see no driver
             claim.check()
-            record.write(replace(job.run, patience=Patience()))
+            record.write(job.run)
         raise
 
 
@@ -137,6 +138,19 @@ def _train(
 
 
 @contextmanager
+def _patient(job: Job, display: Display) -> Iterator[None]:
+    """Outside the block, a store that fails is reported promptly: there is no training to lose."""
+    patience = job.run.patience
+    before = patience.seconds, patience.warn
+    patience.seconds = job.config.run.retry_seconds
+    patience.warn = lambda text: display.note(Note(text, warning=True))
+    try:
+        yield
+    finally:
+        patience.seconds, patience.warn = before
+
+
+@contextmanager
 def _logged(job: Job) -> Iterator[Display]:
     """The progress display, with all other output going to a log in the run."""
     logs, name = job.run / LOGS, time.strftime("%Y%m%d-%H%M%S.log", time.gmtime())
@@ -144,12 +158,13 @@ def _logged(job: Job) -> Iterator[Display]:
         path = Path(logs.path if logs.is_local else staging, name)
         try:
             with output_to(path) as terminal, Display(terminal) as display:
-                display.note(Note(f"Run: {job.run}\nLog: {path}"))
+                later = "" if logs.is_local else f", and at the end {logs / name}"
+                display.note(Note(f"Run: {job.run}\nLog: {path}{later}"))
                 yield display
         finally:
             if not logs.is_local and path.exists():
                 with suppress(RaywakeError):  # it is not worth hiding how the run ended
-                    replace(logs, patience=Patience()).upload(path, name)
+                    logs.upload(path, name)
 
 
 @contextmanager

@@ -14,6 +14,15 @@ def _flush() -> None:
             stream.flush()
 
 
+def _drain() -> None:
+    """What a full disk has refused would stay in the buffers, and reach the terminal later."""
+    _flush()
+    with open(os.devnull, "wb") as nowhere:
+        for descriptor in (1, 2):
+            os.dup2(nowhere.fileno(), descriptor)
+    _flush()
+
+
 @contextmanager
 def output_to(log: Path) -> Iterator[TextIO]:
     """Yields the real standard error. File descriptors are moved, since Ray also prints from C++."""
@@ -34,7 +43,8 @@ def output_to(log: Path) -> Iterator[TextIO]:
         # In a notebook, Python's streams do not lead to the descriptors. This one is never closed,
         # since a logger may keep hold of it.
         stream = open(2, "w", buffering=1, encoding="utf-8", errors="replace", closefd=False)  # noqa: SIM115
+        undo.callback(_flush)  # Python's own streams, which a logger may have used
         undo.enter_context(redirect_stdout(stream))
         undo.enter_context(redirect_stderr(stream))
-        undo.callback(_flush)
+        undo.callback(_drain)
         yield terminal

@@ -93,13 +93,16 @@ def _changes(job: Job, previous: Record) -> dict[str, tuple[Any, Any]]:
         if before.get(key) != now.get(key) and not key.startswith(INCIDENTAL)
         if has_init or not key.startswith("init.")
     }
-    for key in sorted(changes, key=lambda key: key != "task.name"):
-        if key.startswith(FIXED):
-            old, new = changes[key]
-            raise InputError(
-                f"{key} was {old} when {job.run} was started, and is now {new}. "
-                "Set it back to resume, or choose another run.dir for a new run."
-            )
+    if (
+        fixed := ["task.name"]
+        if "task.name" in changes
+        else [key for key in changes if key.startswith(FIXED)]
+    ):
+        lines = [
+            "{} was {} when the run was started, and is now {}.".format(key, *changes[key]) for key in fixed
+        ]
+        fix = f"Set {'them' if fixed[1:] else 'it'} back to resume {job.run}, or choose another run.dir."
+        raise InputError("\n".join([*lines, fix]))
     return changes
 
 

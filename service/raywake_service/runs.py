@@ -17,7 +17,7 @@ from raywake_service.claim import has_driver
 
 FORMAT, VERSION = "raywake.run", 1
 Status = Literal["running", "finished", "stopped", "failed"]
-_NO_DRIVER = "Its driver was killed, or lost its machine or the storage. The same command resumes it."
+_NO_DRIVER = "Its driver was killed, or the storage was full or down. The same command resumes it."
 
 
 @dataclass

@@ -8,7 +8,7 @@ from raywake.checkpoint import files, snapshots
 from raywake.checkpoint.manifest import MANIFEST, Checkpoint
 from raywake.config import PROFILE, Config
 from raywake.ema.decay import gamma_of
-from raywake.errors import InputError, suggest
+from raywake.errors import DamageError, InputError, suggest
 from raywake.job import Job
 from raywake.layout import EXPORT
 from raywake.paths import PathContext
@@ -79,9 +79,14 @@ class Saved:
         return choice
 
     def state(self, choice: Choice) -> dict[str, Any]:
-        if choice.sigma_rel is None:
+        if choice.sigma_rel is not None:
+            return snapshots.rebuild(self.job.run, self.checkpoint, choice.sigma_rel)
+        try:
             return files.load_weights(self.checkpoint, self.names[choice.name])
-        return snapshots.rebuild(self.job.run, self.checkpoint, choice.sigma_rel)
+        except DamageError as error:
+            raise InputError(
+                f"{error} Restore it, or choose other --weights or another --checkpoint."
+            ) from None
 
 
 def _widths(text: str) -> list[float]:

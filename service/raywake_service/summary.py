@@ -1,7 +1,7 @@
 """What the terminal shows of a run. Names and paths go through `Text`, so none is read as markup."""
 
 import shlex
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from rich import box
@@ -9,7 +9,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from raywake.checkpoint.survey import Survey
+from raywake.checkpoint.survey import Survey, require_averages
+from raywake.errors import InputError
 from raywake_service.runs import Run
 
 
@@ -40,6 +41,18 @@ def print_scores(scores: Mapping[str, float | None]) -> None:
     Console().print(table)
 
 
+def _problems(run: Run) -> Iterator[str]:
+    """Those that show without reading any weights."""
+    survey = Survey(run._folder, run._config)
+    for damage in survey.damaged:
+        yield f"{damage.reason} A resume passes over that checkpoint."
+    try:
+        for latest in survey.sound[-1:]:
+            require_averages(latest, list(run._config.tracked), run._config)
+    except InputError as error:
+        yield str(error)
+
+
 def print_run(run: Run) -> None:
     console = Console(soft_wrap=True, highlight=False)
 
@@ -56,8 +69,8 @@ def print_run(run: Run) -> None:
     if test:
         say(f"\nTest with the best checkpoint, of step {test['step']}", "bold")
         print_scores(_scores(test))
-    for damage in Survey(run._folder, run._config).damaged if run.status != "running" else ():
-        say(f"\nWarning: {damage.reason} A resume passes over that checkpoint.", "yellow")
+    for problem in _problems(run) if run.status != "running" else ():
+        say(f"\nWarning: {problem}", "yellow")
     if not run.checkpoints:
         say("\nThere is no checkpoint.")
         return

@@ -1,7 +1,7 @@
 """Tries a storage operation again while its error is of a kind that passes."""
 
 import errno
-import logging
+import math
 import re
 import time
 from collections.abc import Callable
@@ -12,6 +12,7 @@ from raywake.errors import InputError, StorageError
 T = TypeVar("T")
 BRIEF_SECONDS = 5.0  # for a command that someone is waiting on
 LONGEST_PAUSE = 5.0
+REST_SECONDS = 15.0  # after giving up, so that clean-ups do not each wait for a frozen store to time out
 _PASSING = {
     getattr(errno, name)
     for name in (
@@ -25,11 +26,18 @@ _REFUSED = re.compile(r"access_?denied|no_?such_?bucket|invalid_?access_?key|sig
 
 
 class Patience:
-    """How long a store may fail. The time is shared, so a store that stays down is waited for only once."""
+    """How long a store may fail. The time is shared, so a store that stays down is waited for only once.
+
+    Attributes:
+        warn: is told of a failure, at most once a minute.
+    """
 
     def __init__(self, seconds: float = BRIEF_SECONDS) -> None:
         self.seconds = seconds
+        self.warn: Callable[[str], None] = lambda text: None
         self._down_since: float | None = None
+        self._warned = self._gave_up = -math.inf
+        self._verdict = ""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Patience, (self.seconds,)  # another machine has another clock
@@ -37,7 +45,7 @@ class Patience:
     def attempt(self, operation: Callable[[], T], what: str) -> T:
         """The result of `operation`, which must be safe to repeat. `what` completes "Cannot ..."."""
         since, pause = self._down_since, 0.1
-        while True:
+        while not (self.seconds and time.monotonic() - self._gave_up < REST_SECONDS):
             try:
                 result = operation()
             except _ABOUT_THE_PATH:
@@ -47,15 +55,18 @@ class Patience:
                 now = time.monotonic()
                 self._down_since = since = now if since is None else since
                 if (left := since + self.seconds - now) <= 0:
-                    raise StorageError(
-                        f"Cannot {what}: the storage has been failing for {now - since:.0f} s ({error})."
-                    ) from None
-                logging.getLogger(__name__).info("Cannot %s, and will try again: %s", what, error)
+                    self._gave_up = now
+                    self._verdict = f"the storage has been failing for {now - since:.0f} s ({error})"
+                    break
+                if now - self._warned > 60:
+                    self._warned = now
+                    self.warn(f"Cannot {what}: {error}. Trying again for up to {left:.0f} s.")
                 time.sleep(min(pause, left))
                 pause = min(2 * pause, LONGEST_PAUSE)
             else:
                 self._down_since = None
                 return result
+        raise StorageError(f"Cannot {what}: {self._verdict}.")
 
 
 def _raise_if_lasting(error: OSError, what: str) -> None:

@@ -44,6 +44,7 @@ def worker_task(job: Job, context: Context) -> Iterator[Task]:
 
 def train(job: Job, host: Host) -> Outcome:
     ranks = Ranks(host.device)
+    job.run.patience.warn = lambda text: host.tell(Note(text, warning=True))
     context = Context(rank=ranks.rank, world_size=ranks.size, device=ranks.device)
     with worker_task(job, context) as task, ExitStack() as cleanup:
         return Loop(job, task, ranks, host, cleanup).run()
