@@ -456,3 +456,23 @@ class Wrecker(Noisy):
                 (run / "wrecked").touch()
                 os.kill(os.getpid(), signal.SIGKILL)
         return super().loss(model, batch)
+
+
+class Vision(raywake.Task):
+    @staticmethod
+    def sizes(labels):
+        import transformers
+
+        sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+        return transformers.ViTConfig(image_size=4, patch_size=2, num_labels=labels, **sizes)
+
+    def build_model(self):
+        import transformers
+
+        return transformers.ViTForImageClassification(self.sizes(labels=2))
+
+    def dataset(self, split):
+        return torch.randn(8, 3, 4, 4)
+
+    def loss(self, model, batch):
+        return model(batch).logits.square().mean()

@@ -115,7 +115,21 @@ def test_the_final_model_is_never_from_a_damaged_checkpoint(tmp_path):
     train(tmp_path, "Worsening", *settings)
     alter(tmp_path / "checkpoints/step-00000004/model.safetensors")
     run = train(tmp_path, "Worsening", *settings, LONGER)
-    assert run.final.step == run.best_step == run.metrics[-1]["step"] == 3
+    assert (run.final.step, run.best_step, run.metrics[-1]["step"]) == (4, 3, 3)  # the last sound copy stays
+    alter(tmp_path / "final/model.safetensors")
+    alter(tmp_path / "checkpoints/step-00000003/model.safetensors")
+    final = train(tmp_path, "Worsening", *settings, "train.max_steps=10").final
+    assert final.step == 5
+    final.verify()
+
+
+@pytest.mark.parametrize("choice", ["best", "last"])
+def test_restarting_a_lost_twin_keeps_its_copy_in_the_final_model(last, tmp_path, choice):
+    (last / EMA_FILE).unlink()
+    before = contents(tmp_path / "run/final")
+    assert plan_start(make_job(tmp_path / "run", "Noisy", "ema.restart_if_missing=true")).no_steps
+    train(tmp_path / "run", "Noisy", "ema.restart_if_missing=true", f"checkpoint.final={choice}")
+    assert contents(tmp_path / "run/final") == before
 
 
 def test_a_missing_twin_is_an_error_that_names_the_way_on(cli, runs, last, tmp_path):

@@ -208,3 +208,18 @@ def test_on_resume_init_may_be_left_out_but_not_changed(source, tmp_path):
     with pytest.raises(InputError, match=r"^init\.use was None"):
         train(tmp_path / "run", "Regression", f"init.weights={source.path}", "init.use=ema")
     assert_same_weights(straight, train(tmp_path / "run", "Regression"))
+
+
+def test_what_save_pretrained_wrote_is_found_under_the_models_own_keys(tmp_path):
+    transformers = pytest.importorskip("transformers")
+    pretrained = transformers.ViTForImageClassification(tasks.Vision.sizes(labels=5))
+    pretrained.save_pretrained(tmp_path / "vit")
+    run = train(tmp_path / "run", "Vision", f"init.weights={tmp_path / 'vit'}", "train.max_steps=0")
+    assert "Keys of another shape (2): classifier.weight [5, 8] for [2, 8]" in run.notes
+    assert "Missing" not in run.notes
+    assert "Unexpected" not in run.notes
+    ours, theirs = (
+        {k: v for k, v in state.items() if k.startswith("vit.")}
+        for state in (weights(run), pretrained.state_dict())
+    )
+    torch.testing.assert_close(ours, theirs, **EXACT)

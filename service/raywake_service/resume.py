@@ -29,7 +29,14 @@ FIXED = (
     "optim.name",
 )
 # These say where and how a run is carried out, and not what it is.
-INCIDENTAL = ("run.dir", "run.resume", "run.retry_seconds", "workers.", "data.loader_workers")
+INCIDENTAL = (
+    "run.dir",
+    "run.resume",
+    "run.retry_seconds",
+    "workers.",
+    "data.loader_workers",
+    "ema.restart_if_missing",
+)
 KEEP = "checkpoint.keep"
 _OURS = CHECKPOINTS, SNAPSHOTS, METRICS, ASSETS, WORK, HUB, ray_store.SNAPSHOT
 

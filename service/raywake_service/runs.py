@@ -1,16 +1,15 @@
 """A run in storage: its record, checkpoints and metric history."""
 
 import os
-from contextlib import suppress
 from dataclasses import asdict, dataclass, fields
 from typing import Any, Literal
 
-from raywake.checkpoint.manifest import MANIFEST, Checkpoint, list_checkpoints
+from raywake.checkpoint.manifest import MANIFEST, Checkpoint, list_checkpoints, read_final
 from raywake.checkpoint.retention import ranked
 from raywake.config import Config
-from raywake.errors import DamageError, InputError
+from raywake.errors import InputError
 from raywake.history import Row, read_history
-from raywake.layout import EXPORT, FINAL, RECORD
+from raywake.layout import EXPORT, RECORD
 from raywake.storage import Folder
 from raywake.validation import validate
 from raywake_service.claim import has_driver
@@ -88,10 +87,9 @@ class Run:
     @property
     def final(self) -> Checkpoint | None:
         """The final model of a finished run: base and averages, without training state."""
-        with suppress(FileNotFoundError, NotADirectoryError, DamageError):
-            if self.status == "finished" and self._config.checkpoint.final:
-                return None if (self._folder / FINAL).has(EXPORT) else Checkpoint.read(self._folder / FINAL)
-        return None
+        return (
+            read_final(self._folder) if self.status == "finished" and self._config.checkpoint.final else None
+        )
 
     def checkpoint(self, which: str | int = "best") -> Checkpoint:
         """The "best" one, the "last" one, or the one of a step."""

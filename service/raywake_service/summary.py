@@ -9,8 +9,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from raywake.checkpoint.survey import Survey, require_averages
-from raywake.errors import InputError
+from raywake.checkpoint.manifest import weights_file
+from raywake.checkpoint.survey import Survey
 from raywake_service.runs import Run
 
 
@@ -46,11 +46,10 @@ def _problems(run: Run) -> Iterator[str]:
     survey = Survey(run._folder, run._config)
     for damage in survey.damaged:
         yield f"{damage.reason} A resume passes over that checkpoint."
-    try:
-        for latest in survey.sound[-1:]:
-            require_averages(latest, list(run._config.tracked), run._config)
-    except InputError as error:
-        yield str(error)
+    for latest in survey.sound[-1:]:
+        yield from (
+            latest.missing(weights_file(name)) for name in run._config.tracked if name not in latest.weights
+        )
 
 
 def print_run(run: Run) -> None:

@@ -1,5 +1,6 @@
 """A directory on a local disk or in an object store, through `pyarrow.fs`."""
 
+import copy
 import json
 import os
 import posixpath
@@ -48,6 +49,10 @@ class Folder:
                 filesystem, text = fs.FileSystem.from_uri(quote(uri := text, safe=_URI_SYNTAX))
             except (pa.ArrowException, OSError) as error:
                 raise InputError(f"Cannot open {text}: {error}") from None
+            if isinstance(filesystem, fs.S3FileSystem):
+                # One from a URI tries a request some 30 times, which takes minutes on a frozen store.
+                # A copy, such as each worker gets, tries 3 times.
+                filesystem = copy.copy(filesystem)
             if not isinstance(filesystem, fs.LocalFileSystem):
                 return cls(filesystem, text.rstrip("/"), uri.partition("://")[0] + "://")
         return cls(fs.LocalFileSystem(), os.path.abspath(os.path.expanduser(text)))

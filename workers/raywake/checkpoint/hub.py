@@ -1,12 +1,14 @@
-"""What `from_pretrained` needs beside the weights, for a model from Hugging Face's transformers."""
+"""Models from Hugging Face's transformers: their stored keys, and what `from_pretrained` needs."""
 
 import copy
 import sys
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+import torch
 from torch import nn
 
 from raywake.layout import ASSETS, HUB
@@ -20,11 +22,32 @@ _PROCESSOR_FILES = (
 )
 
 
+def _bare(model: nn.Module) -> Any:
+    """The model without wrappers, if it is one of transformers'; else None."""
+    library = sys.modules.get("transformers.modeling_utils")  # whoever made such a model has imported it
+    bare = [module for module, _, prefix in walk(model) if not prefix][-1]
+    return bare if library is not None and isinstance(bare, library.PreTrainedModel) else None
+
+
+def under_own_keys(model: nn.Module, state: Mapping[str, Any]) -> Mapping[str, Any]:
+    """`save_pretrained` stores many models under other keys than theirs. The library knows the way back."""
+    if (bare := _bare(model)) is None:
+        return state
+    options = {"dtype": bare.dtype, "ignore_mismatched_sizes": True, "output_loading_info": True}
+    try:
+        loaded, report = type(bare).from_pretrained(
+            None, config=copy.deepcopy(bare.config), state_dict=dict(state), **options
+        )
+    except (TypeError, ValueError, RuntimeError):  # a class that takes more than its config, for one
+        return state
+    found = {key: item for key, item in loaded.state_dict().items() if key not in report["missing_keys"]}
+    misshapen = {key: torch.empty(shape, device="meta") for key, shape, _ in report["mismatched_keys"]}
+    return found | misshapen | dict.fromkeys(sorted(report["unexpected_keys"]))
+
+
 def store_config(run: Folder, model: nn.Module) -> None:
     """In the run, so that an export needs neither the task's code nor transformers."""
-    library = sys.modules.get("transformers.modeling_utils")  # whoever made such a model has imported it
-    bare: Any = [module for module, _, prefix in walk(model) if not prefix][-1]
-    if library is None or not isinstance(bare, library.PreTrainedModel):
+    if (bare := _bare(model)) is None:
         return
     config = copy.deepcopy(bare.config)
     config.architectures, config.dtype = [type(bare).__name__], bare.dtype

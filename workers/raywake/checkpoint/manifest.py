@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from raywake.errors import DamageError, InputError, suggest
-from raywake.layout import CHECKPOINTS
+from raywake.layout import CHECKPOINTS, EXPORT, FINAL
 from raywake.storage import Bytes, Folder, finite_json, read_chunks
 
 FORMAT, VERSION = "raywake.checkpoint", 1
@@ -140,3 +140,11 @@ def list_checkpoints(run: Folder, kind: str = CHECKPOINTS) -> list[Checkpoint]:
         return None
 
     return sorted(filter(None, (run / kind).for_each_folder(read)), key=lambda checkpoint: checkpoint.step)
+
+
+def read_final(run: Folder) -> Checkpoint | None:
+    """The final model that the run has written, if that is what lies there."""
+    with suppress(FileNotFoundError, NotADirectoryError, DamageError):
+        if (final := Checkpoint.read(run / FINAL)).name == FINAL and not (run / FINAL).has(EXPORT):
+            return final
+    return None

@@ -37,7 +37,9 @@ class Survey:
         for checkpoint, lost in whole:
             # The latest may lack a twin: `require_averages` then says what to do.
             if (needed := set(lost) & set(config.tracked)) and checkpoint is not whole[-1][0]:
-                self.damaged.append(Damage(checkpoint.folder, checkpoint.missing(weights_file(min(needed)))))
+                self.damaged.append(
+                    Damage(checkpoint.folder, f"{checkpoint.path} has lost {weights_file(min(needed))}.")
+                )
             else:
                 self.sound.append(checkpoint.without(lost))
 
@@ -104,7 +106,7 @@ class Survey:
     def set_aside(self, tell: Callable[[Note], None]) -> None:
         for folder, reason, _ in self.damaged:
             target = directories.set_aside(self._run, folder)
-            tell(Note(f"{reason} That checkpoint is not used, and is set aside in {target}.", warning=True))
+            tell(Note(f"{reason} That checkpoint is set aside in {target}.", warning=True))
         self.damaged = []
 
 

@@ -37,11 +37,8 @@ def opening_notes(learner: Learner, timeline: Timeline, ranks: Ranks, resumed: b
         yield Note(f"Resuming from step {learner.step}.")
     for name, average in config.averages.items():
         key = "ema" if name == "ema" else f"ema.averages.{name}"
-        if (
-            steps
-            and not config.init.checkpoint
-            and (warning := too_slow(key, average, steps, config.train.batch_size))
-        ):
+        span = learner.averages[name].step + steps - learner.step  # it may have started at another step
+        if steps > learner.step and (warning := too_slow(key, average, span, config.train.batch_size)):
             yield Note(warning, warning=True)
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from raywake.checkpoint import files
+from raywake.checkpoint import files, hub
 from raywake.checkpoint.manifest import Checkpoint
 from raywake.checkpoint.origin import Origin
 from raywake.config import Config
@@ -54,7 +54,10 @@ def _whole_state(origin: Origin, learner: Learner, order: SampleOrder) -> Iterat
 
 def _weights_alone(origin: Origin, learner: Learner, strict: bool) -> Iterator[Note]:
     own = plain_state(learner.model)
-    fitting, problems = _compare(own, _unwrapped(origin.read_weights(), own))
+    given: Mapping[str, Any] = _unwrapped(origin.read_weights(), own)
+    if given.keys() - own.keys():
+        given = hub.under_own_keys(learner.model, given)
+    fitting, problems = _compare(own, given)
     if not fitting or (strict and problems):
         what = "init.strict is true, and not every" if fitting else "init.weights: no"
         raise InputError("\n".join([f"{what} key of {origin} fits the task's model.", *problems]))

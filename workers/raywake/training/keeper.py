@@ -8,15 +8,15 @@ from dataclasses import replace
 import torch
 
 from raywake.checkpoint import directories, files, naming, retention
-from raywake.checkpoint.files import Contents, Draft
-from raywake.checkpoint.manifest import MANIFEST, Checkpoint, weights_file
+from raywake.checkpoint.files import Draft
+from raywake.checkpoint.final import write_final
+from raywake.checkpoint.manifest import Checkpoint, weights_file
 from raywake.checkpoint.saver import Saver
 from raywake.checkpoint.survey import Survey, clear_leftovers, require_averages
-from raywake.config import PROFILE
 from raywake.data.order import SampleOrder
 from raywake.errors import DamageError, InputError, RaywakeError, StorageError
 from raywake.job import Job
-from raywake.layout import CHECKPOINTS, EXPORT, FINAL
+from raywake.layout import CHECKPOINTS
 from raywake.mailbox import Note
 from raywake.training.host import Host
 from raywake.training.learner import Learner
@@ -175,22 +175,10 @@ class Keeper:
                 break
         survey.set_aside(self._host.tell)
         if config.checkpoint.final:
-            self._write_final(best if config.checkpoint.final == "best" else last)
+            write_final(
+                self._job.run, best if config.checkpoint.final == "best" else last, config, self._host.tell
+            )
         return best
-
-    def _write_final(self, source: Checkpoint) -> None:
-        folder = self._job.run / FINAL
-        if folder.has(MANIFEST) and not folder.has(EXPORT):
-            with suppress(DamageError):
-                if (earlier := Checkpoint.read(folder)).name == FINAL:
-                    directories.remove(earlier)
-        names = [name for name in source.weights if not name.startswith(PROFILE)]
-        if any(map(folder.has, [MANIFEST, *map(weights_file, names)])):
-            problem = f"{folder} holds a model that this run did not write, so the final one is not written."
-            self._host.tell(Note(f"{problem} `raywake export` gives it.", warning=True))
-            return
-        weights = {name: files.load_weights(source, name) for name in names}
-        files.save(folder, source.step, source.metrics, Contents(weights, {}))
 
 
 def _is_finite(tensor: torch.Tensor) -> bool:

@@ -1,0 +1,37 @@
+"""The final model: base and averages of one checkpoint, at a place that does not change."""
+
+from collections.abc import Callable
+from contextlib import suppress
+
+from raywake.checkpoint import directories, files, retention
+from raywake.checkpoint.manifest import MANIFEST, Checkpoint, read_final, weights_file
+from raywake.config import PROFILE, Config
+from raywake.errors import DamageError
+from raywake.layout import FINAL
+from raywake.mailbox import Note
+from raywake.storage import Folder
+
+
+def write_final(run: Folder, source: Checkpoint, config: Config, tell: Callable[[Note], None]) -> None:
+    folder, names = run / FINAL, [name for name in source.weights if not name.startswith(PROFILE)]
+    weights = {name: files.load_weights(source, name) for name in names}
+    if earlier := read_final(run):
+        if _outdoes(earlier, source, config):
+            with suppress(DamageError):
+                earlier.verify()
+                tell(Note(f"{folder} stays as it is: no checkpoint equals its model of step {earlier.step}."))
+                return
+        directories.remove(earlier)
+    if folder.info().is_file or any(map(folder.has, [MANIFEST, *map(weights_file, names)])):
+        problem = f"{folder} holds a model that this run did not write, so the final one is not written."
+        tell(Note(f"{problem} `raywake export` gives it.", warning=True))
+        return
+    files.save(folder, source.step, source.metrics, files.Contents(weights, {}))
+
+
+def _outdoes(earlier: Checkpoint, source: Checkpoint, config: Config) -> bool:
+    """It can, if its checkpoint has been damaged since. It is then the last copy."""
+    if earlier.step == source.step:
+        return not set(earlier.weights) <= set(source.weights)
+    scored = config.checkpoint.final == "best" and earlier.score(config.monitor) is not None
+    return scored and retention.ranked([source, earlier], config)[0] is earlier
