@@ -74,8 +74,8 @@ class Task(raywake.Task):
 class Job:
     """One run, with whichever driver it has now."""
 
-    def __init__(self, home: Path, name: str, workers: int) -> None:
-        self.home, self.run, self.workers = home, home / name, workers
+    def __init__(self, home: Path, name: str, options: argparse.Namespace) -> None:
+        self.home, self.run, self.workers, self.nice = home, home / name, options.workers, options.nice
         self.driver: psutil.Popen | None = None
         self.seen: set[psutil.Process] = set()
         self.newest = 0
@@ -87,7 +87,16 @@ class Job:
             "PYTHONPATH": str(Path(__file__).parent.resolve()),
             "TMPDIR": str(self.home),
         }
-        command = "nice", sys.executable, "-m", "raywake_service", "train", "job.yaml", f"run.dir={self.run}"
+        command = (
+            "nice",
+            f"-n{self.nice}",
+            sys.executable,
+            "-m",
+            "raywake_service",
+            "train",
+            "job.yaml",
+            f"run.dir={self.run}",
+        )
         with (self.home / "output").open("a") as output:
             self.driver = psutil.Popen(command, cwd=self.home, env=environment, stdout=output, stderr=output)
 
@@ -236,6 +245,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     for name, default in {"kills": 100, "seed": 0, "steps": 300, "workers": 3}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
+    parser.add_argument("--nice", type=int, default=10, help="of the job, so that a kill can be well timed")
     options = parser.parse_args()
     config = {
         "task": {"name": "chaos:Task"},
@@ -254,12 +264,12 @@ def main() -> None:
         home = Path(folder)  # short, so that Ray's own files go there too
         (home / "workers").mkdir()
         (home / "job.yaml").write_text(json.dumps(config))
-        with Job(home, "uninterrupted", options.workers) as job:
+        with Job(home, "uninterrupted", options) as job:
             expected = job.finish()
         victim, moment = next(kills)
         while done.total() < options.kills:
             runs += 1
-            with Job(home, f"run-{runs}", options.workers) as job:
+            with Job(home, f"run-{runs}", options) as job:
                 while done.total() < options.kills and (hit := job.kill(victim, moment, chance)):
                     job.check_store()
                     done[victim, hit] += 1

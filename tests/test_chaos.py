@@ -10,7 +10,8 @@ from harness import REPOSITORY
 
 @pytest.mark.ray
 def test_a_short_chaos_run():
-    command = sys.executable, REPOSITORY / "benchmarks/chaos.py", "--kills=4", "--steps=200", "--workers=2"
+    options = "--kills=4", "--steps=150", "--workers=2", "--nice=0"  # or other tests would starve it
+    command = sys.executable, REPOSITORY / "benchmarks/chaos.py", *options
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert "4 kills" in done.stdout

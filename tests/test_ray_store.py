@@ -5,7 +5,6 @@ import shutil
 from pathlib import Path
 
 import pytest
-from ray.train import Result
 
 import harness
 from harness import assert_same_weights, column, config_for, steps
@@ -24,6 +23,8 @@ def go(folder, end, *more):
 
 def assert_whole(run, kept, straight):
     """The kept pairs and nothing else are in the store, Ray knows just them, and training was exact."""
+    from ray.train import Result  # late: Ray reads the shared cluster's settings at import
+
     assert steps(run) == kept
     paths = {item.path for item in run.checkpoints}
     assert set(map(str, Path(run.path, "checkpoints").iterdir())) == paths

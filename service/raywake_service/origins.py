@@ -40,10 +40,9 @@ def _checkpoint(place: Folder, config: Config, key: str) -> tuple[Checkpoint, st
     """The checkpoint that is meant, and its weights if the path is that of their file."""
     step, named = config.init.step, None
     if not place.info().is_file and place.has(RECORD):
+        run = Run(config.init.checkpoint or config.init.weights or "")  # as typed, with a URI's options
         default = "last" if config.init.checkpoint else "best"
-        return Run(config.init.checkpoint or config.init.weights or "").checkpoint(
-            default if step is None else step
-        ), None
+        return run.checkpoint(default if step is None else step), None
     try:
         if not place.info().is_file and place.has(MANIFEST):
             checkpoint = Checkpoint.read(place)

@@ -49,6 +49,7 @@ class Patience:
             try:
                 result = operation()
             except _ABOUT_THE_PATH:
+                self._down_since = None  # the store has answered
                 raise
             except OSError as error:
                 _raise_if_lasting(error, what)
