@@ -9,6 +9,7 @@ from harness import REPOSITORY
 
 
 @pytest.mark.ray
+@pytest.mark.timeout(900)
 def test_a_short_chaos_run():
     options = "--kills=4", "--steps=150", "--workers=2", "--nice=0"  # or other tests would starve it
     command = sys.executable, REPOSITORY / "benchmarks/chaos.py", *options
