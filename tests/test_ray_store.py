@@ -50,7 +50,7 @@ def half(tmp_path_factory, cluster):
 
 @pytest.fixture
 def folder(half, tmp_path):
-    return shutil.copytree(half.path, tmp_path / "run")
+    return shutil.copytree(half.path, tmp_path / "checkpoints")  # a run may be named as its store is
 
 
 def test_scores_that_are_numpy_floats_or_missing(half, straight):

@@ -9,12 +9,15 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from pyarrow import fs
 
 import raywake_service
 from harness import column, config_for, contents, steps, train, weights
 from raywake import InputError
+from raywake.checkpoint import ray_store
 from raywake.checkpoint.manifest import Checkpoint
 from raywake.checkpoint.retention import surplus
+from raywake.storage import Folder
 
 SCORES = st.sampled_from([None, float("nan"), float("inf"), -float("inf"), -1.0, 0.0, 1.0, 2.0])
 
@@ -185,3 +188,9 @@ def test_no_final_model_is_written_over_the_users_own_or_when_it_is_off(tmp_path
     (tmp_path / "final/model.safetensors").write_text("mine")
     assert "did not write" in train(tmp_path, "Regression", "train.max_steps=7").notes
     assert contents(tmp_path / "final") == {"model.safetensors": b"mine"}
+
+
+def test_ray_finds_no_snapshot_in_a_new_run_that_is_named_checkpoints(tmp_path):
+    store = ray_store.filesystem(Folder.at(run := tmp_path / "checkpoints"))
+    assert store.get_file_info(f"{run}/{ray_store.SNAPSHOT}").type == fs.FileType.NotFound
+    assert store.get_file_info(f"{run}/checkpoints/gone").type == fs.FileType.Directory

@@ -63,8 +63,9 @@ class _Handler(fs.FileSystemHandler):
 
     def get_file_info(self, paths: list[str]) -> list[fs.FileInfo]:
         # Ray ends the run if a checkpoint that it means to prune has gone, so it is never told.
+        store = (self._run / CHECKPOINTS).path
         return [
-            fs.FileInfo(item.path, fs.FileType.Directory) if item.parent.name == CHECKPOINTS else item.info()
+            fs.FileInfo(item.path, fs.FileType.Directory) if item.parent.path == store else item.info()
             for item in map(self._at, paths)
         ]
 
