@@ -163,6 +163,14 @@ def test_a_finished_run_is_extended_on_the_schedule_that_it_had(tmp_path):
     assert_same_weights(extended, train(tmp_path / "straight", "Noisy", *longer))
 
 
+def test_a_new_schedule_takes_effect(tmp_path):
+    straight = column(train(tmp_path / "straight", "Regression", "optim.schedule=cosine"), "train/lr")
+    train(tmp_path / "run", "Regression", stop_at=2)
+    resumed = column(train(tmp_path / "run", "Regression", "optim.schedule=cosine"), "train/lr")
+    assert resumed == straight | {1: 0.01, 2: 0.01}
+    assert resumed[6] < 0.002
+
+
 def test_a_new_decay_and_loss_scale_take_effect(tmp_path):
     train(tmp_path, "Regression", "train.precision=fp16", "train.loss_scale.initial=16", stop_at=2)
     run = train(tmp_path, "Regression", "train.precision=fp16", "train.loss_scale.initial=4", "ema.decay=0")

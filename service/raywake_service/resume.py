@@ -100,11 +100,8 @@ def _changes(job: Job, previous: Record) -> dict[str, tuple[Any, Any]]:
         if before.get(key) != now.get(key) and not key.startswith(INCIDENTAL)
         if has_init or not key.startswith("init.")
     }
-    if (
-        fixed := ["task.name"]
-        if "task.name" in changes
-        else [key for key in changes if key.startswith(FIXED)]
-    ):
+    fixed = ["task.name"] if "task.name" in changes else [key for key in changes if key.startswith(FIXED)]
+    if fixed:
         lines = [
             "{} was {} when the run was started, and is now {}.".format(key, *changes[key]) for key in fixed
         ]
@@ -122,11 +119,9 @@ def _why_no_steps(config: Config, start: Start, latest: Checkpoint) -> str | Non
     if start.changes.keys() <= {KEEP}:
         finished = start.previous is not None and start.previous.status == "finished"
         return "has already finished" if finished and latest.step >= steps else None
-    return (
-        f"is already at step {latest.step}, past this config's end at {steps}"
-        if latest.step > steps
-        else None
-    )
+    if latest.step > steps:
+        return f"is already at step {latest.step}, past this config's end at {steps}"
+    return None
 
 
 def _flat_keys(job: Job, config: Config) -> dict[str, Any]:

@@ -33,10 +33,13 @@ class Keeper:
     def __init__(self, job: Job, learner: Learner, order: SampleOrder, ranks: Ranks, host: Host) -> None:
         self._job, self._learner, self._order, self._ranks, self._host = job, learner, order, ranks, host
         self._saver = Saver()
-        self._in_flight = False
         self._saved_at = time.monotonic()
         self._stored_step: int | None = None
         self.step: int | None = None
+
+    @property
+    def _in_flight(self) -> bool:
+        return self.step != self._stored_step
 
     def resume(self) -> list[Checkpoint]:
         """Restore the newest sound checkpoint, if there is one. Returns the sound ones, oldest first."""
@@ -93,7 +96,7 @@ class Keeper:
         self.register()
         if self._ranks.rank == 0:
             self._start(scores, first)
-        self.step, self._in_flight, self._saved_at = self._learner.step, True, time.monotonic()
+        self.step, self._saved_at = self._learner.step, time.monotonic()
 
     def rescue(self, first: Callable[[], None]) -> None:
         """Save what can be saved on the way out of an error. The other ranks may be gone: no collective."""
@@ -108,7 +111,7 @@ class Keeper:
         if self._in_flight:
             saved = self._ranks.from_first(self._saver.collect)
             assert saved is not None
-            self._in_flight, self._stored_step = False, saved.step
+            self._stored_step = saved.step
             self._host.register([saved])
 
     def settle(self) -> None:
