@@ -43,7 +43,7 @@ def test_files_are_held_out_whole_if_there_are_enough(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "data", ["é\r\nb".encode("utf-8-sig"), "é\nb".encode("utf-16"), gzip.compress("é\rb".encode())]
+    "data", ["é\r\nb".encode("utf-8-sig"), "é\nb".encode("utf-16"), gzip.compress("é\rb".encode(), mtime=0)]
 )
 def test_text_reads_the_same_however_it_was_saved(tmp_path, data):
     (tmp_path / "text").write_bytes(data)
