@@ -1,7 +1,9 @@
 """One driver to a run."""
 
 import os
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -37,6 +39,7 @@ def test_a_live_driver_keeps_others_out_and_a_dead_one_does_not(request, tmp_pat
     hasten(monkeypatch.setattr)
     location = str(tmp_path) if place == "disk" else request.getfixturevalue("s3").uri
     train(location, "Regression", stop_at=2)
+    monkeypatch.setattr(claim, "LAPSE_SECONDS", 120)  # a busy machine may hold up a renewal
     ready = PROCESSES.Event()
     (first := PROCESSES.Process(target=drive, args=(location, "far" * ("," in place), ready))).start()
     try:
@@ -47,6 +50,7 @@ def test_a_live_driver_keeps_others_out_and_a_dead_one_does_not(request, tmp_pat
     finally:
         first.kill()
         first.join()
+    hasten(monkeypatch.setattr)
     with Claim(Folder.at(location)):
         assert Run(location).status == "running"
     shown = Run(location).to_dict()
@@ -89,3 +93,23 @@ def test_a_disk_without_locks_gets_a_lease(tmp_path, monkeypatch):
     ):
         pass
     assert not claim.has_driver(run)
+
+
+def test_a_claim_that_is_renewed_while_it_is_read_still_counts(s3):
+    run = Folder.at(s3.uri)
+    holder = {"path": s3.uri, "host": "far", "space": "far", "pid": 7, "started": 0, "token": "theirs"}
+    run.write_record(".raywake-claim", claim.FORMAT, 1, holder | {"renewed": int(time.time())})
+    asked, renewed = threading.Event(), threading.Event()
+
+    def hold_up(method, path):  # between the request for its size and the one for its bytes
+        if method == "GET":
+            asked.set()
+            renewed.wait(60)
+
+    s3.fails = hold_up
+    with ThreadPoolExecutor() as pool:
+        answer = pool.submit(claim.has_driver, run)
+        assert asked.wait(60)
+        run.write_record(".raywake-claim", claim.FORMAT, 1, holder | {"renewed": int(time.time()) + 0.125})
+        renewed.set()
+        assert answer.result()

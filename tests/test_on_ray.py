@@ -79,9 +79,11 @@ def test_an_exception_in_a_task_is_shown_once_and_not_retried(cli, tmp_path, mon
     status, out, err = cli("train", tmp_path / "job.yaml", "task.at=4", f"task.file={tmp_path / 'tries'}")
     assert (status, out) == (1, "")
     assert (tmp_path / "tries").read_text() == "try\n"
-    frames = [line for line in err.splitlines() if line.startswith("  File")]
+    # This cluster outlives the command and its log, so Ray may still be passing on what its actors printed.
+    lines = [line for line in err.splitlines() if " pid=" not in line]
+    frames = [line for line in lines if line.startswith("  File")]
     assert [("tasks.py" in line, line.split()[-1]) for line in frames] == [(True, "loss"), (True, "look_up")]
-    assert err.count("shapes cannot be multiplied") == 1
+    assert sum("shapes cannot be multiplied" in line for line in lines) == 1
     run = Run(tmp_path / "run")
     assert (run.status, [item.step for item in run.checkpoints]) == ("failed", [3])
 

@@ -30,6 +30,7 @@ FORMAT, VERSION = "raywake.claim", 1
 RENEW_SECONDS = 5.0
 LAPSE_SECONDS = 30.0  # without a renewal
 SETTLE_SECONDS = 1.0  # for a rival's write to show, and for a reader's look at the lock to end
+READS = 4  # of a claim that seems damaged
 _NO_LOCKS = errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP
 
 Holder = dict[str, Any]
@@ -156,10 +157,16 @@ def _try_lock(descriptor: int, kind: int) -> bool | None:
 
 
 def _read(run: Folder) -> Holder | None:
-    with suppress(FileNotFoundError, DamageError):
-        holder = run.read_record(CLAIM, FORMAT, VERSION)
-        if holder.keys() >= {"path", "host", "space", "pid", "started", "token"}:
-            return holder if run.is_local or holder["path"] == str(run) else None
+    # An object store is asked for a file's size and then for its bytes. A renewal in between garbles them.
+    for _ in range(READS):
+        try:
+            holder = run.read_record(CLAIM, FORMAT, VERSION)
+        except DamageError:
+            continue
+        except FileNotFoundError:
+            return None
+        whole = holder.keys() >= {"path", "host", "space", "pid", "started", "token"}
+        return holder if whole and (run.is_local or holder["path"] == str(run)) else None
     return None
 
 

@@ -90,7 +90,8 @@ class Cluster:
         )
         if data := sys.modules.get("ray.data"):  # it has read the environment already
             newer = os.environ["RAY_DATA_USE_DATASOURCE_V2"] != "0"
-            self._cleanup.enter_context(_replaced(data.DataContext.get_current(), "use_datasource_v2", newer))
+            for name, value in {"use_datasource_v2": newer, "enable_progress_bars": False}.items():
+                self._cleanup.enter_context(_replaced(data.DataContext.get_current(), name, value))
         # Making a Ray dataset calls ray.init(), which would start a Ray that is open to the network.
         self._cleanup.enter_context(_replaced(ray, "init", lambda *args, **kwargs: self.start()))
         return self
