@@ -6,7 +6,7 @@ import torch
 
 from harness import column, train
 from raywake import InputError
-from raywake.recipes.language_model.model import ByteTransformer
+from raywake.recipes.language_model.model import Transformer
 from raywake.recipes.language_model.task import LanguageModel
 from raywake.recipes.language_model.text import IGNORED, Windows, find_files, hold_out, read_text
 
@@ -15,7 +15,7 @@ TEXT = "the quick brown fox jumps over the lazy dog. \n"
 
 def test_a_position_sees_only_the_past_and_knows_its_order():
     model, tokens = (
-        ByteTransformer(16, 1, 2, 8, 0.0),
+        Transformer(16, 1, 2, 8, 0.0),
         torch.tensor([[1, 2, 3, 4], [1, 2, 3, 9], [2, 1, 3, 4]]),
     )
     logits = model(tokens)

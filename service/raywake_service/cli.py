@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from raywake.errors import InputError, RaywakeError
+from raywake_service.shards.cli import app as shard_app
 from raywake_service.signals import Interrupted
 
 app = typer.Typer(
@@ -17,6 +18,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+app.add_typer(shard_app, name="shard")
 
 RunArgument = Annotated[str, typer.Argument(metavar="RUN", help="A run's directory or URI.")]
 SavedArgument = Annotated[str, typer.Argument(metavar="RUN", help="A run, or a folder from `export`.")]

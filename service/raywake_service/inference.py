@@ -55,6 +55,7 @@ class _Loaded:
 def _as_one_worker(job: Job) -> Job:
     """With micro-batches no larger than in training, which is what is known to fit in memory."""
     config = job.config.model_copy(deep=True)
+    config.data.ray_data = "stream"  # the task's keys may name other data now, and the run is not to change
     config.eval.batch_size = config.eval_batch_size
     share = math.ceil(config.train.batch_size / config.workers.count)
     config.train.micro_batch_size = min(share, config.train.micro_batch_size or share)

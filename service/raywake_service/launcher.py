@@ -128,7 +128,7 @@ def _train(
     if start.latest is None:
         preflight.prepare(job)
     with TemporaryDirectory(prefix="raywake-") as assets:
-        datasets = preflight.ray_datasets(job, Path(assets))
+        datasets = preflight.ray_datasets(job, Path(assets), cluster.is_private, display.counted)
         display.waiting(f"Starting {workers.count} worker{'s' * (workers.count > 1)} on Ray")
         from raywake_service.fit import fit  # late: importing Ray Train takes seconds
 

@@ -1,21 +1,26 @@
 """The driver's work before any worker starts: checks, the task's `prepare`, and its Ray datasets."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 from raywake.checkpoint import naming
 from raywake.config import Config
+from raywake.data.indexed import is_indexable
+from raywake.data.order import without_lanes
 from raywake.data.ray_data import is_ray_dataset
+from raywake.data.ray_shards import write_rows
+from raywake.data.sharded import open_source
 from raywake.errors import InputError, suggest
 from raywake.job import Job, overrides
 from raywake.layout import ASSETS, WORK
 from raywake.seeds import Stream
 from raywake.task import Task
 from raywake.tracebacks import as_raywake_error
-from raywake.training.splits import check_sizes, make_dataset, split_names
+from raywake.training.splits import check_sizes, make_dataset, shards_of, split_names, train_order
 from raywake.training.unfused import optimizer_class
 
 
@@ -57,7 +62,7 @@ def prepare(job: Job) -> None:
     """Run the task's `prepare`, and store its assets in the run."""
     for name in (ASSETS, WORK):
         job.run.delete(name)  # of an earlier start that saved no checkpoint
-    with task_errors("in prepare()"), job.in_directory(), TemporaryDirectory(prefix="raywake-") as assets:
+    with task_errors("in prepare()"), job.surroundings(), TemporaryDirectory(prefix="raywake-") as assets:
         task = job.new_task()
         if overrides(type(task), "prepare") and job.run.is_local:
             Path(task.context.work_dir).mkdir(parents=True)
@@ -73,11 +78,13 @@ def prepare(job: Job) -> None:
         (job.run / ASSETS).upload_tree(Path(assets))
 
 
-def ray_datasets(job: Job, assets: Path) -> dict[str, tuple[Any, int]]:
-    """The splits that are Ray datasets, each with its row count. Checks the sizes of all splits."""
+def ray_datasets(
+    job: Job, assets: Path, one_node: bool, counted: Callable[[str, int], None]
+) -> dict[str, tuple[Any, int]]:
+    """The splits that Ray Data is to stream, each with its row count. Checks all splits."""
     found: dict[str, tuple[Any, int]] = {}
     sizes: dict[str, int | None] = {}
-    with task_errors("while making its datasets"), job.in_directory():
+    with task_errors("while making its datasets"), job.surroundings():
         task = job.open_task(assets)
         for split in split_names(job.config):
             try:
@@ -86,7 +93,17 @@ def ray_datasets(job: Job, assets: Path) -> dict[str, tuple[Any, int]]:
                 if isinstance(error, InputError) or not overrides(type(task), "setup"):
                     raise
                 return found  # it may need setup(), which only workers run: they make it, and check again
+            if is_ray_dataset(dataset) and job.config.data.ray_data == "shards":
+                write_rows(dataset, shards_of(job, split), partial(counted, f"Writing {split} as shards"))
+                dataset = make_dataset(job, task, split)
+            if split == "train" and is_indexable(dataset):
+                workers, source = (
+                    job.config.workers.count,
+                    open_source(dataset, task.collate, 0, job.config.data.loader_workers),
+                )
+                train_order(job.config, source, workers, range(workers if one_node else 1))
             if is_ray_dataset(dataset):
+                without_lanes(job.config.data.model_dump() if split == "train" else {})
                 sizes[split] = rows = dataset.count()
                 found[split] = dataset, rows
             else:

@@ -52,6 +52,20 @@ class Display:
         else:
             self.note(Note(text))
 
+    def counted(self, what: str, samples: int, share: float | None = None) -> None:
+        """For work other than training. `share` is how much of it is done, if that is known."""
+        text, now = (
+            f"{what}: {samples:,} samples" + (f", {share:.0%}" if share is not None else ""),
+            time.monotonic(),
+        )
+        if self._console.is_interactive:
+            line = Table.grid(padding=(0, 2))
+            line.add_row(ProgressBar(None if share is None else 1, share or 0, width=40), Text(text))
+            self._live.update(line)
+        elif now - self._printed > LINE_SECONDS or share == 1:
+            self._printed = now
+            self._console.print(Text(text))
+
     def note(self, note: Note) -> None:
         with suppress(OSError):  # the disk may be full
             print(note.text, flush=True)  # to the log

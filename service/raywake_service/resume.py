@@ -24,6 +24,9 @@ FIXED = (
     "data.shuffle",
     "data.shuffle_rows",
     "data.drop_last",
+    "data.lanes",
+    "data.window",
+    "data.ray_data",
     "train.batch_size",
     "train.limit_batches",
     "optim.name",
@@ -35,6 +38,7 @@ INCIDENTAL = (
     "run.retry_seconds",
     "workers.",
     "data.loader_workers",
+    "data.cache_",
     "ema.restart_if_missing",
 )
 KEEP = "checkpoint.keep"

@@ -22,6 +22,7 @@ from pydantic import (
 )
 
 from raywake.checkpoint import naming
+from raywake.sizes import parse_size
 
 DEFAULT_STEPS = 3000
 FUSED_OPTIMIZERS = ("adamw", "adam", "sgd")
@@ -44,12 +45,18 @@ def _interval(value: Any) -> int | str:
     return moment
 
 
+def _size(value: Any) -> int | str:
+    parse_size(value, "it")
+    return value if isinstance(value, str) else int(value)
+
+
 def _listed(value: Any) -> Any:
     return [value] if isinstance(value, str | int) else value
 
 
 Moment = Annotated[int | str, PlainValidator(_moment), PlainSerializer(lambda value: value)]
 Interval = Annotated[int | str, PlainValidator(_interval), PlainSerializer(lambda value: value)]
+Size = Annotated[int | str, PlainValidator(_size), PlainSerializer(lambda value: value)]
 Text = Annotated[str, Field(min_length=1)]
 Names = Annotated[list[str], BeforeValidator(_listed), Field(min_length=1)]
 Beta = Annotated[float, Field(ge=0, lt=1)]
@@ -130,14 +137,11 @@ class DataConfig(Section):
     shuffle_rows: PositiveInt = 4096
     drop_last: bool = False
     loader_workers: NonNegativeInt = 0
-    cache_dir: None = None
-    cache_limit: None = None
-
-    @field_validator("cache_dir", "cache_limit", mode="before")
-    @classmethod
-    def _not_yet(cls, value: Any) -> None:
-        if value is not None:
-            raise ValueError("a shard cache is not supported yet; leave this key out")
+    lanes: PositiveInt | None = None
+    window: PositiveInt | None = None
+    cache_dir: Text | None = None
+    cache_limit: Size | None = None
+    ray_data: Literal["stream", "shards"] = "stream"
 
 
 class LossScaleConfig(Section):

@@ -4,7 +4,8 @@ import importlib
 import inspect
 import os
 import sys
-from contextlib import AbstractContextManager, chdir, nullcontext
+from collections.abc import Iterator
+from contextlib import chdir, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from pkgutil import resolve_name
@@ -19,6 +20,7 @@ from raywake.layout import ASSETS, WORK
 from raywake.paths import PathContext
 from raywake.seeds import Stream, derive, seed_all
 from raywake.storage import Folder
+from raywake.streaming.defaults import Defaults, using
 from raywake.task import Context, Task
 from raywake.tracebacks import explain
 from raywake.validation import validate
@@ -96,7 +98,7 @@ class Job:
         except TypeError:
             problem = f"the __init__ of {kind.__name__} must take no arguments. It can read self.config"
             raise InputError(f"task.name: {problem}.") from None
-        with self.in_directory():
+        with self.surroundings():
             task.__init__()  # type: ignore[misc]
         return task
 
@@ -104,16 +106,21 @@ class Job:
         """A task with its assets loaded from `assets`, an empty directory that must outlive the task."""
         task = self.new_task(context)
         (self.run / ASSETS).download_tree(assets)
-        with self.in_directory():
+        with self.surroundings():
             task.load_assets(assets)
         return task
 
     def seed(self, stream: Stream, context: Context, *counters: int) -> None:
         seed_all(derive(self.config.run.seed, stream, *counters), context.device)
 
-    def in_directory(self) -> AbstractContextManager[Any]:
-        """Inside it, relative paths in the task's own code mean what they meant to the user."""
-        return chdir(self.paths.directory) if os.path.isdir(self.paths.directory) else nullcontext()
+    @contextmanager
+    def surroundings(self) -> Iterator[None]:
+        """For the task's own code: relative paths mean what they meant to the user, and the shards that it
+        opens get the run's cache settings."""
+        data, directory = self.config.data, self.paths.directory
+        defaults = Defaults(data.cache_dir, data.cache_limit, self.config.run.retry_seconds)
+        with chdir(directory) if os.path.isdir(directory) else nullcontext(), using(defaults):
+            yield
 
 
 def overrides(kind: type[Task], hook: str) -> bool:

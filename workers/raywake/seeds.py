@@ -22,6 +22,7 @@ class Stream(IntEnum):
     TRAIN = 5
     EVAL = 6
     TASK = 7
+    MIXTURE = 8
 
 
 def mix(x: Any) -> Any:

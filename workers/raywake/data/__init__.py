@@ -1,5 +1,19 @@
 """Batches in an order that depends on the data, the seed and the global batch size, never on the cluster."""
 
-from raywake.data.loader import Loader
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
 
-__all__ = ["Loader"]
+if TYPE_CHECKING:
+    from raywake.data.loader import BatchSampler, Loader
+    from raywake.data.ray_files import read_files
+
+__all__ = ["BatchSampler", "Loader", "read_files"]
+
+# Imported on first use, so that Ray Data's tasks do not load torch.
+_HOMES = {"BatchSampler": "loader", "Loader": "loader", "read_files": "ray_files"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'raywake.data' has no attribute {name!r}")
+    return getattr(import_module(f"raywake.data.{_HOMES[name]}"), name)

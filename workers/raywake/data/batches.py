@@ -35,19 +35,42 @@ def collate(samples: Sequence[Any]) -> Any:
         return list(samples)
 
 
-def to_device(batch: Any, device: torch.device) -> Any:
-    if device.type == "cpu":
-        return batch
-    if isinstance(batch, Tensor):
-        return batch.to(device, non_blocking=True)
+def collate_columns(columns: Mapping[str, Any]) -> dict[str, Any]:
+    """The same for columns that were decoded together. A value that has parts, as JSON may, stays whole."""
+
+    def stack(values: Any) -> Any:
+        if isinstance(values, np.ndarray):
+            return torch.from_numpy(values)
+        return values if isinstance(values[0], str | bytes | list | tuple | dict) else collate(values)
+
+    return {name: stack(values) for name, values in columns.items()}
+
+
+def map_leaves(batch: Any, change: Callable[[Any], Any]) -> Any:
+    """A batch of the same form, with whatever is no container changed."""
     if isinstance(batch, Mapping):
-        moved = copy.copy(batch) if isinstance(batch, MutableMapping) else {}
-        moved.update({key: to_device(value, device) for key, value in batch.items()})
-        return moved
+        changed = copy.copy(batch) if isinstance(batch, MutableMapping) else {}
+        changed.update({key: map_leaves(value, change) for key, value in batch.items()})
+        return changed
     if isinstance(batch, tuple | list):
-        items = [to_device(item, device) for item in batch]
+        items = [map_leaves(item, change) for item in batch]
         return type(batch)(*items) if hasattr(batch, "_fields") else type(batch)(items)
     if dataclasses.is_dataclass(batch) and not isinstance(batch, type):
         names = [field.name for field in dataclasses.fields(batch) if field.init]
-        return dataclasses.replace(batch, **{name: to_device(getattr(batch, name), device) for name in names})
-    return batch.to(device) if hasattr(batch, "to") else batch
+        return dataclasses.replace(
+            batch, **{name: map_leaves(getattr(batch, name), change) for name in names}
+        )
+    return change(batch)
+
+
+def to_device(batch: Any, device: torch.device) -> Any:
+    """A copy to a GPU goes through pinned memory, and so does not make the host wait."""
+
+    def move(item: Any) -> Any:
+        if not isinstance(item, Tensor):
+            return item.to(device) if hasattr(item, "to") else item
+        if device.type == "cuda" and item.is_cpu and item.layout == torch.strided:
+            item = item.contiguous().pin_memory()
+        return item.to(device, non_blocking=True)
+
+    return batch if device.type == "cpu" else map_leaves(batch, move)

@@ -1,6 +1,7 @@
 """Reads any sized, indexable dataset, in this process or in loader workers."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import closing
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,39 +9,52 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from raywake.data.batches import Collate
-from raywake.data.order import SampleOrder
+from raywake.data.order import SampleOrder, without_lanes
 from raywake.data.shares import Cut, Deal, Piece
 from raywake.errors import InputError
 from raywake.seeds import Stream, derive, host_generators_kept, seed_host
 from raywake.tracebacks import CarriedError
 
+WORKER_BATCHES = 2  # that each loader worker has under way
 
-class _Request(NamedTuple):
+
+class Request(NamedTuple):
+    """A rank's part of one global batch."""
+
     seed: int
     epoch: int
     parts: list[tuple[Cut, np.ndarray]]
 
 
-class _Fetcher(Dataset):
+class Batcher(Dataset):
     def __init__(self, dataset: Any, collate: Collate) -> None:
-        self._dataset, self._collate = dataset, collate
+        self.dataset, self.collate = dataset, collate
 
-    def fetch(self, request: _Request) -> list[Piece]:
-        pieces = []
-        for cut, indices in request.parts:
-            seeds = derive(request.seed, Stream.SAMPLE, request.epoch, indices.astype(np.uint64))
-            samples = []
+    def batch(self, request: Request, indices: np.ndarray) -> Any:
+        seeds, samples = derive(request.seed, Stream.SAMPLE, request.epoch, indices.astype(np.uint64)), []
+        with host_generators_kept():
             for index, seed in zip(indices.tolist(), seeds.tolist(), strict=True):
                 seed_host(seed)  # a sample's augmentation is then the same whoever loads it
-                samples.append(self._dataset[index])
-            pieces.append(Piece(self._collate(samples), cut))
-        return pieces
+                samples.append(self.dataset[index])
+            return self.collate(samples)
 
-    def __getitem__(self, request: _Request) -> list[Piece] | CarriedError:
+    def pieces(self, request: Request) -> list[Piece]:
+        return [Piece(self.batch(request, indices), cut) for cut, indices in request.parts]
+
+    def __getitem__(self, request: Request) -> list[Piece] | CarriedError:
         try:
-            return self.fetch(request)
+            return self.pieces(request)
         except Exception as error:
             return CarriedError(error)
+
+
+class _Feed:
+    """A sampler whose requests can be replaced, so that the workers can outlive a pass."""
+
+    requests: Iterator[Request]
+
+    def __iter__(self) -> Iterator[Request]:
+        return self.requests
 
 
 def _unchanged(item: Any) -> Any:
@@ -52,46 +66,56 @@ def is_indexable(dataset: Any) -> bool:
 
 
 class IndexedSource:
-    def __init__(self, dataset: Any, collate: Collate, rank: int, workers: int = 0) -> None:
+    batcher = Batcher
+
+    def __init__(
+        self, dataset: Any, collate: Collate, rank: int, workers: int = 0, persistent: bool = False
+    ) -> None:
         if not is_indexable(dataset):
             raise InputError(
                 f"A dataset needs __len__ and __getitem__, which {type(dataset).__name__} lacks."
             )
-        self._size = len(dataset)
-        self._fetcher = _Fetcher(dataset, collate)
-        self._rank, self._workers = rank, workers
+        self.samples, self._rank, self._workers = len(dataset), rank, workers
+        self._batcher, self._feed = self.batcher(dataset, collate), _Feed()
+        self._pool = DataLoader(
+            self._batcher,
+            batch_size=None,
+            sampler=self._feed,
+            num_workers=workers,
+            collate_fn=_unchanged,
+            prefetch_factor=WORKER_BATCHES if workers else None,
+            persistent_workers=persistent and workers > 0,
+            generator=torch.Generator(),  # or starting the workers would draw from the global generator
+        )
 
     def order(self, batch_size: int, **settings: Any) -> SampleOrder:
-        return SampleOrder((self._size,), batch_size, **settings)
+        return SampleOrder((self.samples,), batch_size, **without_lanes(settings))
+
+    def stored_order(self, batch_size: int, seed: int) -> SampleOrder:
+        return SampleOrder((self.samples,), batch_size, seed, shuffle=False)
+
+    def prefetch_depth(self) -> int | None:
+        return None
 
     def read(
         self, order: SampleOrder, deal: Deal, epochs: Iterable[int], start: int
     ) -> Iterator[list[Piece]]:
-        requests = self._requests(order, deal, epochs, start)
-        if not self._workers:
-            for request in requests:
-                with host_generators_kept():
-                    pieces = self._fetcher.fetch(request)
-                yield pieces
-            return
-        loader = DataLoader(
-            self._fetcher,
-            batch_size=None,
-            sampler=requests,
-            num_workers=self._workers,
-            collate_fn=_unchanged,
-            generator=torch.Generator(),  # or starting the workers would draw from the global generator
-        )
-        for result in loader:
-            if isinstance(result, CarriedError):
-                result.reraise()
-            yield result
+        with closing(self.requests(order, deal, epochs, start)) as requests:
+            if not self._workers:
+                yield from map(self._batcher.pieces, requests)
+                return
+            self._feed.requests = requests
+            for result in self._pool:
+                if isinstance(result, CarriedError):
+                    result.reraise()
+                yield result
 
-    def _requests(
+    def requests(
         self, order: SampleOrder, deal: Deal, epochs: Iterable[int], start: int
-    ) -> Iterator[_Request]:
+    ) -> Generator[Request, None, None]:
+        whole = deal(order.batch_size, self._rank)
         for epoch in epochs:
             for indices in order.epoch(epoch, start):
-                cuts = deal(len(indices), self._rank)
-                yield _Request(order.seed, epoch, [(cut, indices[cut.start : cut.stop]) for cut in cuts])
+                cuts = whole if len(indices) == order.batch_size else deal(len(indices), self._rank)
+                yield Request(order.seed, epoch, [(cut, cut.of(indices)) for cut in cuts])
             start = 0

@@ -14,7 +14,7 @@ import numpy as np
 import torch.distributed as dist
 
 from raywake.data.batches import Collate
-from raywake.data.order import SampleOrder
+from raywake.data.order import SampleOrder, without_lanes
 from raywake.data.permutation import permute
 from raywake.data.shares import Cut, Deal, Piece
 from raywake.errors import InputError
@@ -50,12 +50,19 @@ class RayDataSource:
     ) -> None:
         self._stream, self._collate, self._window, self._group = stream, collate, window, group
         self._rank, self._world_size = (0, 1) if group is None else (group.rank(), group.size())
+        self.samples = stream.rows
         self._keep = keep and stream.rows <= window
         self._kept: list[dict[str, np.ndarray]] | None = None
 
     def order(self, batch_size: int, **settings: Any) -> SampleOrder:
         window = -(-self._window // batch_size) * batch_size  # whole batches
-        return SampleOrder((self._stream.rows,), batch_size, window=window, **settings)
+        return SampleOrder((self.samples,), batch_size, window=window, **without_lanes(settings))
+
+    def stored_order(self, batch_size: int, seed: int) -> SampleOrder:
+        return self.order(batch_size, seed=seed, shuffle=False)
+
+    def prefetch_depth(self) -> None:
+        return None
 
     def read(
         self, order: SampleOrder, deal: Deal, epochs: Iterable[int], start: int

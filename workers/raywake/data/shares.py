@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
+
 from raywake.data.order import SampleOrder
 
 
@@ -12,6 +14,15 @@ class Cut(NamedTuple):
     start: int
     stop: int
     filler: bool = False
+    repeats: int = 0  # of its last sample, which follow it as padding
+
+    @property
+    def padding(self) -> int:
+        return self.filler + self.repeats
+
+    def of(self, indices: np.ndarray) -> np.ndarray:
+        part = indices[self.start : self.stop]
+        return np.pad(part, (0, self.repeats), "edge") if self.repeats else part
 
 
 class Piece(NamedTuple):
@@ -32,7 +43,16 @@ Deal = Callable[[int, int], list[Cut]]
 class Source(Protocol):
     """A split's samples."""
 
-    def order(self, batch_size: int, **settings: Any) -> SampleOrder: ...
+    samples: int
+
+    def order(self, batch_size: int, **settings: Any) -> SampleOrder:
+        """The order to train in. Only shards have `lanes` and `window`."""
+
+    def stored_order(self, batch_size: int, seed: int) -> SampleOrder:
+        """Each sample once, as it is stored."""
+
+    def prefetch_depth(self) -> int | None:
+        """How many of the next batches are on this machine; None if they are not fetched ahead."""
 
     def read(
         self, order: SampleOrder, deal: Deal, epochs: Iterable[int], start: int
@@ -51,6 +71,17 @@ def even_shares(world_size: int, micro_batch_size: int | None = None) -> Deal:
         count = -(-(stop - start) // (micro_batch_size or size))
         parts = (_part(stop - start, count, index) for index in range(count))
         return [Cut(start + first, start + last) for first, last in parts]
+
+    return deal
+
+
+def equal_shares(world_size: int) -> Deal:
+    """The same shares, each padded to the size of the largest."""
+    uneven = even_shares(world_size)
+
+    def deal(size: int, rank: int) -> list[Cut]:
+        (cut,) = uneven(size, rank)
+        return [cut._replace(repeats=-(-size // world_size) - (cut.stop - cut.start))]
 
     return deal
 

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from raywake.data.batches import to_device
 from raywake.errors import InputError
 from raywake.job import Job
 from raywake.modules import evaluating, plain_state, start_training
@@ -44,7 +43,7 @@ def measured_statistics(
                 for piece in pieces:
                     job.seed(Stream.TRAIN, task.context, step, piece.cut.start)
                     with autocast(job.config.train.precision, task.context.device):
-                        task.loss(model, to_device(piece.batch, task.context.device))
+                        task.loss(model, piece.batch)
             task.context._take_values()
             wanted = {id(item) for layer in layers for item in (layer.running_mean, layer.running_var)}
             return {

@@ -45,9 +45,7 @@ def _whole_state(origin: Origin, learner: Learner, order: SampleOrder) -> Iterat
         )
     yield Note(f"Going on from step {checkpoint.step} of {origin}. No key is missing or unexpected.")
     yield from learner.restore(checkpoint.step, contents, checkpoint.path)
-    if changed := [
-        name for name, now in order.settings().items() if contents.components["data"][name] != now
-    ]:
+    if changed := order.changes(contents.components["data"]):
         what = f"The sample order differs from that checkpoint's, in {', '.join(changed)}"
         yield Note(f"{what}. Training goes on at step {checkpoint.step} of the new order.", warning=True)
 

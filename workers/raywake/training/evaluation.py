@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from raywake.data.batches import to_device
 from raywake.data.shares import Piece
 from raywake.errors import InputError
 from raywake.job import Job
@@ -54,7 +53,7 @@ class Evaluator:
     def _add_batch(self, model: nn.Module, piece: Piece, number: int, statistics: Statistics) -> None:
         # The same draws for a batch whatever the step, the weights and the rank, so that scores compare.
         self.job.seed(Stream.EVAL, self.task.context, number)
-        batch = to_device(piece.batch, self.ranks.device)
+        batch = piece.batch
         with autocast(self.job.config.train.precision, self.ranks.device):
             values = self.task.evaluate(model, batch)
             if not isinstance(values, Mapping):

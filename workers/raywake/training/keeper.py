@@ -70,12 +70,11 @@ class Keeper:
         seen = self._ranks.gather(damage)
         if damage := self._ranks.from_first(lambda: next(filter(None, seen), None)):
             return damage
-        for name, value in self._order.settings().items():
-            if (before := contents.components["data"][name]) != value:
-                raise InputError(
-                    f"The training data has changed since {checkpoint.path} was saved: {name} was {before} "
-                    f"and is {value}. Bring that data back, or start a new run with another run.dir."
-                )
+        for name, (before, now) in self._order.changes(contents.components["data"]).items():
+            raise InputError(
+                f"The training data has changed since {checkpoint.path} was saved: {name} was {before} "
+                f"and is {now}. Bring that data back, or start a new run with another run.dir."
+            )
         for note in self._learner.restore(checkpoint.step, contents, checkpoint.path):
             self._host.tell(note)
         return None

@@ -36,7 +36,7 @@ def worker_task(job: Job, context: Context) -> Iterator[Task]:
         torch.use_deterministic_algorithms(True)
     with TemporaryDirectory(prefix="raywake-") as assets:
         task = job.open_task(Path(assets), context)
-        with job.in_directory():
+        with job.surroundings():
             job.seed(Stream.TASK, context)
             task.setup()
             yield task
@@ -148,6 +148,7 @@ class Loop:
         learner = self.learner
         logged, learner.logged = learner.logged, Statistics()
         values = merge(self.ranks.gather(logged.on_host())) | learner.metrics() | pace.read()
+        values |= self.splits.train_metrics()
         values["epoch"] = learner.step / self.order.batches
         self.record({f"train/{name}": value for name, value in values.items()})
 

@@ -9,7 +9,6 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from raywake.data.batches import to_device
 from raywake.data.shares import Piece
 from raywake.errors import InputError
 from raywake.modules import buffers_of
@@ -48,8 +47,7 @@ class DataParallel:
             )
 
     def loss(self, piece: Piece) -> Loss:
-        batch = to_device(piece.batch, self._ranks.device)
-        total, count = self._objective(batch, piece.cut.stop - piece.cut.start)
+        total, count = self._objective(piece.batch, piece.cut.stop - piece.cut.start)
         return Loss(total * 0, 0) if piece.cut.filler else Loss(total, count)
 
     def accumulating(self, more_to_come: bool) -> AbstractContextManager[Any]:

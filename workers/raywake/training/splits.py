@@ -1,18 +1,23 @@
 """A task's datasets, as the sources that training and evaluation read."""
 
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from raywake.config import Config
-from raywake.data.indexed import IndexedSource, is_indexable
+from raywake.data import ray_shards
+from raywake.data.indexed import is_indexable
 from raywake.data.order import SampleOrder
 from raywake.data.ray_data import RayDataSource, RowStream, is_ray_dataset
+from raywake.data.sharded import ShardSource, open_source, ranks_on_node
 from raywake.data.shares import Piece, Source, even_shares, whole_batches
+from raywake.data.transfer import on_device
 from raywake.errors import InputError
 from raywake.job import Job
+from raywake.layout import RAY_SHARDS
 from raywake.seeds import Stream
+from raywake.storage import Folder
 from raywake.task import Task
 from raywake.training.ranks import Ranks
 
@@ -22,8 +27,15 @@ def split_names(config: Config) -> list[str]:
     return list(dict.fromkeys(["train", *(config.eval.splits if config.eval.every else []), "test"]))
 
 
+def shards_of(job: Job, split: str) -> Folder:
+    """Where `data.ray_data=shards` keeps a split."""
+    return job.run / RAY_SHARDS / split
+
+
 def make_dataset(job: Job, task: Task, split: str) -> Any:
     """Seeded, so that a dataset drawn or split at random is the same in every process."""
+    if job.config.data.ray_data == "shards" and ray_shards.is_written(shards_of(job, split)):
+        return ray_shards.open_rows(shards_of(job, split))
     job.seed(Stream.TASK, task.context)
     dataset = task.dataset(split)
     if not (dataset is None or is_indexable(dataset) or is_ray_dataset(dataset)):
@@ -49,35 +61,50 @@ def check_sizes(config: Config, sizes: Mapping[str, int | None]) -> None:
             raise InputError("checkpoint.monitor: the task has no val split. Set checkpoint.monitor=null.")
 
 
+def train_order(config: Config, source: Source, workers: int, sharing: Sequence[int]) -> SampleOrder:
+    """`sharing` are the ranks whose cache must hold it."""
+    data, train = config.data, config.train
+    settings = {name: getattr(data, name) for name in ("shuffle", "drop_last", "lanes", "window")}
+    order = source.order(train.batch_size, seed=config.run.seed, limit=train.limit_batches, **settings)
+    if isinstance(source, ShardSource):
+        source.claim_cache(order, even_shares(workers), sharing, "data.")
+    return order
+
+
 class Splits:
     def __init__(self, job: Job, task: Task, ranks: Ranks, streams: Mapping[str, RowStream]) -> None:
         self._job, self._task, self._ranks, self._streams = job, task, ranks, streams
         self._sources: dict[str, Source | None] = {}
 
     def size(self, split: str) -> int | None:
-        return source.order(1).samples if (source := self._source(split)) else None
+        return source.samples if (source := self._source(split)) else None
 
     def train_order(self) -> SampleOrder:
-        config = self._job.config
-        settings = {"shuffle": config.data.shuffle, "drop_last": config.data.drop_last}
-        return self._open("train").order(
-            config.train.batch_size, seed=config.run.seed, limit=config.train.limit_batches, **settings
-        )
+        rank, size = self._ranks.rank, self._ranks.size
+        return train_order(self._job.config, self._open("train"), size, ranks_on_node(rank, size))
 
     def train_batches(self, step: int) -> Iterator[list[Piece]]:
         """This rank's micro-batches for each step that follows `step` finished ones, without end."""
         order = self.train_order()
         epoch, start = divmod(step, order.batches)
         deal = even_shares(self._ranks.size, self._job.config.train.micro_batch_size)
-        return self._open("train").read(order, deal, itertools.count(epoch), start)
+        return on_device(
+            self._open("train").read(order, deal, itertools.count(epoch), start), self._ranks.device
+        )
+
+    def train_metrics(self) -> dict[str, float]:
+        depth = self._open("train").prefetch_depth()
+        return {} if depth is None else {"prefetch_depth": depth}
 
     def eval_rounds(self, split: str, limit: int | None) -> Iterator[list[Piece]]:
         """Rounds in which each rank gets one batch, or none once they run out."""
         size, source = self._job.config.eval_batch_size, self._open(split)
-        order = source.order(size * self._ranks.size, seed=self._job.config.run.seed, shuffle=False)
+        order = source.stored_order(size * self._ranks.size, self._job.config.run.seed)
         if limit is not None and limit * size < order.samples:
             order = replace(order, limit=-(-limit // self._ranks.size))
-        for number, pieces in enumerate(source.read(order, whole_batches(size), [0], 0)):
+        for number, pieces in enumerate(
+            on_device(source.read(order, whole_batches(size), [0], 0), self._ranks.device)
+        ):
             beyond = limit is not None and number * self._ranks.size + self._ranks.rank >= limit
             yield [] if beyond else pieces
 
@@ -94,6 +121,9 @@ class Splits:
     def _new_source(self, split: str) -> Source | None:
         data, collate = self._job.config.data, self._task.collate
         dataset = self._streams.get(split) or make_dataset(self._job, self._task, split)
+        if is_ray_dataset(dataset) and data.ray_data == "shards":  # the driver could not make it
+            self._ranks.from_first(lambda: ray_shards.write_rows(dataset, shards_of(self._job, split)))
+            dataset = make_dataset(self._job, self._task, split)
         if is_ray_dataset(dataset):
             dataset = RowStream.of(dataset)
         if isinstance(dataset, RowStream):
@@ -102,7 +132,5 @@ class Splits:
                 dataset, collate, data.shuffle_rows, self._ranks.hosts, keep=split != "train"
             )
         return (
-            None
-            if dataset is None
-            else IndexedSource(dataset, collate, self._ranks.rank, data.loader_workers)
+            None if dataset is None else open_source(dataset, collate, self._ranks.rank, data.loader_workers)
         )

@@ -1,1 +1,1 @@
-"""Image classification from Parquet files or image folders."""
+"""Image classification from shards, Parquet files or image folders."""

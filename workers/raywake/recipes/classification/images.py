@@ -14,9 +14,11 @@ GREY_MODES = ("1", "L", "LA", "I", "F", "I;16", "I;16B")
 
 
 def open_image(value: Any, where: str) -> Image.Image | np.ndarray:
-    """A file's path or bytes, or Hugging Face's {bytes, path}, as an image; numbers as [H, W, C]."""
+    """An image, its file's path or bytes, or Hugging Face's {bytes, path}, as an image; pixels as [H, W, C]."""
     if isinstance(value, dict):
         value = value.get("bytes") or value.get("path")
+    if isinstance(value, Image.Image):
+        return _plain(ImageOps.exif_transpose(value))
     if not isinstance(value, bytes | str | Path):
         return _as_array(value, where)
     try:
@@ -25,6 +27,10 @@ def open_image(value: Any, where: str) -> Image.Image | np.ndarray:
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         reason = "not an image file" if isinstance(error, Image.UnidentifiedImageError) else error
         raise InputError(f"Cannot read the image in {where}: {reason}. Remove or replace it.") from None
+    return _plain(upright)
+
+
+def _plain(upright: Image.Image) -> Image.Image:
     if upright.mode.startswith("I"):  # 16 bits, which convert() would clip
         return Image.fromarray((np.asarray(upright) >> 8).astype(np.uint8))
     return upright.convert("L" if upright.mode in GREY_MODES else "RGB")

@@ -9,6 +9,7 @@ from typing import Any
 from torch import nn
 
 from raywake import InputError
+from raywake.recipes.hub import load_model, loading, transformers
 
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
@@ -37,27 +38,10 @@ class HubInputs:
     std: Sequence[float]
 
 
-def _transformers() -> Any:
-    try:
-        import transformers
-    except ImportError:
-        raise InputError("task.model: a Hugging Face model needs `pip install transformers`.") from None
-    return transformers
-
-
-def _cannot_load(name: str, error: Exception) -> InputError:
-    reason = str(error).strip().splitlines()[0]
-    return InputError(
-        f"task.model: {name} is neither `convnet` nor a Hugging Face model that loads. {reason}"
-    )
-
-
 def hub_config(name: str, classes: Sequence[str]) -> Any:
-    library = _transformers()
-    try:
+    library = transformers()
+    with loading(f"task.model: {name} is neither `convnet` nor a Hugging Face model that loads"):
         config = library.AutoConfig.from_pretrained(name, trust_remote_code=False)
-    except (OSError, ValueError, ImportError) as error:
-        raise _cannot_load(name, error) from None
     if type(config) not in library.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING:
         raise InputError(
             f"task.model: {name} is a {config.model_type} model, which does not classify images."
@@ -70,7 +54,7 @@ def hub_config(name: str, classes: Sequence[str]) -> Any:
 def hub_inputs(name: str, config: Any) -> HubInputs:
     """Read from the processor's file, since the processor classes themselves need torchvision."""
     try:
-        path = _transformers().utils.cached_file(name, "preprocessor_config.json")
+        path = transformers().utils.cached_file(name, "preprocessor_config.json")
         processor = json.loads(Path(path).read_text())
     except OSError:
         processor = {}
@@ -85,11 +69,4 @@ def hub_inputs(name: str, config: Any) -> HubInputs:
 
 
 def hub_model(name: str, config: Any, pretrained: bool) -> nn.Module:
-    auto = _transformers().AutoModelForImageClassification
-    try:
-        if not pretrained:
-            return auto.from_config(config, dtype="float32")
-        options = {"ignore_mismatched_sizes": True, "use_safetensors": True, "trust_remote_code": False}
-        return auto.from_pretrained(name, config=config, dtype="float32", **options)
-    except (OSError, ImportError) as error:
-        raise _cannot_load(name, error) from None
+    return load_model(transformers().AutoModelForImageClassification, name, config, pretrained)

@@ -120,7 +120,7 @@ class ParquetFiles:
     def labels(self) -> set[Label]:
         found: set[Label] = set()
         for values, path in self.column(self.label_column, "task.label_column"):
-            found.update(_label(value, path) for value in values.unique().to_pylist())
+            found.update(as_label(value, path) for value in values.unique().to_pylist())
         return found
 
     def some_images(self, count: int) -> list[tuple[Any, str]]:
@@ -148,7 +148,7 @@ def _image_values(column: pa.Array | pa.ChunkedArray) -> Any:
     return column.to_numpy(zero_copy_only=False)
 
 
-def _label(value: Any, where: str) -> Label:
+def as_label(value: Any, where: str) -> Label:
     if isinstance(value, float) and value.is_integer():
         return int(value)
     if not isinstance(value, str | int):
@@ -161,7 +161,7 @@ def _decode(
 ) -> dict[str, np.ndarray]:
     numbers = selection.numbers()
     images = np.stack([selection.image(value, name) for value in _image_values(table[image_column])])
-    labels = np.array([numbers[str(_label(value, name))] for value in table[label_column].to_pylist()])
+    labels = np.array([numbers[str(as_label(value, name))] for value in table[label_column].to_pylist()])
     # A stream has no row numbers, so the hold-out goes by content. Copies of an image stay on one side.
     hashes = np.array([zlib.crc32(pixels.tobytes()) for pixels in images])
     wanted = (hashes < selection.fraction * 2**32) == selection.held_out
@@ -193,4 +193,8 @@ def open_source(location: str, image_column: str, label_column: str) -> ImageFol
     filesystem, paths = find_parquet(location)
     if paths:
         return ParquetFiles(location, filesystem, paths, image_column, label_column)
+    if "://" in location:
+        raise InputError(
+            f"{location} holds neither shards nor Parquet files. `raywake shard write` converts images."
+        )
     return ImageFolder(Path(location))

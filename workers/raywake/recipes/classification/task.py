@@ -17,6 +17,7 @@ from raywake import InputError, InputPath, Task
 from raywake.recipes.classification import models
 from raywake.recipes.classification.digits import write_digits
 from raywake.recipes.classification.images import ImageFormat, guess_format, open_image
+from raywake.recipes.classification.shards import ImageShards
 from raywake.recipes.classification.sources import (
     IMAGE_SUFFIXES,
     ImageFolder,
@@ -26,6 +27,7 @@ from raywake.recipes.classification.sources import (
     image_files,
     open_source,
 )
+from raywake.streaming import has_index
 
 ASSET, ASSET_VERSION = "classification.json", 1
 CONVNET_LARGEST = 64  # pixels, unless `image_size` says otherwise
@@ -41,6 +43,7 @@ class Classification(Task):
         val_fraction: Fraction = 0.1
         image_column: str = "image"
         label_column: str = "label"
+        classes: PositiveInt | list[int | str] | None = None
         model: str = "convnet"
         pretrained: bool = True
         image_size: Annotated[int, Field(ge=2)] | None = None
@@ -58,7 +61,8 @@ class Classification(Task):
             write_digits(self.context.work_dir)
         train = self._source("train")
         assert train is not None
-        self.classes = sorted(train.labels(), key=lambda label: (isinstance(label, str), label))
+        given = range(config.classes) if isinstance(config.classes, int) else config.classes
+        self.classes = sorted(set(given or train.labels()), key=lambda label: (isinstance(label, str), label))
         if len(self.classes) < 2:
             raise InputError(f"{train.name} has {len(self.classes)} classes, and needs at least 2.")
         self.image = guess_format([open_image(*item) for item in train.some_images(256)], CONVNET_LARGEST)
@@ -103,8 +107,10 @@ class Classification(Task):
             split = "train"
         if (source := self._source(split)) is None:
             return None
-        if unknown := sorted(set(map(str, source.labels())) - set(selection.numbers())):
-            raise InputError(f"{source.name} has the class {unknown[0]}, which the training data lacks.")
+        labels = source.listed_labels() if isinstance(source, ImageShards) else source.labels()
+        if unknown := sorted(set(map(str, labels)) - set(selection.numbers())):
+            lacking = "task.classes" if self.config.classes else "the training data"
+            raise InputError(f"{source.name} has the class {unknown[0]}, which {lacking} lacks.")
         source.some_images(1)  # a wrong column fails here, and not inside Ray
         return source.dataset(selection)
 
@@ -147,9 +153,11 @@ class Classification(Task):
             return f"{self.context.work_dir}/{split}.parquet"
         return own
 
-    def _source(self, split: str) -> ImageFolder | ParquetFiles | None:
-        location = self._location(split)
-        return open_source(location, self.config.image_column, self.config.label_column) if location else None
+    def _source(self, split: str) -> ImageFolder | ImageShards | ParquetFiles | None:
+        if not (location := self._location(split)):
+            return None
+        kind = ImageShards if has_index(location) else open_source
+        return kind(location, self.config.image_column, self.config.label_column)
 
     def _logits(self, model: nn.Module, images: Tensor) -> Tensor:
         mean, std = (

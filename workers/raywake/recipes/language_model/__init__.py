@@ -1,1 +1,1 @@
-"""A byte-level transformer, trained on text files."""
+"""A causal language model, trained on text files or token shards."""

@@ -1,10 +1,10 @@
-"""A small decoder-only transformer over bytes, with rotary positions."""
+"""A small decoder-only transformer over bytes or tokens, with rotary positions."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-VOCABULARY = 256
+BYTES = 256
 
 
 class Block(nn.Module):
@@ -30,16 +30,18 @@ class Block(nn.Module):
         return x + self.dropout(self.mlp_out(self.mlp_in(self.mlp_norm(x)).relu().square()))
 
 
-class ByteTransformer(nn.Module):
+class Transformer(nn.Module):
     turns: Tensor
 
-    def __init__(self, width: int, layers: int, heads: int, context: int, dropout: float) -> None:
+    def __init__(
+        self, width: int, layers: int, heads: int, context: int, dropout: float, vocabulary: int = BYTES
+    ) -> None:
         super().__init__()
-        self.embedding = nn.Embedding(VOCABULARY, width)
+        self.embedding = nn.Embedding(vocabulary, width)
         nn.init.normal_(self.embedding.weight, std=0.2)
         self.blocks = nn.ModuleList(Block(width, heads, dropout) for _ in range(layers))
         self.norm = nn.LayerNorm(width)
-        self.head = nn.Linear(width, VOCABULARY)
+        self.head = nn.Linear(width, vocabulary)
         pairs = width // heads // 2
         angles = torch.outer(torch.arange(context), 10_000 ** (-torch.arange(pairs) / pairs))
         angles = torch.stack([angles, angles, 0 * angles], dim=1).unsqueeze(2)  # values are not turned
@@ -47,7 +49,7 @@ class ByteTransformer(nn.Module):
         self.register_buffer("turns", torch.stack([angles.cos(), angles.sin()], dim=-1), persistent=False)
 
     def forward(self, tokens: Tensor) -> Tensor:
-        """[batch, length] bytes to [batch, length, 256] logits of the next byte."""
+        """[batch, length] tokens to [batch, length, vocabulary] logits of the next token."""
         x = self.embedding(tokens)
         turns = torch.view_as_complex(self.turns[: tokens.shape[1]].float())
         for block in self.blocks:

@@ -1,17 +1,19 @@
 """The `language_model` recipe."""
 
 import json
-from collections.abc import Iterable
+from array import array
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Annotated, Self
+from typing import Annotated, Any, Literal, Self
 
 import torch
 import torch.nn.functional as F
-from pydantic import BaseModel, BeforeValidator, Field, PositiveInt, model_validator
+from pydantic import BaseModel, BeforeValidator, Field, NonNegativeFloat, PositiveInt, model_validator
 from torch import Tensor, nn
 
 from raywake import InputError, InputPath, Loss, Task
-from raywake.recipes.language_model.model import ByteTransformer
+from raywake.recipes import hub
+from raywake.recipes.language_model.model import BYTES, Transformer
 from raywake.recipes.language_model.text import (
     IGNORED,
     Windows,
@@ -20,7 +22,13 @@ from raywake.recipes.language_model.text import (
     read_text,
     standard_library,
 )
+from raywake.recipes.language_model.tokens import COLUMNS, fold, tokens_of
+from raywake.streaming import StreamingDataset, has_index
 
+ASSET, ASSET_VERSION = "language_model.json", 1
+BUILT_IN = "transformer"
+FIRST_SAMPLES = 256  # of shards, which give the context
+MOST_HELD_OUT = 1024  # samples of shards
 Files = Annotated[
     list[InputPath], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
 ]
@@ -32,6 +40,13 @@ class LanguageModel(Task):
         val_files: Files | None = None
         test_files: Files | None = None
         val_fraction: Annotated[float, Field(ge=0, lt=1)] = 0.1
+        weights: list[NonNegativeFloat] | None = None
+        column: str | None = None
+        token_dtype: Literal["uint8", "uint16", "uint32", "int16", "int32", "int64"] | None = None
+        model: str = BUILT_IN
+        pretrained: bool = True
+        tokenizer: str | None = None
+        vocabulary: PositiveInt | None = None
         width: PositiveInt = 64
         layers: PositiveInt = 2
         heads: PositiveInt = 4
@@ -41,56 +56,172 @@ class LanguageModel(Task):
         temperature: Annotated[float, Field(ge=0)] = 0.8
 
         @model_validator(mode="after")
-        def _heads_fit(self) -> Self:
+        def _consistent(self) -> Self:
             if self.width % (2 * self.heads):
                 raise ValueError(f"task.width must be a multiple of twice task.heads ({2 * self.heads})")
+            if self.vocabulary and self.model != BUILT_IN:
+                raise ValueError(f"{self.model} has a vocabulary of its own; leave task.vocabulary out")
             return self
 
     config: Config
+    # What prepare() finds. Without them the model is the built-in one, over bytes.
+    hub_config: Any = None
+    tokenizer: Any = None
+    vocabulary = BYTES
+    sample_context: int | None = None
+
+    @property
+    def window(self) -> int:
+        given = "context" in self.config.model_fields_set
+        return self.config.context if given else self.sample_context or self.config.context
+
+    def prepare(self) -> None:
+        config = self.config
+        if config.model != BUILT_IN:
+            self.hub_config = hub.causal_config(config.model)
+        if config.tokenizer or self.hub_config:
+            self.tokenizer = hub.tokenizer(config.tokenizer or config.model, required=bool(config.tokenizer))
+        text = self.hub_config.get_text_config() if self.hub_config else None
+        known = 0 if self.tokenizer is None else len(self.tokenizer)
+        self.vocabulary = text.vocab_size if text else config.vocabulary or known or BYTES
+        if known > self.vocabulary:
+            raise InputError(f"task.tokenizer has {known} tokens, but the model has {self.vocabulary}.")
+        longest = getattr(text, "max_position_embeddings", None) or 2**31
+        if (shards := self._shards(config.files, config.weights)) is not None:
+            first = [
+                tokens_of(shards[at], config.token_dtype) for at in range(min(FIRST_SAMPLES, len(shards)))
+            ]
+            self.sample_context = min(max([2, *map(len, first)]) - 1, longest)
+            if first:
+                fold(first, self.window, self.vocabulary)  # a token that is out of range shows now
+        elif config.weights:
+            raise InputError("task.weights mixes folders of shards, and task.files names none.")
+        elif "context" not in config.model_fields_set:
+            self.sample_context = min(config.context, longest)
+        if self.window > longest:
+            raise InputError(
+                f"task.context is {self.window}, but {config.model} takes at most {longest} tokens."
+            )
+
+    def save_assets(self, directory: Path) -> None:
+        fields = {
+            "vocabulary": self.vocabulary,
+            "context": self.sample_context,
+            "tokenizer": self.tokenizer is not None,
+        }
+        (directory / ASSET).write_text(json.dumps({"version": ASSET_VERSION, **fields}))
+        for part in (self.hub_config, self.tokenizer):
+            if part is not None:
+                part.save_pretrained(directory)
+
+    def load_assets(self, directory: Path) -> None:
+        if not (directory / ASSET).exists():
+            return
+        fields = json.loads((directory / ASSET).read_text())
+        if fields["version"] > ASSET_VERSION:
+            raise InputError(f"{ASSET} has format version {fields['version']}. Upgrade Raywake to read it.")
+        self.vocabulary, self.sample_context = fields["vocabulary"], fields["context"]
+        if self.config.model != BUILT_IN:
+            self.hub_config = hub.causal_config(str(directory))
+        if fields["tokenizer"]:
+            self.tokenizer = hub.tokenizer(str(directory), required=True)
 
     def build_model(self) -> nn.Module:
         config = self.config
-        return ByteTransformer(config.width, config.layers, config.heads, config.context, config.dropout)
-
-    def dataset(self, split: str) -> Windows | None:
-        config = self.config
-        fraction = 0 if config.val_files else config.val_fraction
-        if own := {"val": config.val_files, "test": config.test_files}.get(split):
-            text = b"".join(map(read_text, find_files(own)))
-        elif split == "train" or (split == "val" and fraction):
-            text = hold_out(
-                standard_library() if config.files is None else find_files(config.files), fraction, split
+        if config.model == BUILT_IN:
+            return Transformer(
+                config.width, config.layers, config.heads, self.window, config.dropout, self.vocabulary
             )
-        else:
-            return None
-        if len(text) < 2:
-            raise InputError(f"task.files: the {split} split has {len(text)} bytes of text. Give it more.")
-        return Windows(text, config.context)
+        pretrained = config.pretrained and not self.context.restoring
+        return hub.load_model(
+            hub.transformers().AutoModelForCausalLM, config.model, self.hub_config, pretrained
+        )
 
-    def loss(self, model: ByteTransformer, batch: Tensor) -> Loss:
-        logits, targets = model(batch[:, :-1].clamp(min=0)), batch[:, 1:].flatten()
+    def dataset(self, split: str) -> Windows | StreamingDataset | None:
+        config = self.config
+        own = {"val": config.val_files, "test": config.test_files}.get(split)
+        fraction = 0 if own or config.val_files else config.val_fraction
+        if not (own or split == "train" or (split == "val" and fraction)):
+            return None
+        if (shards := self._shards(own or config.files, None if own else config.weights)) is not None:
+            if not fraction or not len(shards):
+                return shards
+            if "val_fraction" not in config.model_fields_set:  # or validation would read all that there is
+                fraction = max(min(fraction, MOST_HELD_OUT / len(shards)), 1e-6)
+            return shards.split(fraction)[split == "val"]
+        files = standard_library() if (own or config.files) is None else find_files(own or config.files or [])
+        text = b"".join(map(read_text, files)) if own else hold_out(files, fraction, split)
+        if len(tokens := self._encode(text)) < 2:
+            raise InputError(f"task.files: the {split} split has {len(text)} bytes of text. Give it more.")
+        return Windows(tokens, self.window)
+
+    def collate(self, samples: list[Any]) -> Tensor:
+        if not isinstance(samples[0], dict):
+            return super().collate(samples)
+        tokens = [tokens_of(sample, self.config.token_dtype) for sample in samples]
+        return torch.from_numpy(fold(tokens, self.window, self.vocabulary))
+
+    def loss(self, model: nn.Module, batch: Tensor) -> Loss:
+        # Padding comes last, where a causal model's earlier positions do not see it.
+        logits, targets = self._logits(model, batch[:, :-1].clamp(min=0)), batch[:, 1:].flatten()
         total = F.cross_entropy(logits.flatten(0, 1).float(), targets, ignore_index=IGNORED, reduction="sum")
         return Loss(total, (targets != IGNORED).sum())
 
-    def blocks(self, model: ByteTransformer) -> Iterable[nn.Module]:
-        return model.blocks
+    def blocks(self, model: Any) -> Iterable[nn.Module]:
+        if self.config.model == BUILT_IN:
+            return model.blocks
+        return [part for part in model.modules() if type(part).__name__ in (model._no_split_modules or ())]
 
-    def predict(self, model: ByteTransformer, source: Path, output: Path) -> None:
+    def predict(self, model: nn.Module, source: Path, output: Path) -> None:
         """Continue each line of `source`, and write JSON lines of `prompt` and `text`."""
         with output.open("w", encoding="utf-8") as file:
             for prompt in filter(bytes.strip, read_text(source).split(b"\n")):
-                row = {"prompt": prompt, "text": self._continue(model, prompt)}
-                print(
-                    json.dumps({key: text.decode(errors="replace") for key, text in row.items()}), file=file
+                new = self._continue(model, list(self._encode(prompt)))
+                text = (
+                    bytes(new).decode(errors="replace")
+                    if self.tokenizer is None
+                    else self.tokenizer.decode(new)
                 )
+                print(json.dumps({"prompt": prompt.decode(errors="replace"), "text": text}), file=file)
 
-    def _continue(self, model: ByteTransformer, prompt: bytes) -> bytes:
-        text, config = bytearray(prompt), self.config
+    def _shards(
+        self, files: Sequence[str] | None, weights: Sequence[float] | None
+    ) -> StreamingDataset | None:
+        if not (files and any(map(has_index, files))):
+            return None
+        if (column := self.config.column) is None:
+            if not (stored := StreamingDataset(files, columns=[]).columns):
+                return StreamingDataset(files)
+            if (column := next((name for name in COLUMNS if name in stored), None)) is None:
+                raise InputError(
+                    f"task.column: name the column of token ids. The shards have: {', '.join(stored)}."
+                )
+        return StreamingDataset(files, weights=weights, columns=[column])
+
+    def _encode(self, text: bytes) -> bytes | array:
+        if self.tokenizer is not None:
+            return array(
+                "i",
+                self.tokenizer.encode(text.decode(errors="replace"), add_special_tokens=False, verbose=False),
+            )
+        if self.vocabulary != BYTES:
+            raise InputError("The model's tokens are not bytes, so text needs a run with task.tokenizer.")
+        return text
+
+    def _logits(self, model: nn.Module, tokens: Tensor) -> Tensor:
+        return (
+            model(tokens)
+            if self.config.model == BUILT_IN
+            else model(input_ids=tokens, use_cache=False).logits
+        )
+
+    def _continue(self, model: nn.Module, prompt: list[int]) -> list[int]:
+        tokens, config = list(prompt), self.config
         for _ in range(config.new_bytes):
-            recent = torch.tensor([list(text[-config.context :])], device=self.context.device)
-            logits = model(recent)[0, -1].float()
+            recent = torch.tensor([tokens[-self.window :]], device=self.context.device)
+            logits = self._logits(model, recent)[0, -1].float()
             if config.temperature:
-                text.append(int((logits / config.temperature).softmax(-1).multinomial(1)))
+                tokens.append(int((logits / config.temperature).softmax(-1).multinomial(1)))
             else:
-                text.append(int(logits.argmax()))
-        return bytes(text[len(prompt) :])
+                tokens.append(int(logits.argmax()))
+        return tokens[len(prompt) :]

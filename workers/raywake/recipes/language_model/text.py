@@ -6,6 +6,7 @@ import gzip
 import math
 import sysconfig
 import zlib
+from array import array
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -26,7 +27,7 @@ def find_files(patterns: Sequence[str]) -> list[Path]:
     files: list[Path] = []
     for pattern in patterns:
         if "://" in pattern:
-            raise InputError(f"{pattern}: the language_model recipe reads local files only.")
+            raise InputError(f"{pattern}: there are no shards here, and text is read from local files only.")
         paths = [Path(pattern)] if Path(pattern).exists() else map(Path, glob.glob(pattern, recursive=True))
         found = [item for path in paths for item in (_inside(path) if path.is_dir() else [path])]
         if not found:
@@ -72,24 +73,24 @@ def hold_out(files: Sequence[Path], fraction: float, split: str) -> bytes:
 
 
 class Windows:
-    """Consecutive windows of inputs and targets, in which each byte but the first is a target once."""
+    """Consecutive windows of inputs and targets, in which each token but the first is a target once."""
 
-    def __init__(self, text: bytes, context: int) -> None:
-        self._bytes, self._context = np.frombuffer(text, np.uint8), context
+    def __init__(self, tokens: bytes | array, context: int) -> None:
+        self._tokens, self._context = np.asarray(memoryview(tokens)), context
         # Samples stride through the text, so that the first few batches already span all of its files.
         self._stride = round(len(self) * 0.618)
         while math.gcd(self._stride, len(self)) != 1:
             self._stride += 1
 
     def __len__(self) -> int:
-        return max(0, -(-(len(self._bytes) - 1) // self._context))
+        return max(0, -(-(len(self._tokens) - 1) // self._context))
 
     def __getitem__(self, index: int) -> np.ndarray:
-        """`context + 1` bytes, padded with `IGNORED`."""
+        """`context + 1` tokens, padded with `IGNORED`."""
         if not 0 <= index < len(self):
             raise IndexError(index)
         start = index * self._stride % len(self) * self._context
         window = np.full(self._context + 1, IGNORED, np.int64)
-        text = self._bytes[start : start + len(window)]
+        text = self._tokens[start : start + len(window)]
         window[: len(text)] = text
         return window

@@ -1,0 +1,1 @@
+"""The `raywake shard` commands."""

@@ -1,0 +1,81 @@
+"""Reads a `StreamingDataset`: in lanes, with its shards fetched ahead, and a whole batch at a time."""
+
+import os
+from collections.abc import Generator, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from raywake.data import batches
+from raywake.data.indexed import WORKER_BATCHES, Batcher, IndexedSource, Request
+from raywake.data.lanes import Lanes, lanes_taken
+from raywake.data.order import SampleOrder
+from raywake.data.shares import Deal
+from raywake.errors import InputError
+from raywake.streaming import StreamingDataset
+from raywake.streaming.prefetch import Prefetcher
+
+
+def open_source(
+    dataset: Any, collate: batches.Collate, rank: int, workers: int = 0, persistent: bool = False
+) -> IndexedSource:
+    kind = ShardSource if isinstance(dataset, StreamingDataset) else IndexedSource
+    return kind(dataset, collate, rank, workers, persistent)
+
+
+def ranks_on_node(rank: int, world_size: int) -> range:
+    """Those that share a cache, as torchrun and Ray Train tell."""
+    first = rank - int(os.environ.get("LOCAL_RANK", 0))
+    ranks = range(first, first + int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+    return ranks if first >= 0 and rank < ranks.stop <= world_size else range(rank, rank + 1)
+
+
+class _ColumnBatcher(Batcher):
+    def batch(self, request: Request, indices: np.ndarray) -> Any:
+        if self.collate is batches.collate and self.dataset._is_plain:
+            if (columns := self.dataset._batch(indices)) is not None:
+                return batches.collate_columns(columns)
+            samples = list(map(self.dataset.__getitem__, indices.tolist()))
+            if all(sample.keys() == samples[0].keys() for sample in samples):
+                return batches.collate_columns({key: [item[key] for item in samples] for key in samples[0]})
+        return super().batch(request, indices)
+
+
+class ShardSource(IndexedSource):
+    batcher = _ColumnBatcher
+
+    def __init__(self, dataset: StreamingDataset, *arguments: Any) -> None:
+        super().__init__(dataset, *arguments)
+        if self.samples != StreamingDataset.__len__(dataset):
+            raise InputError(f"{type(dataset).__name__} must not change __len__. Wrap the dataset instead.")
+        self._dataset, self._lanes = dataset, Lanes(dataset)
+        self._in_flight = self._workers * WORKER_BATCHES
+        self._sharers: Sequence[int] = [self._rank]
+        self._prefetcher: Prefetcher | None = None
+
+    def order(self, batch_size: int, **settings: Any) -> SampleOrder:
+        return self._lanes.order(batch_size, **settings)
+
+    def claim_cache(self, order: SampleOrder, deal: Deal, ranks: Sequence[int], prefix: str = "") -> None:
+        """Check that the cache is large enough for these ranks, and from then on keep to this one's part."""
+        self._lanes.check_cache(order, deal, ranks, self._in_flight + 1, prefix)
+        self._sharers = ranks
+
+    def prefetch_depth(self) -> int:
+        return self._prefetcher.depth if self._prefetcher else 0
+
+    def requests(
+        self, order: SampleOrder, deal: Deal, epochs: Iterable[int], start: int
+    ) -> Generator[Request, None, None]:
+        if (budget := self._dataset._cache.limit) is not None:
+            budget = (
+                budget * lanes_taken(order, deal, [self._rank]) // lanes_taken(order, deal, self._sharers)
+            )
+        ahead = max(1, self._lanes.batches_ahead(order) - self._in_flight)
+        self._prefetcher = Prefetcher(self._dataset._shelf, ahead, self._in_flight, budget)
+        return self._prefetcher.follow(super().requests(order, deal, epochs, start), self._shards_of)
+
+    def _shards_of(self, requests: Sequence[Request]) -> Iterable[int]:
+        """In the order in which they are needed."""
+        indices = [indices for request in requests for _, indices in request.parts]
+        return dict.fromkeys(self._dataset._locate(np.concatenate(indices))[0].tolist()) if indices else ()

@@ -1,0 +1,71 @@
+"""Compressing and unpacking whole shard files."""
+
+import bz2
+import gzip
+from collections.abc import Iterator
+
+import pyarrow as pa
+
+from raywake.errors import InputError, suggest
+
+CHUNK_BYTES = 4 * 2**20
+# By MDS name: Arrow's name, the levels, and the default level.
+_CODECS = {
+    "zstd": ("zstd", range(1, 23), 3),
+    "gz": ("gzip", range(10), 9),
+    "bz2": ("bz2", range(1, 10), 9),
+    "br": ("brotli", range(12), 11),
+    "snappy": ("snappy", range(0), None),
+}
+
+
+def parse_compression(compression: str) -> tuple[str, int | None]:
+    """The name, which is also the file's suffix, and the level, from text such as zstd or zstd:12."""
+    name, colon, level = compression.partition(":")
+    if name not in _CODECS:
+        raise InputError(f"there is no compression {name}. {suggest(name, _CODECS)}")
+    _, levels, default = _CODECS[name]
+    if colon and level not in map(str, levels):
+        known = f"the levels {levels[0]} to {levels[-1]}" if levels else "no levels"
+        raise InputError(f"the compression {name} has {known}; got {compression}.")
+    return name, int(level) if colon else default
+
+
+def compress(data: bytes, compression: str) -> bytes | memoryview:
+    name, level = parse_compression(compression)
+    if name in ("gz", "bz2"):  # Arrow lacks gzip's level 0, and bzip2 in one call
+        assert level is not None
+        return gzip.compress(data, level, mtime=0) if name == "gz" else bz2.compress(data, level)
+    return memoryview(pa.Codec(_CODECS[name][0], level).compress(data)).cast("B")
+
+
+def decompress(data: bytes | bytearray, compression: str, size: int) -> Iterator[memoryview]:
+    """Chunks, each valid until the next. Raises ValueError unless they come to exactly `size` bytes."""
+    codec, total = _CODECS[parse_compression(compression)[0]][0], 0
+    try:
+        for chunk in _snappy(data, size) if codec == "snappy" else _stream(data, codec, size):
+            if (total := total + len(chunk)) > size:
+                break
+            yield chunk
+    except (OSError, pa.ArrowException) as error:
+        raise ValueError(f"it does not unpack ({error})") from None
+    if total != size:
+        raise ValueError(f"it does not unpack to the {size} bytes that the index gives")
+
+
+def _stream(data: bytes | bytearray, codec: str, size: int) -> Iterator[memoryview]:
+    chunk = memoryview(bytearray(min(CHUNK_BYTES, size + 1)))
+    with pa.CompressedInputStream(pa.BufferReader(data), codec) as stream:
+        while count := stream.readinto(chunk):
+            yield chunk[:count]
+
+
+def _snappy(data: bytes | bytearray, size: int) -> Iterator[memoryview]:
+    """A raw block starts with its unpacked size, in groups of seven bits."""
+    declared = 0
+    for place, byte in enumerate(data[:5]):
+        declared |= (byte & 127) << 7 * place
+        if byte < 128:
+            break
+    if declared == size:
+        yield memoryview(pa.decompress(data, size, "snappy")).cast("B")

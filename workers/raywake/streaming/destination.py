@@ -1,0 +1,40 @@
+"""The folder that a dataset is written to. It has an index only while the dataset in it is whole."""
+
+import os
+import re
+from collections.abc import Iterable
+from dataclasses import replace
+
+from raywake.errors import InputError
+from raywake.retries import Patience
+from raywake.storage import Bytes, Folder
+from raywake.streaming.defaults import current_defaults
+from raywake.streaming.index import INDEXES
+from raywake.streaming.remote import is_url
+
+_SHARD = re.compile(r"(shard\.\d{5,}|\d{6,})\.mds(\.(zstd|gz|bz2|br|snappy))?|compression\.txt")
+
+
+def open_destination(location: str | os.PathLike[str], overwrite: bool) -> Folder:
+    """Changes nothing yet."""
+    if not os.fspath(location) or is_url(location):
+        raise InputError(f"Cannot write shards to {location!r}. Give a directory, or a URI such as s3://...")
+    folder = Folder.at(location)
+    if folder.info().is_file:
+        raise InputError(f"Cannot write shards to {folder}: it is a file. Give a directory.")
+    if not overwrite and any(map(folder.has, INDEXES)):
+        raise InputError(f"{folder} already holds a dataset. Choose another place, or ask to overwrite it.")
+    return replace(folder, patience=Patience(current_defaults().retry_seconds))
+
+
+def clear(folder: Folder) -> None:
+    """Remove an earlier dataset, or what a writer left that did not finish. Other files stay."""
+    names = folder.entries()
+    for name in (*filter(names.__contains__, INDEXES), *filter(_SHARD.fullmatch, names)):
+        folder.delete(name)
+    folder.clear_partial_files(names)
+
+
+def publish(folder: Folder, index_files: Iterable[tuple[str, Bytes]]) -> None:
+    for name, data in index_files:
+        folder.write(name, data)

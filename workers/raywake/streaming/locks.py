@@ -1,0 +1,68 @@
+"""Locks on files. The kernel drops them with their process, so a kill leaves none behind."""
+
+import fcntl
+import os
+import weakref
+from contextlib import suppress
+from typing import Self
+
+_held: "weakref.WeakSet[Lock]" = weakref.WeakSet()
+
+
+class Lock:
+    """Held from its making until `close`. `kind` is as for `flock`, and `flags` as for `os.open`."""
+
+    descriptor = -1
+
+    def __init__(self, path: str, kind: int = fcntl.LOCK_SH, flags: int = os.O_RDONLY) -> None:
+        self.path, self.descriptor = path, os.open(path, flags | os.O_NOFOLLOW, 0o666)
+        _held.add(self)
+        try:
+            fcntl.flock(self.descriptor, kind)
+        except BaseException:
+            self.close()
+            raise
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def is_there(self) -> bool:
+        """False once the file has been deleted."""
+        return os.fstat(self.descriptor).st_nlink > 0
+
+    def touch(self) -> None:
+        with suppress(OSError):  # it may be another user's
+            os.utime(self.descriptor)
+
+    def close(self, unlock: bool = True) -> None:
+        descriptor, self.descriptor = self.descriptor, -1
+        if descriptor >= 0:
+            if unlock:  # a process that is just being forked has the file open too
+                fcntl.flock(descriptor, fcntl.LOCK_UN)
+            os.close(descriptor)
+
+    __del__ = close
+
+
+def delete_unless_locked(path: str) -> bool:
+    """Whether the file is gone."""
+    try:
+        with Lock(path, fcntl.LOCK_EX | fcntl.LOCK_NB):
+            os.unlink(path)
+    except BlockingIOError:
+        return False
+    except FileNotFoundError:
+        pass
+    return True
+
+
+def _leave_to_parent() -> None:
+    """Or a forked child would keep a lock alive after its parent's death."""
+    for lock in list(_held):
+        lock.close(unlock=False)
+
+
+os.register_at_fork(after_in_child=_leave_to_parent)

@@ -1,0 +1,162 @@
+"""Where shards are stored: a directory, anything that `pyarrow.fs` opens, or an HTTP server."""
+
+import errno
+import http.client
+import os
+import time
+import urllib.error
+import urllib.request
+from collections.abc import Iterator
+from contextlib import contextmanager
+from email.utils import parsedate_to_datetime
+from typing import Any, Protocol
+from urllib.parse import quote, urlsplit
+
+from pyarrow import fs
+
+from raywake.errors import InputError
+from raywake.storage import Folder
+
+Location = str | os.PathLike[str] | Folder
+
+
+class Readable(Protocol):
+    def read(self, size: int, /) -> bytes: ...
+
+
+class Refused(InputError):
+    """The server will not give the file. Some answer so for one that is missing."""
+
+
+def is_url(location: str | os.PathLike[str]) -> bool:
+    return os.fspath(location).lower().startswith(("http://", "https://"))
+
+
+def open_remote(location: Location, timeout: float) -> "Remote":
+    if isinstance(location, Folder):
+        return FolderRemote(location, timeout)
+    return (
+        HttpRemote(str(location), timeout) if is_url(location) else FolderRemote(Folder.at(location), timeout)
+    )
+
+
+class FolderRemote:
+    """An error that may pass is an OSError. `timeout` is for a connection that has gone silent.
+
+    Attributes:
+        address: without any secret that the location holds.
+        directory: on a local disk; else None.
+    """
+
+    def __init__(self, folder: Folder, timeout: float) -> None:
+        self.address, self.directory = str(folder), folder.path if folder.is_local else None
+        self._path, self._stored = folder.path, folder.filesystem.__reduce__()
+        if isinstance(folder.filesystem, fs.S3FileSystem):
+            self._stored[1][0].update(connect_timeout=timeout, request_timeout=timeout)
+        self._filesystems: dict[int, fs.FileSystem] = {}
+
+    def where(self, name: str) -> str:
+        return f"{self.address}/{name}"
+
+    @contextmanager
+    def open(self, name: str) -> Iterator[Readable]:
+        with self._filesystem().open_input_stream(f"{self._path}/{name}", compression=None) as stream:
+            yield stream
+
+    def stamp(self, name: str) -> str:
+        """Text that changes when the file does."""
+        if self.directory:
+            status = os.stat(self.where(name))
+            return f"{status.st_mtime_ns} {status.st_ctime_ns}"
+        with self._filesystem().open_input_file(f"{self._path}/{name}") as file:
+            if tags := [value for key, value in file.metadata().items() if key.lower() == "etag"]:
+                return repr(tags)
+        return str(self._filesystem().get_file_info(f"{self._path}/{name}").mtime_ns)
+
+    def _filesystem(self) -> fs.FileSystem:
+        """One for each process: a forked one must not use, or close, its parent's connections."""
+        if os.getpid() not in self._filesystems:
+            self._filesystems[os.getpid()] = self._stored[0](*self._stored[1])
+        return self._filesystems[os.getpid()]
+
+
+class HttpRemote:
+    """The same for a URL. Its query, such as a signature, goes with each request."""
+
+    directory = None
+
+    def __init__(self, location: str, timeout: float) -> None:
+        try:
+            url = urlsplit(location)
+            if url.username or not url.hostname or url.port == 0:
+                raise ValueError("give it as http[s]://HOST[:PORT]/PATH, with no user name")
+        except ValueError as error:
+            raise InputError(f"Cannot use the URL ...{location.rpartition('@')[2]}: {error}.") from None
+        path = quote(url.path.rstrip("/"), safe="%/:=@+,;!$*()&~")
+        self.address, self._query = f"{url.scheme}://{url.netloc}{path}", url.query and f"?{url.query}"
+        self._timeout = timeout
+
+    def where(self, name: str) -> str:
+        return f"{self.address}/{quote(name)}"
+
+    @contextmanager
+    def open(self, name: str) -> Iterator[Readable]:
+        with self._request("GET", name) as response:
+            yield _Body(response)
+
+    def stamp(self, name: str) -> str:
+        headers = self._headers(name)
+        if _changed_just_now(headers):
+            time.sleep(1)  # dates have whole seconds, so another change now would not show
+            headers = self._headers(name)
+        return f"{headers['ETag']} {headers['Last-Modified']}"
+
+    def _headers(self, name: str) -> Any:
+        try:
+            with self._request("HEAD", name) as response:
+                return response.headers
+        except Refused:
+            with self._request("GET", name) as response:
+                return response.headers
+
+    @contextmanager
+    def _request(self, method: str, name: str) -> Iterator[Any]:
+        request = urllib.request.Request(self.where(name) + self._query, method=method)
+        try:
+            with urllib.request.urlopen(request, timeout=self._timeout) as response:
+                yield response
+        except urllib.error.HTTPError as error:
+            error.close()
+            if error.code in (404, 410):
+                raise FileNotFoundError(errno.ENOENT, error.reason, self.where(name)) from None
+            if error.code in (408, 429) or (error.code >= 500 and error.code != 501):
+                raise ConnectionError(f"HTTP {error.code}") from None
+            problem = f"the server answers {error.code}, {error.reason}"
+            raise Refused(f"Cannot read {self.where(name)}: {problem}. Check the URL.") from None
+        except (urllib.error.URLError, http.client.HTTPException) as error:
+            raise ConnectionError(str(getattr(error, "reason", repr(error)))) from None
+
+
+class _Body:
+    def __init__(self, response: http.client.HTTPResponse) -> None:
+        self._response = response
+
+    def read(self, size: int) -> bytes:
+        try:
+            data = self._response.read(size)
+        except OSError as error:  # TLS has error numbers of its own, which would be taken for lasting ones
+            raise ConnectionError(str(error)) from None
+        if len(data) < size and self._response.length:
+            raise ConnectionError("the connection ended early")
+        return data
+
+
+def _changed_just_now(headers: Any) -> bool:
+    try:
+        age = parsedate_to_datetime(headers["Date"]) - parsedate_to_datetime(headers["Last-Modified"])
+    except (ValueError, TypeError):
+        return False
+    return not age
+
+
+Remote = FolderRemote | HttpRemote
