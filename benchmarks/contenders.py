@@ -10,8 +10,6 @@ import sys
 import time
 import types
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -43,8 +41,8 @@ class Raywake:
 
         self.writer, self.dataset, self.loader = ShardWriter, StreamingDataset, Loader
 
-    def write(self, folder: str, kind: str, rows: list[Sample], compression: str | None) -> None:
-        with self.writer(folder, COLUMNS[kind], compression=compression, size_limit=SHARD_BYTES) as writer:
+    def write(self, folder: str, kind: str, rows: list[Sample], compression: str | None, limit: int) -> None:
+        with self.writer(folder, COLUMNS[kind], compression=compression, size_limit=limit) as writer:
             for row in rows:
                 writer.write(row)
 
@@ -64,8 +62,8 @@ class Mosaic:
 
         self.library = streaming
 
-    def write(self, folder: str, kind: str, rows: list[Sample], compression: str | None) -> None:
-        options = {"columns": COLUMNS[kind], "compression": compression, "size_limit": SHARD_BYTES}
+    def write(self, folder: str, kind: str, rows: list[Sample], compression: str | None, limit: int) -> None:
+        options = {"columns": COLUMNS[kind], "compression": compression, "size_limit": limit}
         with self.library.MDSWriter(out=folder, **options) as writer:
             for row in rows:
                 writer.write(row)
@@ -78,6 +76,11 @@ class Mosaic:
         )
 
 
+def blobs_as_bytes(rows: list[Sample]) -> Sample:
+    """As the others give them. litdata gives views, which torch would collate byte by byte."""
+    return {"blob": [bytes(row["blob"]) for row in rows]}
+
+
 class Litdata:
     def __init__(self) -> None:
         os.environ["LITDATA_DISABLE_VERSION_CHECK"] = "1"
@@ -85,9 +88,9 @@ class Litdata:
 
         self.library = litdata
 
-    def write(self, folder: str, kind: str, rows: list[Sample], compression: str | None) -> None:
+    def write(self, folder: str, kind: str, rows: list[Sample], compression: str | None, limit: int) -> None:
         os.makedirs(folder)
-        size = {"chunk_size": SHARD_BYTES // 4} if kind == "tokens" else {"chunk_bytes": SHARD_BYTES}
+        size = {"chunk_size": limit // 4} if kind == "tokens" else {"chunk_bytes": limit}
         if compression:  # its reader of tokens takes whole compressed chunks only
             size |= {"compression": compression, "compression_level": "chunk"}
         cache = self.library.streaming.Cache(folder, item_loader=self._items(kind), **size)
@@ -99,8 +102,9 @@ class Litdata:
     def open(self, folder: str, kind: str, cache: str | None, workers: int) -> Any:
         places = {"input_dir": f"local:{folder}", "cache_dir": cache} if cache else {"input_dir": folder}
         dataset = self.library.StreamingDataset(**places, item_loader=self._items(kind), shuffle=True)
+        collate = blobs_as_bytes if kind == "blobs" else None
         return self.library.StreamingDataLoader(
-            dataset, batch_size=BATCH, num_workers=workers, persistent_workers=workers > 0
+            dataset, batch_size=BATCH, num_workers=workers, persistent_workers=workers > 0, collate_fn=collate
         )
 
     def _items(self, kind: str) -> Any:
@@ -120,7 +124,7 @@ def write(library: Any, folder: str, kind: str, count: int, compression: str | N
     rows = samples(kind, count)
     gc.freeze()
     started = time.perf_counter()
-    library.write(folder, kind, rows, compression)
+    library.write(folder, kind, rows, compression, SHARD_BYTES)
     return count / (time.perf_counter() - started)
 
 
@@ -139,28 +143,30 @@ def read(library: Any, folder: str, kind: str, count: int, cache: str | None, wo
 def start(library: Any, folder: str, skip: int) -> dict[str, float]:
     """The time and the memory, beyond the imports', from opening a dataset to a shuffled batch."""
 
-    def peak() -> int:
-        return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024
+    def memory(kind: str) -> int:
+        return int(Path("/proc/self/status").read_text().partition(f"{kind}:")[2].split()[0]) * 1024
 
-    before, started = peak(), time.perf_counter()
+    resident, private, started = memory("VmRSS"), memory("RssAnon"), time.perf_counter()
     loader = library.open(folder, "small", None, 0)
     if skip:
         library.skip(loader, skip)
     next(batches := iter(loader))
-    result = {"seconds": time.perf_counter() - started, "bytes": peak() - before}
-    del batches
-    return result
+    result = {"seconds": time.perf_counter() - started, "peak": memory("VmHWM") - resident}
+    for _ in range(1000):
+        next(batches)
+    return result | {"private": memory("RssAnon") - private, "resident": memory("VmRSS") - resident}
 
 
-def mix(library: Any, folder: str, batches: int, shard: int) -> list[float]:
-    """How many shards a batch draws on, on average: in the epoch's first tenth, in all, and in the last."""
-    loader = islice(library.open(folder, "small", None, 0), batches)
-    counts = [len((batch["id"] // shard).unique()) for batch in loader]
-    return [float(np.mean(part)) for part in (counts[: batches // 10], counts, counts[-(batches // 10) :])]
+def mix(library: Any, folder: str, count: int, shard: int) -> list[float]:
+    """Classes, each of a shard's size, in a batch: the mean in the first tenth, in all, and in the last."""
+    rows = [{"id": number, "text": "x" * 100} for number in range(count)]
+    library.write(folder, "small", rows, None, 116 * shard + 300)
+    counts = [len((batch["id"] // shard).unique()) for batch in library.open(folder, "small", None, 0)]
+    tenth = len(counts) // 10
+    return [float(np.mean(part)) for part in (counts[:tenth], counts, counts[-tenth:])]
 
 
 if __name__ == "__main__":
     arguments = json.loads(sys.argv[2])
     action = {"write": write, "read": read, "start": start, "mix": mix}[sys.argv[1]]
-    with suppress(BrokenPipeError):
-        print("\n" + json.dumps(action(LIBRARIES[arguments.pop("library")](), **arguments)), flush=True)
+    print("\n" + json.dumps(action(LIBRARIES[arguments.pop("library")](), **arguments)), flush=True)

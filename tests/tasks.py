@@ -14,6 +14,8 @@ from pydantic import BaseModel
 from torch import nn
 
 import raywake
+from raywake.data import read_files
+from raywake.streaming import StreamingDataset
 
 SEEDS = {"train": 1, "val": 2, "test": 3}
 
@@ -476,3 +478,45 @@ class Vision(raywake.Task):
 
     def loss(self, model, batch):
         return model(batch).logits.square().mean()
+
+
+class FromShards(Noisy):
+    """The same samples from the shards at `file`/SPLIT."""
+
+    def dataset(self, split):
+        if getattr(self.config, split, None) is not None:
+            return StreamingDataset(f"{self.config.file}/{split}", transform=jitter)
+        return None
+
+
+def jitter(row):
+    return row | {"x": torch.from_numpy(row["x"]) + 5 + 0.1 * (torch.randn(4) + np.random.randn())}
+
+
+class FromFiles(Counted):
+    """Reads `file`/SPLIT.* through Ray Data. Notes each training row, and is killed once, at step `at`."""
+
+    def dataset(self, split):
+        if split == "test":
+            return None
+        notes = Path(self.config.file, f"{split}-reads")
+
+        def as_arrays(row):
+            with notes.open("a") as file:
+                print(row["id"], file=file)
+            x = np.float32([row[f"x{at}"] for at in range(4)])
+            return {"id": row["id"], "x": x, "y": np.float32(row["y"]), "mask": x > 0}
+
+        return read_files(f"{self.config.file}/{split}.*").map(as_arrays)
+
+    def loss(self, model, batch):
+        assert batch["mask"].dtype == torch.bool
+        step, died = self.context.step, Path(self.config.file, "died")
+        if model.training and step == self.config.at > 0 and self.context.rank and not died.exists():
+            died.touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+        if model.training:
+            Path(self.config.file, f"step-{step:02}-{self.context.rank}").write_text(
+                str(batch["id"].tolist())
+            )
+        return super().loss(model, batch)

@@ -103,7 +103,7 @@ def test_the_monitor_follows_what_is_scored(overrides, monitor, mode):
         ("workers={gpu: true, count: 99}", "99 workers need a GPU each"),
         ("workers.strategy=fsdp", "not supported yet"),
         ("workers.count=[2,8]", "not supported yet"),
-        ("data.cache_limit=1GB", "not supported yet"),
+        ("data.cache_limit=lots", "data.cache_limit: it must be a number of bytes"),
         ("max_steps", "Write key=value"),
         ("run.dir=nowhere://x", "Cannot open nowhere://x"),
         (f"run.dir={TESTS / 'tasks.py'}", "it is a file"),

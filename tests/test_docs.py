@@ -11,12 +11,13 @@ def python_blocks(page):
     return re.findall(r"```python\n(.*?)```", (REPOSITORY / page).read_text(), re.DOTALL)
 
 
-@pytest.mark.parametrize("page", ["docs/ema.md", "docs/architecture.md"])
-def test_library_examples_run(page):
-    blocks = python_blocks(page)
+@pytest.mark.parametrize("page", ["docs/ema.md", "docs/data.md", "docs/shards.md"])
+def test_library_examples_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    blocks, names = python_blocks(page), {}
     assert blocks
     for block in blocks:
-        exec(block, {})
+        exec(block, names if page == "docs/data.md" else {})
 
 
 @pytest.mark.parametrize(

@@ -76,3 +76,8 @@ def test_learns_a_users_text_and_continues_it(cli, tmp_path):
     assert cli("predict", run.path, tmp_path / "prompts", *options)[0] == 0
     rows = [json.loads(line) for line in (tmp_path / "out.jsonl").read_text().splitlines()]
     assert rows == [{"prompt": "the quick", "text": " brown"}, {"prompt": "jumps o", "text": "ver th"}]
+
+
+def test_text_beside_an_index_of_another_kind_is_still_text(tmp_path):
+    (tmp_path / "index.json").write_text(json.dumps({"pages": [TEXT] * 9}))
+    assert isinstance(LanguageModel(LanguageModel.Config(files=str(tmp_path))).dataset("train"), Windows)

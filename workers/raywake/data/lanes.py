@@ -36,20 +36,23 @@ class _Shards:
     cached: np.ndarray
 
     @property
-    def mean_samples(self) -> int:
-        return max(1, math.ceil(self.samples.sum() / max(1, len(self.samples))))
+    def usual_samples(self) -> int:
+        """In a shard. Unlike the mean, a short last one does not move it."""
+        return max(1, int(np.sort(self.samples)[len(self.samples) // 2])) if len(self.samples) else 1
 
     def default_window(self, share: float) -> int:
         shards = np.clip(WINDOW_BYTES * len(self.sizes) // max(1, self.sizes.sum()), *WINDOW_SHARDS)
-        return self.mean_samples * max(1, round(int(shards) * share))
+        return self.usual_samples * max(1, round(int(shards) * share))
 
     def cache_needed(self, lanes: int, of_lanes: int, extent: float) -> int:
         """For so many samples in a row in each of some lanes. Such a stretch need not start with a shard."""
         if not (total := int(self.cached.sum())) or not (samples := int(self.samples.sum())):
             return 0
-        largest = int(self.cached.max())
-        shards = math.ceil(min(extent, samples / of_lanes) * total / samples / largest) + 1
-        return min(total, lanes * shards * largest)
+        largest, shards = (
+            int(self.cached.max()),
+            math.ceil(min(extent, samples / of_lanes) / self.usual_samples),
+        )
+        return min(total, lanes * (shards * min(largest, self.usual_samples * total // samples) + largest))
 
 
 class Lanes:
@@ -95,7 +98,7 @@ class Lanes:
         """As far as the next window of each lane, or the next shard."""
         reach = min(
             (
-                max(window, stream.mean_samples) * max(order.lanes, 4 * (not order.shuffle)) / share
+                max(window, stream.usual_samples) * max(order.lanes, 4 * (not order.shuffle)) / share
                 for stream, window, share in self._parts(order)
             ),
             default=0,

@@ -32,17 +32,20 @@ def write_rows(dataset: Any, folder: Folder, counted: Callable[[int], None] = la
     write_records(records, packer, folder, {}, lambda rows, work: counted(rows))
 
 
-def open_rows(folder: Folder) -> StreamingDataset:
-    return StreamingDataset(folder, columns=[COLUMN], transform=_row)
+class StoredRows(StreamingDataset):
+    def __init__(self, folder: Folder) -> None:
+        super().__init__(folder, columns=[COLUMN])
+
+    def _sample(self, number: int, row: int) -> dict[str, Any]:
+        return _unpack(super()._sample(number, row)[COLUMN])
+
+    def _batch(self, indices: np.ndarray) -> None:
+        """Rows are collated as streamed ones are."""
 
 
 def _records(packer: Packer, batch: Mapping[str, np.ndarray]) -> Iterator[pa.Table]:
     rows = (dict(zip(batch, values, strict=True)) for values in zip(*batch.values(), strict=True))
     yield record_table([packer.record({COLUMN: _pack(row)}) for row in rows])
-
-
-def _row(sample: Mapping[str, bytes]) -> dict[str, Any]:
-    return _unpack(sample[COLUMN])
 
 
 def _pack(value: Any) -> bytes:

@@ -12,6 +12,7 @@ from raywake.data.lanes import Lanes, lanes_taken
 from raywake.data.order import SampleOrder
 from raywake.data.shares import Deal
 from raywake.errors import InputError
+from raywake.seeds import Stream, derive, host_generators_kept, seed_host
 from raywake.streaming import StreamingDataset
 from raywake.streaming.prefetch import Prefetcher
 
@@ -32,13 +33,14 @@ def ranks_on_node(rank: int, world_size: int) -> range:
 
 class _ColumnBatcher(Batcher):
     def batch(self, request: Request, indices: np.ndarray) -> Any:
-        if self.collate is batches.collate and self.dataset._is_plain:
-            if (columns := self.dataset._batch(indices)) is not None:
-                return batches.collate_columns(columns)
-            samples = list(map(self.dataset.__getitem__, indices.tolist()))
-            if all(sample.keys() == samples[0].keys() for sample in samples):
-                return batches.collate_columns({key: [item[key] for item in samples] for key in samples[0]})
-        return super().batch(request, indices)
+        if not self.dataset._is_plain:
+            return super().batch(request, indices)
+        if self.collate is batches.collate and (columns := self.dataset._batch(indices)) is not None:
+            return batches.collate_columns(columns)
+        samples = list(map(self.dataset.__getitem__, indices.tolist()))
+        with host_generators_kept():  # only `collate` can draw, and it follows the last sample
+            seed_host(derive(request.seed, Stream.SAMPLE, request.epoch, int(indices[-1])))
+            return self.collate(samples)
 
 
 class ShardSource(IndexedSource):

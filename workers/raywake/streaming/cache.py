@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 
 from raywake.errors import InputError, StorageError
-from raywake.streaming.locks import Lock, delete_unless_locked
+from raywake.streaming.locks import Lock, delete_unless_locked, is_locked
 
 FOLDER = "shards-v1"  # the version of this layout
 POLL_SECONDS = 0.01
@@ -54,11 +54,14 @@ class Cache:
             with self._disk_errors():
                 if held := self._find(whole, size):
                     return held
-                with self._exclusive():
-                    coming = self._is_coming(part) or os.path.exists(whole)
-                    if not coming and self._make_room(name, size, urgent):
-                        held = Lock(part, flags=os.O_RDWR | os.O_CREAT | os.O_EXCL)
-                        os.ftruncate(held.descriptor, size)
+                # Waiting takes no lock, which a process that is then suspended would keep.
+                if not (coming := self._is_coming(part)):
+                    with self._exclusive():
+                        coming = self._is_coming(part) or os.path.exists(whole)
+                        # Another waiter's look at a dead part can make it seem alive for a moment.
+                        if not coming and self._make_room(name, size, urgent) and not os.path.exists(part):
+                            held = Lock(part, flags=os.O_RDWR | os.O_CREAT | os.O_EXCL)
+                            os.ftruncate(held.descriptor, size)
             if held and self._fill(held, chunks, whole):
                 return held
             if not (coming or urgent):
@@ -79,11 +82,9 @@ class Cache:
         return None
 
     def _is_coming(self, part: str) -> bool:
-        if delete_unless_locked(part):
-            return False
-        if stalled := time.time() - os.stat(part).st_mtime > self._stall_seconds:
-            os.unlink(part)
-        return not stalled
+        with suppress(FileNotFoundError):
+            return is_locked(part) and time.time() - os.stat(part).st_mtime <= self._stall_seconds
+        return False
 
     def _fill(self, held: Lock, chunks: Callable[[], Chunks], whole: str) -> bool:
         """False if another process has taken over."""
@@ -107,9 +108,12 @@ class Cache:
     def _make_room(self, name: str, size: int, urgent: bool) -> bool:
         """Removes what is of no use, then, while the limit asks for it, what was used longest ago."""
         address, kept = f"{name.partition('-')[0]}-", []
-        for entry in os.scandir(self.directory):
-            useless = entry.name.endswith(".part") or entry.name.startswith(address)
-            if _OURS.fullmatch(entry.name) and not (useless and delete_unless_locked(entry.path)):
+        for entry in (entry for entry in os.scandir(self.directory) if _OURS.fullmatch(entry.name)):
+            if entry.name.endswith(".part") and not self._is_coming(entry.path):
+                os.unlink(entry.path)
+            elif not (
+                entry.name.startswith(address) and delete_unless_locked(entry.path)
+            ):  # an older version
                 kept.append(entry)
         if self.limit is None:
             return True

@@ -3,12 +3,13 @@
 import bz2
 import gzip
 from collections.abc import Iterator
+from functools import partial
 
 import pyarrow as pa
 
 from raywake.errors import InputError, suggest
 
-CHUNK_BYTES = 4 * 2**20
+CHUNK_BYTES = 2 * 2**20
 # By MDS name: Arrow's name, the levels, and the default level.
 _CODECS = {
     "zstd": ("zstd", range(1, 23), 3),
@@ -39,30 +40,53 @@ def compress(data: bytes, compression: str) -> bytes | memoryview:
     return memoryview(pa.Codec(_CODECS[name][0], level).compress(data)).cast("B")
 
 
-def decompress(data: bytes | bytearray, compression: str, size: int) -> Iterator[memoryview]:
+def decompress(chunks: Iterator[bytes], compression: str, size: int) -> Iterator[memoryview]:
     """Chunks, each valid until the next. Raises ValueError unless they come to exactly `size` bytes."""
-    codec, total = _CODECS[parse_compression(compression)[0]][0], 0
+    codec, source, total = _CODECS[parse_compression(compression)[0]][0], _Source(chunks), 0
     try:
-        for chunk in _snappy(data, size) if codec == "snappy" else _stream(data, codec, size):
+        for chunk in _snappy(source, size) if codec == "snappy" else _stream(source, codec, size):
             if (total := total + len(chunk)) > size:
                 break
             yield chunk
     except (OSError, pa.ArrowException) as error:
-        raise ValueError(f"it does not unpack ({error})") from None
-    if total != size:
-        raise ValueError(f"it does not unpack to the {size} bytes that the index gives")
+        raise source.error or ValueError(f"it does not unpack ({error})") from None
+    if source.error or total != size:
+        raise source.error or ValueError(f"it does not unpack to the {size} bytes that the index gives")
 
 
-def _stream(data: bytes | bytearray, codec: str, size: int) -> Iterator[memoryview]:
+class _Source:
+    """Chunks as a file. It keeps an error of theirs, which would else be mistaken for one of unpacking."""
+
+    closed = False
+
+    def __init__(self, chunks: Iterator[bytes]) -> None:
+        self._chunks, self._rest = chunks, memoryview(b"")
+        self.error: Exception | None = None
+
+    def read(self, size: int) -> memoryview:
+        try:
+            self._rest = self._rest or memoryview(next(self._chunks, b""))
+        except Exception as error:
+            self.error = error
+        part, self._rest = self._rest[:size], self._rest[size:]
+        return part
+
+    def close(self) -> None:
+        pass
+
+
+def _stream(source: _Source, codec: str, size: int) -> Iterator[memoryview]:
     chunk = memoryview(bytearray(min(CHUNK_BYTES, size + 1)))
-    with pa.CompressedInputStream(pa.BufferReader(data), codec) as stream:
+    # Buffered, or Arrow would come back to Python, and wait for its lock, for every 64 KB.
+    buffered = pa.BufferedInputStream(pa.PythonFile(source, "r"), len(chunk))
+    with pa.CompressedInputStream(buffered, codec) as stream:
         while count := stream.readinto(chunk):
             yield chunk[:count]
 
 
-def _snappy(data: bytes | bytearray, size: int) -> Iterator[memoryview]:
-    """A raw block starts with its unpacked size, in groups of seven bits."""
-    declared = 0
+def _snappy(source: _Source, size: int) -> Iterator[memoryview]:
+    """A raw block, which starts with its unpacked size in groups of seven bits."""
+    data, declared = b"".join(iter(partial(source.read, size + 1), b"")), 0
     for place, byte in enumerate(data[:5]):
         declared |= (byte & 127) << 7 * place
         if byte < 128:

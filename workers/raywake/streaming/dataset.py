@@ -7,6 +7,7 @@ import operator
 import os
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from fractions import Fraction
 from itertools import accumulate
 from numbers import Real
@@ -197,20 +198,21 @@ class StreamingDataset:
         return numbers, stored - self._start_array[numbers]
 
     def _batch(self, indices: np.ndarray) -> dict[str, Any] | None:
-        """The samples by column, decoded together. None if their shards' columns differ."""
+        """The samples by column. None if they do not all have the same columns."""
         numbers, rows = (array.tolist() for array in self._locate(indices))
         shards, decoders = self._shelf.shards, self._decoders
         decoder = decoders[shards[numbers[0]].columns]
-        if len(decoders) > 1 and any(decoders[shards[number].columns] is not decoder for number in numbers):
+        if len(decoders) == 1 or all(decoders[shards[number].columns] is decoder for number in numbers):
+            records = [
+                data[offsets[row] : offsets[row + 1]]
+                for (data, offsets, _), row in zip(map(self._shelf.__getitem__, numbers), rows, strict=True)
+            ]
+            with suppress(*UNDECODABLE):  # one by one, the error names its sample
+                return decoder.batch(records)
+        samples = list(map(self._sample, numbers, rows))
+        if any(sample.keys() != samples[0].keys() for sample in samples):
             return None
-        records = [
-            data[offsets[row] : offsets[row + 1]]
-            for (data, offsets, _), row in zip(map(self._shelf.__getitem__, numbers), rows, strict=True)
-        ]
-        try:
-            return decoder.batch(records)
-        except UNDECODABLE:
-            return None  # one by one, the error names its sample
+        return {name: [sample[name] for sample in samples] for name in samples[0]}
 
 
 def _check_mixing(streams: int, weights: Sequence[float] | None, epoch_size: int | None) -> None:

@@ -1,13 +1,14 @@
 """Gets one shard's file onto this machine, checked: where it lies, or by way of the cache."""
 
 import os
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from raywake.errors import DamageError, InputError
+from raywake.errors import DamageError, InputError, RaywakeError
 from raywake.retries import Patience
 from raywake.streaming.cache import Cache, entry_name
 from raywake.streaming.compression import CHUNK_BYTES, decompress
@@ -18,6 +19,8 @@ from raywake.streaming.mapping import Mapped, map_shard
 from raywake.streaming.remote import Remote
 
 T = TypeVar("T")
+EXITING = threading.Event()  # ends the downloads that are under way
+REQUEST_BYTES = 8 * 2**20
 HASH_BYTES = 2**19  # a chunk that stays in the processor's cache
 
 
@@ -92,21 +95,21 @@ class Fetcher:
         return shard.packed or shard.raw
 
     def _chunks(self, shard: Shard) -> Iterator[bytes | memoryview]:
-        """The uncompressed bytes. An empty chunk is a sign of progress."""
+        """The uncompressed bytes."""
         stored, digest = self._stored(shard), shard.raw.digest if self.verify else None
         with self.remote.open(stored.name) as file:
-            chunks = iter(partial(file.read, 2 * CHUNK_BYTES), b"")
-            if stored is shard.raw:
-                yield from checked(chunks, shard.size, digest)
-                return
-            packed, parts = stored.digest if self.verify and not digest else None, bytearray()
-            for chunk in chunks if stored.size is None else checked(chunks, stored.size, packed):
-                parts += chunk
-                if len(parts) > 2 * shard.size + 2**20:
-                    raise ValueError(f"it is too large to unpack to {shard.size} bytes")
-                yield b""
-        assert shard.compression is not None
-        yield from checked(decompress(parts, shard.compression, shard.size), shard.size, digest)
+            size = CHUNK_BYTES if self.remote.directory else REQUEST_BYTES
+            chunks: Iterator[Any] = iter(partial(file.read, size), b"")
+            if stored is not shard.raw and shard.compression:
+                if stored.size is not None:
+                    chunks = checked(
+                        chunks, stored.size, stored.digest if self.verify and not digest else None
+                    )
+                chunks = decompress(chunks, shard.compression, shard.size)
+            for chunk in checked(chunks, shard.size, digest):
+                if EXITING.is_set():
+                    raise RaywakeError("Python is exiting.")
+                yield chunk
 
     def _patiently(self, operation: Callable[[], T], shard: Shard) -> T:
         return Patience(self.retry_seconds).attempt(operation, f"read {self.where(shard)}")

@@ -74,7 +74,10 @@ def has_index(location: str | os.PathLike[str]) -> bool:
     if is_url(location):
         return True
     folder = Folder.at(location)
-    return not folder.info().is_file and any(map(folder.has, INDEXES))
+    found = None if folder.info().is_file else next(filter(folder.has, INDEXES), None)
+    if found == INDEX:  # a common name
+        return folder.consume(INDEX, lambda chunks: b'"shards"' in next(chunks, b""))
+    return found is not None
 
 
 def _read(remote: Remote, name: str) -> Index:

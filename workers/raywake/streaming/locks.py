@@ -47,6 +47,14 @@ class Lock:
     __del__ = close
 
 
+def is_locked(path: str) -> bool:
+    try:
+        Lock(path, fcntl.LOCK_EX | fcntl.LOCK_NB).close()
+    except BlockingIOError:
+        return True
+    return False
+
+
 def delete_unless_locked(path: str) -> bool:
     """Whether the file is gone."""
     try:

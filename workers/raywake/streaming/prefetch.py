@@ -1,5 +1,6 @@
 """Looks ahead through the batches to come, and has threads fetch their shards. It never alters the order."""
 
+import atexit
 import threading
 import time
 from collections import deque
@@ -9,15 +10,17 @@ from itertools import islice
 from typing import TypeVar
 
 from raywake.errors import RaywakeError
+from raywake.streaming.fetching import EXITING
 from raywake.streaming.locks import Lock
 from raywake.streaming.shelf import Shelf
 
 T = TypeVar("T")
-THREADS = 4
+THREADS, THREAD_NAME = 4, "raywake-prefetch"
 MOST_HELD = 512  # each takes a file descriptor
 GROUPS = 8  # in the look-ahead. Batches are looked at in groups, which spreads the cost.
 LARGEST_GROUP = 64
 PAUSE_SECONDS = 0.05
+EXIT_SECONDS = 2.0
 
 
 class Prefetcher:
@@ -87,7 +90,7 @@ class Prefetcher:
         with self._lock:
             while self._threads < min(THREADS, len(self._first_use)) and self._next() is not None:
                 self._threads += 1
-                threading.Thread(target=self._work, daemon=True).start()
+                threading.Thread(target=self._work, name=THREAD_NAME, daemon=True).start()
 
     def _work(self) -> None:
         while (number := self._take()) is not None:
@@ -107,7 +110,7 @@ class Prefetcher:
     def _take(self) -> int | None:
         """With nothing to take, the thread ends."""
         with self._lock:
-            if (number := self._next()) is None:
+            if (number := None if EXITING.is_set() else self._next()) is None:
                 self._threads -= 1
             else:
                 self._taken.add(number)
@@ -120,3 +123,14 @@ class Prefetcher:
             return number
         needed = sum(map(self._shelf.cached_bytes, {number, *self._taken, *self._held}))
         return number if needed <= self._budget else None
+
+
+@atexit.register
+def _end_threads() -> None:
+    """One that Python's exit found inside Arrow could abort the process."""
+    EXITING.set()
+    give_up = time.monotonic() + EXIT_SECONDS
+    for thread in threading.enumerate():
+        if thread.name == THREAD_NAME:
+            thread.join(max(0, give_up - time.monotonic()))
+    EXITING.clear()  # a later exit handler may still read

@@ -3,8 +3,9 @@
 import os
 import threading
 import weakref
+from collections import Counter
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 from raywake.streaming.fetching import Fetcher
 from raywake.streaming.index import Shard
@@ -12,7 +13,20 @@ from raywake.streaming.locks import Lock
 from raywake.streaming.mapping import Mapped
 
 MOST_OPEN = 4096
+# Linux may map megabytes around each byte that is read. So a shard stays mapped only once more than so many
+# samples have been asked of it, and a look at a few samples of many shards leaves little resident.
+GLANCES = 8
 _shelves: "weakref.WeakSet[Shelf]" = weakref.WeakSet()
+
+
+class _Copies:
+    """Slices that do not keep the mapping alive."""
+
+    def __init__(self, data: memoryview) -> None:
+        self._data = data
+
+    def __getitem__(self, place: slice) -> memoryview:
+        return memoryview(self._data[place].tobytes())
 
 
 class Shelf(dict[int, Mapped]):
@@ -26,6 +40,7 @@ class Shelf(dict[int, Mapped]):
         self.shards, self.fetchers = shards, fetchers
         self._entries: dict[int, str] = {}
         self._turns: dict[int, threading.Lock] = {}
+        self._asked = Counter[int]()
         _shelves.add(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -34,6 +49,9 @@ class Shelf(dict[int, Mapped]):
     def __missing__(self, number: int) -> Mapped:
         shard, fetcher = self.shards[number], self.fetchers[number]
         mapped = fetcher.map(shard, self._entry(number))
+        self._asked[number] += 1
+        if self._asked[number] <= GLANCES and shard.columns.version == 2 and fetcher.cache.limit is None:
+            return mapped._replace(data=cast(memoryview, _Copies(mapped.data)))
         surplus = len(self) + 1 - MOST_OPEN
         if surplus > 0 or fetcher.cache.limit is not None:
             for age, (other, earlier) in enumerate(self.copy().items()):

@@ -35,7 +35,7 @@ def shards_of(job: Job, split: str) -> Folder:
 def make_dataset(job: Job, task: Task, split: str) -> Any:
     """Seeded, so that a dataset drawn or split at random is the same in every process."""
     if job.config.data.ray_data == "shards" and ray_shards.is_written(shards_of(job, split)):
-        return ray_shards.open_rows(shards_of(job, split))
+        return ray_shards.StoredRows(shards_of(job, split))
     job.seed(Stream.TASK, task.context)
     dataset = task.dataset(split)
     if not (dataset is None or is_indexable(dataset) or is_ray_dataset(dataset)):

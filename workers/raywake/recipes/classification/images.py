@@ -14,7 +14,7 @@ GREY_MODES = ("1", "L", "LA", "I", "F", "I;16", "I;16B")
 
 
 def open_image(value: Any, where: str) -> Image.Image | np.ndarray:
-    """An image, its file's path or bytes, or Hugging Face's {bytes, path}, as an image; pixels as [H, W, C]."""
+    """From an image, a file's path or bytes, or Hugging Face's {bytes, path}. Numbers give [H, W, C]."""
     if isinstance(value, dict):
         value = value.get("bytes") or value.get("path")
     if isinstance(value, Image.Image):
