@@ -10,6 +10,7 @@ import torch.nn.functional as F
 
 from harness import assert_same_weights, column, make_job, train, weights
 from raywake import InputError
+from raywake.recipes import holdout
 from raywake.recipes.language_model.model import Transformer
 from raywake.recipes.language_model.text import IGNORED
 from raywake.recipes.language_model.tokens import fold
@@ -156,3 +157,11 @@ def test_classification_trains_from_image_shards_that_are_sorted_by_class(cli, t
     assert json.loads((tmp_path / "out.jsonl").read_text())["label"] == ("red" if named else 2)
     with pytest.raises(InputError, match=r"has the class (blue|2), which"):
         train(tmp_path / "other", "classification", *settings, "task.classes=2")
+
+
+def test_nothing_is_held_out_of_shards_that_validation_could_not_afford_to_fetch(tmp_path, monkeypatch):
+    monkeypatch.setattr(holdout, "MOST_BYTES", 1000)
+    settings = f"task.files={write_tokens(tmp_path / 's', counting(40, 9))}", "task.vocabulary=1020"
+    with pytest.raises(InputError, match=r"Give task\.val_files shards of its own"):
+        train(tmp_path / "run", "language_model", *settings)
+    assert train(tmp_path / "run", "language_model", *settings, "task.val_fraction=0").status == "finished"

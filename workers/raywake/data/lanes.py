@@ -68,9 +68,6 @@ class Lanes:
         self._counts = (
             apportion(dataset._epoch_size or len(dataset), weights) if any(weights) else (0,) * len(sizes)
         )
-        for number, (weight, size) in enumerate(zip(weights, sizes, strict=True)):
-            if weight and not size:
-                raise InputError(f"weights: location {number} has no samples. Give it the weight 0.")
         self._shares = [count / max(1, sum(self._counts)) for count in self._counts]
 
     def order(
@@ -87,6 +84,9 @@ class Lanes:
 
         if not self._is_mixture:
             return order_of(self._streams[0], 1, fingerprint=self._fingerprint)
+        for number, (count, stream) in enumerate(zip(self._counts, self._streams, strict=True), 1):
+            if count and not stream.samples.any():
+                raise InputError(f"weights: location {number} has no samples. Give it the weight 0.")
         streams = tuple(
             order_of(*pair, seed=derive(plain.seed, Stream.MIXTURE, number))
             for number, pair in enumerate(zip(self._streams, self._shares, strict=True))

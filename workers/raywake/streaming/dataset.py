@@ -52,6 +52,7 @@ class StreamingDataset:
 
     Attributes:
         columns: the encoding of each stored column, by name.
+        nbytes: the size of all the shards, uncompressed.
         metadata: what the writer was given as `metadata`; for a list of locations, the first one's.
     """
 
@@ -98,7 +99,7 @@ class StreamingDataset:
             in_place = remote.directory is not None and not cache_dir
             fetchers += [Fetcher(remote, self._cache, in_place, verify, retry_seconds)] * len(filled)
             shards += filled
-        self._shelf = Shelf(shards, fetchers)
+        self._shelf, self.nbytes = Shelf(shards, fetchers), sum(shard.size for shard in shards)
         stored = {
             name: encoding
             for layout in self._decoders

@@ -33,7 +33,7 @@ class Prefetcher:
     def __init__(self, shelf: Shelf, ahead: int, behind: int, budget: int | None) -> None:
         self._shelf, self._ahead, self._behind, self._budget = shelf, ahead, behind, budget
         self._group = min(max(1, ahead // GROUPS), LARGEST_GROUP)
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # the garbage collector may end a pass in any thread
         self._last_use: dict[int, int] = {}  # of each shard that is wanted, as a batch's number
         self._first_use: dict[int, int] = {}  # of those that are not ready yet, in order
         self._taken: set[int] = set()  # by a thread

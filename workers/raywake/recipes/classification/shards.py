@@ -8,6 +8,7 @@ import numpy as np
 
 from raywake import InputError
 from raywake.recipes.classification.sources import Label, Selection, as_label
+from raywake.recipes.holdout import hold_out_shards
 from raywake.streaming import StreamingDataset
 
 
@@ -38,7 +39,7 @@ class ImageShards:
     def dataset(self, selection: Selection) -> StreamingDataset:
         transform = partial(self._sample, selection, selection.numbers())
         whole = StreamingDataset(self.name, columns=[self._image, self._label], transform=transform)
-        return whole.split(selection.fraction)[selection.held_out] if selection.fraction else whole
+        return hold_out_shards(whole, selection.fraction, selection.held_out, "task.val")
 
     def _label_of(self, sample: Mapping[str, Any]) -> Label:
         value = sample[self._label]

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from raywake import InputError, InputPath, Loss, Task
 from raywake.recipes import hub
+from raywake.recipes.holdout import hold_out_shards
 from raywake.recipes.language_model.model import BYTES, Transformer
 from raywake.recipes.language_model.text import (
     IGNORED,
@@ -144,11 +145,9 @@ class LanguageModel(Task):
         if not (own or split == "train" or (split == "val" and fraction)):
             return None
         if (shards := self._shards(own or config.files, None if own else config.weights)) is not None:
-            if not fraction or not len(shards):
-                return shards
-            if "val_fraction" not in config.model_fields_set:  # or validation would read all that there is
-                fraction = max(min(fraction, MOST_HELD_OUT / len(shards)), 1e-6)
-            return shards.split(fraction)[split == "val"]
+            if "val_fraction" not in config.model_fields_set and fraction * len(shards) > MOST_HELD_OUT:
+                fraction = max(MOST_HELD_OUT / len(shards), 1e-6)
+            return hold_out_shards(shards, fraction, split == "val", "task.val_files")
         files = standard_library() if (own or config.files) is None else find_files(own or config.files or [])
         text = b"".join(map(read_text, files)) if own else hold_out(files, fraction, split)
         if len(tokens := self._encode(text)) < 2:

@@ -1,0 +1,18 @@
+"""A validation split out of the training shards."""
+
+from raywake import InputError
+from raywake.streaming import StreamingDataset
+
+MOST_BYTES = 4 * 2**30
+
+
+def hold_out_shards(shards: StreamingDataset, fraction: float, held_out: bool, key: str) -> StreamingDataset:
+    """One side of the split. `key` is the one that would give a split of its own."""
+    if not fraction:
+        return shards
+    if shards.nbytes > MOST_BYTES:
+        raise InputError(
+            f"The shards have {shards.nbytes / 2**30:,.0f} GB, and each validation would fetch them for its "
+            f"held-out samples. Give {key} shards of its own, or set task.val_fraction=0."
+        )
+    return shards.split(fraction)[held_out]
