@@ -23,7 +23,7 @@ import pyarrow.parquet as pq
 from raywake.streaming import ShardWriter
 
 LIBRARIES = "raywake", "mosaic", "litdata"
-WORKERS = 0, 2, 4, 8
+WORKERS = 0, 1, 2, 3
 BATCH = 64
 # By title: the kind of sample, their number, the compression, and whether the cache starts empty.
 CASES = {
