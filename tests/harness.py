@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from safetensors.torch import load
 
-from raywake.checkpoint import ray_store
+from raywake.checkpoint import files, ray_store
 from raywake.checkpoint.retention import surplus
 from raywake.job import Job
 from raywake.mailbox import Note
@@ -30,7 +30,9 @@ REPOSITORY = TESTS.parent
 
 # Forked from a server that has done the imports, a rank starts in milliseconds.
 PROCESSES = multiprocessing.get_context("forkserver")
-PROCESSES.set_forkserver_preload(["torch._dynamo", "raywake.training.loop", "raywake_service.preflight"])
+PROCESSES.set_forkserver_preload(
+    ["torch._dynamo", "raywake.training.parallel.fsdp", "raywake.training.loop", "raywake_service.preflight"]
+)
 
 
 class PlainHost:
@@ -144,8 +146,10 @@ def train(run_dir, task, *overrides, workers=1, stop_at=None, prune=False, apart
 
 
 def weights(run, name="base", which="last"):
-    file = "model.safetensors" if name == "base" else "model-EMA.safetensors"
-    return load(run.checkpoint(which).folder.read(file))
+    checkpoint = run.checkpoint(which)
+    if checkpoint.ranks:
+        return files.load_weights(checkpoint, name)
+    return load(checkpoint.folder.read("model.safetensors" if name == "base" else "model-EMA.safetensors"))
 
 
 def steps(run):

@@ -3,54 +3,18 @@
 import pytest
 import torch
 import torch.distributed as dist
-from torch import nn
 
 import tasks
 from harness import assert_same_weights, column, make_job, on_ranks, train, weights
-from raywake import InputError, Loss, RaywakeError
-from raywake.data import Loader
+from raywake import InputError, RaywakeError
 from raywake.optim.scaler import LossScaler
 from raywake.optim.schedules import Schedule
 from raywake.training.learner import Learner
 from raywake.training.ranks import Ranks
 from raywake.training.splits import Splits
+from reference import CLOSE, assert_matches, plain_torch
 
-CLOSE = {"rtol": 1e-4, "atol": 1e-5}
 LAYOUTS = [(1, "null"), (1, 3), (2, "null"), (2, 1), (3, 2)]
-
-
-def plain_torch(
-    task,
-    steps=6,
-    batch_size=8,
-    groups=lambda model: model.parameters(),
-    factor=lambda step: 1,
-    optimizer=torch.optim.AdamW,
-):
-    """Whole batches in one process. Returns the weights, their average, and each step's loss and norm."""
-    model = task.build_model()
-    optimizer = optimizer(groups(model), 0.01)
-    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, factor)
-    average = {name: value.clone() for name, value in model.state_dict().items()}
-    loader, losses, norms = Loader(task.dataset("train"), batch_size), [], []
-    while len(losses) < steps:
-        result = task.loss(model, next(iter(loader)))
-        loss = result.total / result.count if isinstance(result, Loss) else result
-        optimizer.zero_grad()
-        loss.backward()
-        losses.append(loss.item())
-        norms.append(nn.utils.clip_grad_norm_(model.parameters(), 1.0).item())
-        optimizer.step()
-        scheduler.step()
-        average = {name: 0.8 * average[name] + 0.2 * value for name, value in model.state_dict().items()}
-    return model.state_dict(), average, losses, norms
-
-
-def assert_matches(run, expected):
-    base, average, losses, norms = expected
-    torch.testing.assert_close([weights(run), weights(run, "ema")], [dict(base), average], **CLOSE)
-    assert list(column(run, "train/loss").values()) == pytest.approx(losses, rel=1e-4)
-    assert list(column(run, "train/grad_norm").values()) == pytest.approx(norms, rel=1e-4)
 
 
 @pytest.mark.parametrize(("workers", "micro"), LAYOUTS)
@@ -77,7 +41,7 @@ def count_gradient_exchanges(job):
         return dist.all_reduce(bucket.buffer(), async_op=True).get_future().then(lambda done: done.value()[0])
 
     learner = Learner(job, task, ranks, Schedule("constant", 1))
-    learner._parallel._objective.register_comm_hook(None, hook)
+    learner.strategy._around.register_comm_hook(None, hook)
     learner.train_step(pieces := next(Splits(job, task, ranks, {}).train_batches(0)))
     learner.close()
     return len(pieces), len(exchanges)

@@ -20,8 +20,8 @@ from raywake.seeds import Stream
 from raywake.storage import Folder
 from raywake.task import Context, Task
 from raywake.training.batchnorm import measured_statistics
+from raywake.training.building import new_model, place
 from raywake.training.evaluation import Evaluator
-from raywake.training.learner import build_model
 from raywake.training.loop import worker_task
 from raywake.training.losses import autocast
 from raywake.training.ranks import Ranks
@@ -38,7 +38,8 @@ class _Loaded:
 
     def __init__(self, saved: Saved, task: Task) -> None:
         self.job, self.task, self._source = _as_one_worker(saved.job), task, saved.checkpoint.path
-        self.model = build_model(self.job, task)
+        self.model = new_model(self.job, task)
+        place(self.job, task, self.model)
         self.ranks = Ranks(task.context.device, alone=True)
         self.splits = Splits(self.job, task, self.ranks, {})
 
@@ -57,7 +58,7 @@ def _as_one_worker(job: Job) -> Job:
     config = job.config.model_copy(deep=True)
     config.data.ray_data = "stream"  # the task's keys may name other data now, and the run is not to change
     config.eval.batch_size = config.eval_batch_size
-    share = math.ceil(config.train.batch_size / config.workers.count)
+    share = math.ceil(config.train.batch_size / config.workers.fewest)
     config.train.micro_batch_size = min(share, config.train.micro_batch_size or share)
     return replace(job, config=config)
 

@@ -21,6 +21,8 @@ def find_origin(config: Config) -> Origin | None:
     if location is None:
         return None
     place = Folder.at(location)
+    if place.name.startswith("rank-") and place.parent.has(MANIFEST):
+        raise InputError(f"{key}: {place} holds one worker's slices. Give its checkpoint, {place.parent}.")
     if not place.parent.has(place.name) and not place.parent.has(MANIFEST):
         raise InputError(f"{key}: there is no file or folder {place}.")
     if (found := _checkpoint(place, config, key)) is not None:
@@ -71,8 +73,8 @@ def _from_checkpoint(checkpoint: Checkpoint, named: str | None, config: Config, 
     if name not in checkpoint.weights:
         names = [item for item in checkpoint.weights if not item.startswith(PROFILE)]
         raise InputError(f"init.use: {folder} has no weights named {name}. {suggest(name, names)}")
-    if weights_file(name) not in (present := folder.entries()):
-        raise InputError(checkpoint.missing(weights_file(name)))
+    if lost := checkpoint.lacks(name, present := folder.entries()):
+        raise InputError(checkpoint.missing(lost))
     profiles = [item for item in checkpoint.weights if item.startswith(PROFILE) and item != name]
     return Origin(checkpoint.without([*lost_averages(checkpoint, present), *profiles]), name)
 

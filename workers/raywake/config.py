@@ -51,7 +51,7 @@ def _size(value: Any) -> int | str:
 
 
 def _listed(value: Any) -> Any:
-    return [value] if isinstance(value, str | int) else value
+    return [value] if isinstance(value, str | int | float) else value
 
 
 Moment = Annotated[int | str, PlainValidator(_moment), PlainSerializer(lambda value: value)]
@@ -115,21 +115,78 @@ class TaskConfig(Section):
     name: str
 
 
+def _counts(value: Any) -> int | list[int]:
+    ends = [int(end) if isinstance(end, str) and end.isdecimal() else end for end in _listed(value) or ()]
+    if not (len(ends) in (1, 2) and all(type(end) is int for end in ends) and 0 < ends[0] <= ends[-1]):
+        raise ValueError(f"expected a whole number above 0, or [fewest, most] such as [2, 8]; got {value!r}")
+    return ends[0] if ends[0] == ends[-1] else ends
+
+
 class WorkersConfig(Section):
-    count: PositiveInt = 2
+    count: Annotated[int | list[int], PlainValidator(_counts), PlainSerializer(lambda value: value)] = 2
     gpu: Literal["auto"] | bool = "auto"
     threads: PositiveInt | None = None
-    strategy: Literal["ddp"] = "ddp"
+    memory: Size | None = None
+    resources: dict[str, PositiveFloat] = {}
+    accelerator_type: Text | None = None
+    labels: dict[str, str] = {}
+    placement: Literal["pack", "spread", "strict_pack", "strict_spread"] = "pack"
+    wait_seconds: NonNegativeFloat | None = None
     max_failures: Annotated[int, Field(ge=-1)] = 3
+    strategy: Literal["ddp", "zero", "fsdp"] = "ddp"
+    backend: Literal["auto", "gloo"] = "auto"
+    nccl: dict[str, str] = {}
+    timeout_seconds: Annotated[float, Field(ge=5)] = 1800.0
+    bucket_size: Size | None = None
+    compression: Literal["bf16", "fp16"] | None = None
+    hierarchical: bool = False
+    gather_limit: Size = "2GB"
+    sync_batchnorm: bool = False
+    activation_checkpointing: bool = False
+    compile: bool | dict[str, Any] = False
 
-    @field_validator("count", "strategy", mode="before")
+    @property
+    def fewest(self) -> int:
+        return self.count if isinstance(self.count, int) else self.count[0]
+
+    @property
+    def most(self) -> int:
+        return self.count if isinstance(self.count, int) else self.count[1]
+
+    @property
+    def bucket_bytes(self) -> int:
+        return parse_size(self.bucket_size or "25MB", "workers.bucket_size")
+
+    @property
+    def backstop_seconds(self) -> float:
+        """torch's own timeout. It comes after ours, since it cannot name the rank that is at fault."""
+        return self.timeout_seconds + 60
+
+    @field_validator("resources")
     @classmethod
-    def _not_yet(cls, value: Any) -> Any:
-        if isinstance(value, list):
-            raise ValueError("a range of workers is not supported yet; give one number")
-        if value in ("zero", "fsdp"):
-            raise ValueError(f"{value} is not supported yet; use ddp")
-        return value
+    def _not_built_in(cls, resources: dict[str, float]) -> dict[str, float]:
+        for name in resources:
+            if key := {"cpu": "threads", "gpu": "gpu", "memory": "memory"}.get(name.lower()):
+                raise ValueError(f"this is for a cluster's custom resources; for {name}, set workers.{key}")
+        return resources
+
+    @field_validator("nccl")
+    @classmethod
+    def _variables(cls, settings: dict[str, str]) -> dict[str, str]:
+        for name in settings:
+            if not re.fullmatch(r"(TORCH_)?NCCL_\w+", name):
+                raise ValueError(f"{name} is not a variable of NCCL's, such as NCCL_DEBUG or TORCH_NCCL_...")
+        return settings
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.accelerator_type and self.gpu is False:
+            raise ValueError("workers.accelerator_type names a GPU, but workers.gpu is false")
+        if self.strategy == "fsdp" and self.hierarchical:
+            raise ValueError("fsdp has no all-reduce, so leave workers.hierarchical out")
+        if self.strategy == "fsdp" and self.compression == "fp16":
+            raise ValueError("under fsdp, small gradients would vanish in fp16; set workers.compression=bf16")
+        return self
 
 
 class DataConfig(Section):

@@ -46,11 +46,6 @@ def saved_buffers(module: nn.Module) -> list[str]:
     return [name for name in module._buffers if name not in module._non_persistent_buffers_set]
 
 
-def buffers_of(model: nn.Module) -> list[Tensor]:
-    found = (module._buffers[name] for module in model.modules() for name in saved_buffers(module))
-    return list({id(buffer): buffer for buffer in found if buffer is not None}.values())
-
-
 def overwrite(target: Tensor, value: Tensor) -> None:
     """`copy_`, also into an expanded tensor, whose elements share memory."""
     once = tuple(slice(None if stride else 1) for stride in target.stride())

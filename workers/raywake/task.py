@@ -119,8 +119,16 @@ class Task:
         return [{"params": model.parameters()}]
 
     def blocks(self, model: Any) -> Iterable[nn.Module]:
-        """The units of sharding and activation checkpointing. The `ddp` strategy has no use for them."""
-        return []
+        """The units of FSDP, activation checkpointing and compiling. A Hugging Face model names its own."""
+        kinds = {kind for part in model.modules() for kind in getattr(part, "_no_split_modules", None) or ()}
+        return [part for part in model.modules() if type(part).__name__ in kinds]
+
+    def initialize(self, model: Any, module: nn.Module) -> None:
+        """Give values to a module's own parameters and buffers, if they were built on the meta device."""
+        if hasattr(model, "_init_weights"):  # as Hugging Face's models have
+            model._init_weights(module)
+        elif reset := getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None):
+            reset()
 
     def evaluate(self, model: Any, batch: Any) -> Mapping[str, Any]:
         """This batch's statistics, by name. Each is merged over the split according to its type:

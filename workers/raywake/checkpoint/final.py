@@ -14,7 +14,7 @@ from raywake.storage import Folder
 
 def write_final(run: Folder, source: Checkpoint, config: Config, tell: Callable[[Note], None]) -> None:
     folder, names = run / FINAL, [name for name in source.weights if not name.startswith(PROFILE)]
-    weights = {name: files.load_weights(source, name) for name in names}
+    weights = {name: files.load_weights(source, name, lazy=True) for name in names}
     if earlier := read_final(run):
         if _outdoes(earlier, source, config):
             with suppress(DamageError):

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from raywake.checkpoint.slices import assembled
 from raywake.layout import ASSETS, HUB
 from raywake.modules import walk
 from raywake.storage import Folder
@@ -36,7 +37,7 @@ def under_own_keys(model: nn.Module, state: Mapping[str, Any]) -> Mapping[str, A
     options = {"dtype": bare.dtype, "ignore_mismatched_sizes": True, "output_loading_info": True}
     try:
         loaded, report = type(bare).from_pretrained(
-            None, config=copy.deepcopy(bare.config), state_dict=dict(state), **options
+            None, config=copy.deepcopy(bare.config), state_dict=assembled(dict(state)), **options
         )
     except (TypeError, ValueError, RuntimeError):  # a class that takes more than its config, for one
         return state

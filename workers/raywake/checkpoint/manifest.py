@@ -4,7 +4,7 @@ import hashlib
 import json
 import math
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -14,7 +14,7 @@ from raywake.errors import DamageError, InputError, suggest
 from raywake.layout import CHECKPOINTS, EXPORT, FINAL
 from raywake.storage import Bytes, Folder, finite_json, read_chunks
 
-FORMAT, VERSION = "raywake.checkpoint", 1
+FORMAT, WHOLE_VERSION, SHARDED_VERSION = "raywake.checkpoint", 1, 2
 MANIFEST, STATE, STATE_TENSORS = "manifest.json", "state.json", "state.safetensors"
 NO_AVERAGE = "Unable to find the associated EMA weights"
 PLAIN_NAME = re.compile(r"\w[\w.-]*")  # of a file in a checkpoint: never a path that leads out of it
@@ -25,6 +25,10 @@ def weights_file(weights: str) -> str:
     return {"base": "model.safetensors", "ema": "model-EMA.safetensors"}.get(
         weights, f"model-EMA-{weights}.safetensors"
     )
+
+
+def rank_file(name: str, rank: int) -> str:
+    return f"rank-{rank:05d}.{name}"
 
 
 def describe(chunks: Iterable[Bytes]) -> dict[str, Any]:
@@ -48,11 +52,13 @@ class Checkpoint:
     weights: Sequence[str]  # "base", then the averages' names
     files: Mapping[str, Mapping[str, Any]]
     name: str  # of the directory that it was saved in. Under any other name it is someone's copy.
+    ranks: int | None = None  # if it is sharded: each of so many has a file in place of each safetensors file
 
     @classmethod
     def read(cls, folder: Folder) -> "Checkpoint":
-        record = folder.read_record(MANIFEST, FORMAT, VERSION)
+        record = folder.read_record(MANIFEST, FORMAT, SHARDED_VERSION)
         kinds = {"step": int, "metrics": dict, "weights": list, "files": dict}
+        kinds |= {"ranks": int} if record["version"] == SHARDED_VERSION else {}
         for name, kind in kinds.items():
             if not isinstance(record.get(name), kind):
                 raise DamageError(f"{folder / MANIFEST} is damaged: it has no valid {name!r}.")
@@ -67,10 +73,12 @@ class Checkpoint:
 
     def commit(self) -> None:
         """Write the manifest, which makes the checkpoint visible."""
-        self.folder.write_record(MANIFEST, FORMAT, VERSION, self._record())
+        self.folder.write_record(
+            MANIFEST, FORMAT, SHARDED_VERSION if self.ranks else WHOLE_VERSION, self._record()
+        )
 
     def _record(self) -> dict[str, Any]:
-        names = "name", "step", "metrics", "weights", "files"
+        names = "name", "step", "metrics", "weights", "files", *["ranks"] * bool(self.ranks)
         fields = finite_json({name: getattr(self, name) for name in names})
         return fields | {"sha256": hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()}
 
@@ -87,9 +95,17 @@ class Checkpoint:
             raise InputError(f"{self.path} has no weights named {weights}. {suggest(weights, self.weights)}")
         return weights_file(weights)
 
+    def stored_as(self, name: str) -> list[str]:
+        """The files that hold what a safetensors file of a whole checkpoint does."""
+        return [rank_file(name, rank) for rank in range(self.ranks)] if self.ranks else [name]
+
+    def lacks(self, weights: str, present: Container[str]) -> str | None:
+        """The first file of these weights that is not among those present."""
+        return next((name for name in self.stored_as(weights_file(weights)) if name not in present), None)
+
     def without(self, averages: Sequence[str]) -> "Checkpoint":
         """As if it had been saved without them. Nothing changes in storage."""
-        gone = set(map(weights_file, averages))
+        gone = {name for average in averages for name in self.stored_as(weights_file(average))}
         return replace(
             self,
             metrics={name: item for name, item in self.metrics.items() if name.split("/")[1] not in averages},
@@ -111,7 +127,7 @@ class Checkpoint:
             yield path
 
     def missing(self, name: str) -> str:
-        lead = f"{NO_AVERAGE}: " if name.startswith("model-EMA") else ""
+        lead = f"{NO_AVERAGE}: " if "model-EMA" in name else ""
         return f"{lead}{self.folder / name} is missing."
 
     @contextmanager

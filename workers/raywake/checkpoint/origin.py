@@ -28,12 +28,13 @@ class Origin:
 
     def __str__(self) -> str:
         if isinstance(self.source, Checkpoint):
-            return str(self.source.folder / self.source.weights_file(self.weights))
+            name = self.source.weights_file(self.weights)
+            return str(self.source.folder / (f"rank-*.{name}" if self.source.ranks else name))
         return str(self.source)
 
     def read_weights(self) -> dict[str, Any]:
         if isinstance(self.source, Checkpoint):
-            return files.load_weights(self.source, self.weights)
+            return files.load_weights(self.source, self.weights, lazy=True)
         with self.source.parent.reading(self.source.name) as path:
             state = self._read_file(path)
         if isinstance(state, Mapping):

@@ -5,7 +5,6 @@ their starting values, as a share of the tensor's largest. Rounding is then smal
 has moved them, which in fine-tuning is a tiny part of their size. The snapshot of step 0 is that start.
 """
 
-from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -15,7 +14,6 @@ from torch import Tensor, nn
 from raywake.checkpoint import directories, files
 from raywake.checkpoint.manifest import Checkpoint, list_checkpoints, step_name
 from raywake.config import PROFILE
-from raywake.ema import EMA
 from raywake.ema.posthoc import Snapshot, reconstruct
 from raywake.errors import InputError
 from raywake.layout import SNAPSHOTS
@@ -34,22 +32,19 @@ def moving_keys(model: nn.Module, buffers: bool) -> dict[str, str]:
     }
 
 
-def begin(run: Folder, model: nn.Module, resumed_from: int | None, buffers: bool) -> None:
-    """Drop the snapshots of steps that were lost with an earlier attempt. A new run stores its weights."""
+def drop_after(run: Folder, step: int | None) -> None:
     for snapshot in list_checkpoints(run, SNAPSHOTS):
-        if resumed_from is None or snapshot.step > resumed_from:
+        if step is None or snapshot.step > step:
             directories.remove(snapshot)
-    if resumed_from is None:
-        state, keys = plain_state(model), moving_keys(model, buffers)
-        contents = files.Contents({"base": {key: state[key] for key in keys.values()}}, {"keys": keys})
-        files.save(_folder(run, 0), 0, {}, contents)
 
 
-def save(run: Folder, step: int, averages: Mapping[str, EMA]) -> None:
-    origin = files.load_weights(_origin(run), "base")
-    states = {name: average.state_dict() for name, average in averages.items() if name.startswith(PROFILE)}
-    packed = {name: _pack(state.pop("weights"), origin) for name, state in states.items()}
-    files.save(_folder(run, step), step, {}, files.Contents(packed, {"averages": states}))
+def distance(value: Tensor, start: Tensor) -> Tensor:
+    resized = value.shape != start.shape  # a buffer can be; NaN keeps it out of the sum
+    return start * torch.nan if resized else value.cpu() - start
+
+
+def scale_of(delta: Tensor) -> Tensor:
+    return (delta.abs().max() if delta.numel() else delta.new_zeros(())).clamp(min=1e-30)
 
 
 def rebuild(run: Folder, checkpoint: Checkpoint, sigma_rel: float) -> dict[str, Any]:
@@ -58,16 +53,16 @@ def rebuild(run: Folder, checkpoint: Checkpoint, sigma_rel: float) -> dict[str, 
         raise InputError(
             f"--sigma-rel: {run} has no post-hoc snapshots. They need ema.posthoc=true in training."
         )
-    start = files.load(_origin(run))
+    start = files.load(origin(run))
     nearest = files.load_weights(checkpoint, min(widths, key=lambda name: abs(widths[name] - sigma_rel)))
-    origin = {key: item for key, item in start.weights["base"].items() if item.shape == nearest[key].shape}
+    initial = {key: item for key, item in start.weights["base"].items() if item.shape == nearest[key].shape}
 
     def load(source: Checkpoint, name: str) -> dict[str, Any]:
         state = files.load_weights(source, name)
         if source is checkpoint:
-            return {key: state[key] for key in origin}
+            return {key: state[key] for key in initial}
         return {
-            key: item + state[f"delta/{key}"].float() * state[f"scale/{key}"] for key, item in origin.items()
+            key: item + state[f"delta/{key}"].float() * state[f"scale/{key}"] for key, item in initial.items()
         }
 
     snapshots = []
@@ -78,7 +73,7 @@ def rebuild(run: Folder, checkpoint: Checkpoint, sigma_rel: float) -> dict[str, 
             snapshots.append(Snapshot(steps, width, partial(load, source, name)))
     rebuilt = reconstruct(snapshots, sigma_rel)
     return nearest | {
-        key: rebuilt[first] for key, first in start.components["keys"].items() if first in origin
+        key: rebuilt[first] for key, first in start.components["keys"].items() if first in initial
     }
 
 
@@ -88,23 +83,9 @@ def _profiles(checkpoint: Checkpoint) -> dict[str, float]:
     }
 
 
-def _folder(run: Folder, step: int) -> Folder:
-    return run / SNAPSHOTS / step_name(step)
-
-
-def _origin(run: Folder) -> Checkpoint:
-    folder = _folder(run, 0)
+def origin(run: Folder) -> Checkpoint:
+    folder = run / SNAPSHOTS / step_name(0)
     try:
         return Checkpoint.read(folder)
     except FileNotFoundError:
         raise InputError(f"{folder} is missing, and post-hoc averages need it. Restore it.") from None
-
-
-def _pack(weights: Mapping[str, Tensor], origin: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    packed = {}
-    for key, start in origin.items():
-        resized = weights[key].shape != start.shape  # a buffer can be; NaN keeps it out of the sum
-        delta = start * torch.nan if resized else weights[key].cpu() - start
-        scale = delta.abs().max().clamp(min=1e-30) if delta.numel() else torch.ones(())
-        packed[f"delta/{key}"], packed[f"scale/{key}"] = (delta / scale).half(), scale
-    return packed

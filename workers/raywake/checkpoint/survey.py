@@ -5,7 +5,14 @@ from typing import NamedTuple
 
 from raywake.checkpoint import directories, naming, retention
 from raywake.checkpoint.directories import REMOVING, SAVING
-from raywake.checkpoint.manifest import MANIFEST, NO_AVERAGE, STATE_TENSORS, Checkpoint, weights_file
+from raywake.checkpoint.manifest import (
+    MANIFEST,
+    NO_AVERAGE,
+    STATE_TENSORS,
+    Checkpoint,
+    rank_file,
+    weights_file,
+)
 from raywake.config import PROFILE, Config
 from raywake.errors import DamageError, InputError
 from raywake.layout import CHECKPOINTS, FINAL, METRICS, SNAPSHOTS
@@ -63,7 +70,7 @@ class Survey:
         return checkpoint, lost
 
     def _without_manifest(self, folder: Folder, error: Exception) -> None:
-        names = folder.entries().keys()
+        names = {name.removeprefix(rank_file("", 0)) for name in folder.entries()}
         if STATE_TENSORS not in names and not naming.could_give(self._config.checkpoint.name, folder.name):
             return  # it is someone else's
         if isinstance(error, DamageError):
@@ -111,7 +118,7 @@ class Survey:
 
 
 def lost_averages(checkpoint: Checkpoint, present: Mapping[str, object]) -> list[str]:
-    return [name for name in checkpoint.weights if name != "base" and weights_file(name) not in present]
+    return [name for name in checkpoint.weights if name != "base" and checkpoint.lacks(name, present)]
 
 
 def require_averages(checkpoint: Checkpoint, names: Sequence[str], config: Config) -> None:

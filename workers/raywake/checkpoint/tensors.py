@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from raywake.checkpoint.slices import Scattered, Slice, Stored
 from raywake.errors import RaywakeError
 from raywake.storage import Bytes
 
@@ -26,7 +27,7 @@ def check_storable(name: str, tensor: Tensor) -> None:
         raise RaywakeError(f"Cannot save {name}: safetensors has no {kind}.")
 
 
-def encode(tensors: Mapping[str, Tensor]) -> list[Bytes]:
+def encode(tensors: Mapping[str, Stored]) -> list[Bytes]:
     """A safetensors file, as its header and views of the tensors' own memory.
 
     The library writes only to a local path or to a copy in memory, and refuses tied weights. Here these
@@ -35,19 +36,21 @@ def encode(tensors: Mapping[str, Tensor]) -> list[Bytes]:
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     chunks: list[Bytes] = []
     end = 0
-    for name in sorted(tensors, key=lambda name: (-tensors[name].itemsize, name)):  # so each is aligned
-        tensor = tensors[name].detach().cpu().resolve_conj().contiguous()
-        offsets = [end, end := end + tensor.nbytes]
-        header[name] = {"dtype": _TYPES[tensor.dtype], "shape": list(tensor.shape), "data_offsets": offsets}
-        chunks.append(tensor.as_strided([tensor.numel()], [1]).view(torch.uint8).numpy().data)
+    for name in sorted(tensors, key=lambda name: (-tensors[name].dtype.itemsize, name)):  # so each is aligned
+        item = tensors[name]
+        offsets = [end, end := end + item.shape.numel() * item.dtype.itemsize]
+        header[name] = {"dtype": _TYPES[item.dtype], "shape": list(item.shape), "data_offsets": offsets}
+        for part in item.parts() if isinstance(item, Scattered) else [item]:
+            tensor = part.detach().cpu().resolve_conj().contiguous()
+            chunks.append(tensor.as_strided([tensor.numel()], [1]).view(torch.uint8).numpy().data)
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     return [len(text).to_bytes(8, "little") + text, *chunks]
 
 
-def pack(value: Any, tensors: dict[str, Tensor], where: str = "") -> Any:
+def pack(value: Any, tensors: dict[str, Any], where: str = "") -> Any:
     """`value` as JSON, with each tensor moved into `tensors`. Types that JSON lacks get a `$` tag."""
-    if isinstance(value, Tensor):
+    if isinstance(value, Tensor | Slice):
         tensors[key := f"{len(tensors)}{where}"] = value
         return {"$tensor": key}
     if isinstance(value, np.ndarray):

@@ -9,7 +9,7 @@ from raywake.data.order import SampleOrder
 
 
 class Cut(NamedTuple):
-    """Samples [start, stop) of a global batch. A filler repeats one that another rank has."""
+    """Samples [start, stop) of a global batch. A filler repeats some that are in another cut."""
 
     start: int
     stop: int
@@ -94,6 +94,16 @@ def whole_batches(batch_size: int) -> Deal:
         return [Cut(start, min(start + batch_size, size))] if start < size else []
 
     return deal
+
+
+def filled(deal: Deal) -> Deal:
+    """With fillers, so that every rank has as many pieces as rank 0, which has the most."""
+
+    def with_fillers(size: int, rank: int) -> list[Cut]:
+        cuts, first = deal(size, rank), deal(size, 0)
+        return cuts + [(cuts or first)[-1]._replace(filler=True)] * (len(first) - len(cuts))
+
+    return with_fillers
 
 
 def _part(size: int, parts: int, index: int) -> tuple[int, int]:

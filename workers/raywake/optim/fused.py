@@ -55,6 +55,7 @@ class FusedOptimizer(torch.optim.Optimizer):
     _step_supports_amp_scaling = True
     grad_scale: Scalar | None
     found_inf: Scalar | None
+    _total: Callable[[Scalar], Scalar] | None = None  # sums over ranks, if each has a slice of the parameters
 
     def __init__(
         self,
@@ -133,7 +134,8 @@ class FusedOptimizer(torch.optim.Optimizer):
         factor: Scalar = 1.0 if scale is None else 1 / _scalar(scale)
         go: Scalar = 1.0 if overflow is None else _scalar(overflow) == 0
         if self.max_grad_norm is not None or self.skip_nonfinite:
-            self._norm = norm = kernel.sum_squares(factor) ** 0.5
+            squares = kernel.sum_squares(factor)
+            self._norm = norm = (self._total(squares) if self._total else squares) ** 0.5
             if self.skip_nonfinite:
                 go = go * (norm < math.inf)
             if self.max_grad_norm is not None:

@@ -22,7 +22,12 @@ def opening_notes(learner: Learner, timeline: Timeline, ranks: Ranks, resumed: b
     size = sum(param.numel() for param in learner.model.parameters())
     epochs = f"{steps / timeline.epoch_steps:.3g} epoch{'s' * (steps != timeline.epoch_steps)}"
     workers = f"{ranks.size} {ranks.device.type.upper()} worker{'s' * (ranks.size > 1)}"
-    yield Note(f"{size:,} parameters, {steps:,} steps ({epochs}), {workers}.")
+    strategy = f", {config.workers.strategy}" if learner.strategy.holding.is_sliced else ""
+    yield Note(f"{size:,} parameters, {steps:,} steps ({epochs}), {workers}{strategy}.")
+    if ranks.size > 1 and config.workers.strategy == "fsdp" and not learner.strategy.has_blocks:
+        yield Note(
+            "The task's blocks() gives none, so fsdp gathers the whole model in each step.", warning=True
+        )
     device = next(learner.model.parameters()).device
     if isinstance(optimizer, FusedOptimizer):
         yield Note(

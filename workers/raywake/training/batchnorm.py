@@ -8,7 +8,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from raywake.errors import InputError
 from raywake.job import Job
-from raywake.modules import evaluating, plain_state, start_training
+from raywake.modules import evaluating, plain_state
 from raywake.seeds import Stream
 from raywake.task import Task
 from raywake.training.losses import autocast
@@ -23,7 +23,6 @@ def measured_statistics(
 
     Layers that training keeps in eval mode are left out. The model itself is not changed.
     """
-    start_training(model)
     training = [module for module in model.modules() if module.training]
     layers = [module for module in training if isinstance(module, _BatchNorm) and module.track_running_stats]
     if not layers:

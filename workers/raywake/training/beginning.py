@@ -3,16 +3,15 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from torch import Tensor
-
 from raywake.checkpoint import files, hub
 from raywake.checkpoint.manifest import Checkpoint
 from raywake.checkpoint.origin import Origin
+from raywake.checkpoint.slices import Stored
 from raywake.config import Config
 from raywake.data.order import SampleOrder
 from raywake.errors import InputError
 from raywake.mailbox import Note
-from raywake.modules import plain_state, wrapped_state
+from raywake.modules import plain_state
 from raywake.training.learner import Learner
 
 KEYS_SHOWN = 12
@@ -36,7 +35,7 @@ def check_start(step: int, steps: int) -> None:
 def _whole_state(origin: Origin, learner: Learner, order: SampleOrder) -> Iterator[Note]:
     checkpoint = origin.source
     assert isinstance(checkpoint, Checkpoint)
-    contents = files.load(checkpoint)
+    contents = files.load(checkpoint, lazy=True)
     contents.weights["base"] = contents.weights[origin.weights]
     if problems := _compare(plain_state(learner.model), contents.weights["base"])[1]:
         raise InputError(
@@ -44,7 +43,7 @@ def _whole_state(origin: Origin, learner: Learner, order: SampleOrder) -> Iterat
             + "\ninit.weights takes the weights that do fit."
         )
     yield Note(f"Going on from step {checkpoint.step} of {origin}. No key is missing or unexpected.")
-    yield from learner.restore(checkpoint.step, contents, checkpoint.path)
+    yield from learner.restore(checkpoint.step, learner.select(contents, checkpoint.path), checkpoint.path)
     if changed := order.changes(contents.components["data"]):
         what = f"The sample order differs from that checkpoint's, in {', '.join(changed)}"
         yield Note(f"{what}. Training goes on at step {checkpoint.step} of the new order.", warning=True)
@@ -59,7 +58,7 @@ def _weights_alone(origin: Origin, learner: Learner, strict: bool) -> Iterator[N
     if not fitting or (strict and problems):
         what = "init.strict is true, and not every" if fitting else "init.weights: no"
         raise InputError("\n".join([f"{what} key of {origin} fits the task's model.", *problems]))
-    learner.model.load_state_dict(wrapped_state(learner.model, fitting), strict=False)
+    learner.put_weights(fitting, str(origin), strict=False)
     for average in learner.averages.values():
         average.reset()
     if problems:
@@ -95,7 +94,7 @@ def _compare(own: Mapping[str, Any], given: Mapping[str, Any]) -> tuple[dict[str
 
 
 def _shape(item: Any) -> list[int] | None:
-    return list(item.shape) if isinstance(item, Tensor) else None
+    return list(item.shape) if isinstance(item, Stored) else None
 
 
 def _some(keys: Sequence[str]) -> str:

@@ -1,7 +1,9 @@
 """Scores the weights that a model holds on one split, counting each sample once."""
 
+import operator
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -30,6 +32,8 @@ class Evaluator:
     splits: Splits
     ranks: Ranks
     stop_requested: Callable[[], bool] = lambda: False
+    call: Callable[[Callable[[], None]], None] = operator.call  # runs code that uses the model
+    in_step: bool = False  # whether a rank that has no batch must run a filler
 
     def score(self, model: nn.Module, split: str, weights: str, whole: bool = False) -> dict[str, float]:
         """Metrics named SPLIT/WEIGHTS/NAME, on every rank. `whole` sets `eval.limit_batches` aside."""
@@ -38,10 +42,11 @@ class Evaluator:
         context.split, context.weights = split, weights
         try:
             with torch.no_grad(), evaluating(model):
-                for number, pieces in enumerate(self.splits.eval_rounds(split, limit)):
+                for number, pieces in enumerate(self.splits.eval_rounds(split, limit, self.in_step)):
                     stop = self.ranks.start_flags(self.stop_requested())
                     for piece in pieces:
-                        self._add_batch(model, piece, number * self.ranks.size + self.ranks.rank, statistics)
+                        batch = number * self.ranks.size + self.ranks.rank
+                        self.call(partial(self._add_batch, model, piece, batch, statistics))
                     if any(stop()):
                         raise Stopped
             parts = self.ranks.gather(statistics.on_host())
@@ -61,7 +66,8 @@ class Evaluator:
             if "loss" not in values:
                 self.job.seed(Stream.EVAL, self.task.context, number)
                 values = {"loss": summed(self.task.loss(model, batch), piece.samples), **values}
-        for name, value in (dict(self.task.context._take_values()) | dict(values)).items():
+        values = dict(self.task.context._take_values()) | dict(values)
+        for name, value in values.items() if piece.samples else ():
             statistics.add(name, value, piece.samples, number)
 
     def _summarize(self, merged: Mapping[str, Any]) -> dict[str, float]:

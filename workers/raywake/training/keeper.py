@@ -24,7 +24,7 @@ from raywake.training.ranks import Ranks
 
 
 class Keeper:
-    """Rank 0 writes. All ranks call each method, unless it says otherwise.
+    """Rank 0 writes, or every rank its slices. All ranks call each method, unless it says otherwise.
 
     Attributes:
         step: that of the newest checkpoint, which may still be in flight.
@@ -33,6 +33,9 @@ class Keeper:
     def __init__(self, job: Job, learner: Learner, order: SampleOrder, ranks: Ranks, host: Host) -> None:
         self._job, self._learner, self._order, self._ranks, self._host = job, learner, order, ranks, host
         self._saver = Saver()
+        sliced = learner.strategy.holding.is_sliced
+        self._writers = ranks.for_another_thread() if sliced else Ranks(ranks.device, alone=True)
+        self._writes = sliced or ranks.rank == 0
         self._saved_at = time.monotonic()
         self._stored_step: int | None = None
         self.step: int | None = None
@@ -64,7 +67,7 @@ class Keeper:
         require_averages(checkpoint, list(self._job.config.tracked), self._job.config)
         damage = None
         try:
-            contents = files.load(checkpoint)
+            contents = self._learner.select(files.load(checkpoint, lazy=True), checkpoint.path)
         except DamageError as error:
             damage = str(error)
         seen = self._ranks.gather(damage)
@@ -87,19 +90,19 @@ class Keeper:
 
     def reserve(self) -> None:
         """Once the optimizer has its state, so that the first save is as quick as the others."""
-        if self._ranks.rank == 0:
+        if self._writes:
             self._saver.reserve(self._draft())
 
     def save(self, scores: Mapping[str, float], first: Callable[[], None]) -> None:
         """Returns once the state is copied. `first` runs in the background, before anything is written."""
         self.register()
-        if self._ranks.rank == 0:
+        if self._writes:
             self._start(scores, first)
         self.step, self._saved_at = self._learner.step, time.monotonic()
 
     def rescue(self, first: Callable[[], None]) -> None:
         """Save what can be saved on the way out of an error. The other ranks may be gone: no collective."""
-        if self._ranks.rank == 0:
+        if self._writes and self._writers.size == 1:
             with suppress(RaywakeError):  # the error that led here says more
                 self._saver.collect()
                 self._start({}, first)
@@ -108,7 +111,8 @@ class Keeper:
     def register(self) -> None:
         """Wait for the save in flight and hand it to the store. If it has failed, so does the run."""
         if self._in_flight:
-            saved = self._ranks.from_first(self._saver.collect)
+            own = self._saver.collect()
+            saved = self._ranks.from_first(lambda: own)
             assert saved is not None
             self._stored_step = saved.step
             self._host.register([saved])
@@ -155,11 +159,16 @@ class Keeper:
 
         def write(draft: Draft) -> Checkpoint:
             base = draft.tensors[weights_file("base")]
-            if not all(_is_finite(base[key]) for key in trained):
+            parent = self._job.run / CHECKPOINTS
+            if not all(
+                self._writers.each(lambda: all(_is_finite(base[key]) for key in trained & base.keys()))
+            ):
                 raise self.diverged(f"The weights are non-finite (NaN or inf) at step {step}")
             try:
-                first()
-                return draft.write(directories.unused(self._job.run / CHECKPOINTS, name), step, scores)
+                self._writers.each(first)
+                return draft.write_together(
+                    self._writers, parent, lambda: directories.unused(parent, name).name, step, scores
+                )
             except (RaywakeError, OSError) as error:
                 raise StorageError(
                     f"Step {step} could not be saved. {str(error).rstrip('.')}. {self._kept()} "

@@ -1,41 +1,40 @@
 """What changes as a run goes on (model, averages, optimizer, loss scale), and the step that changes it."""
 
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from raywake.checkpoint.files import Contents, put_weights
+from raywake.checkpoint.files import Contents
 from raywake.data.shares import Piece
 from raywake.ema import EMA
 from raywake.errors import InputError
 from raywake.job import Job
 from raywake.mailbox import Note
-from raywake.modules import plain_state, start_training
+from raywake.modules import plain_state
 from raywake.optim.scaler import LossScaler
 from raywake.optim.schedules import Schedule
 from raywake.seeds import Stream
 from raywake.task import Task
 from raywake.training.losses import autocast
-from raywake.training.optimizer import build_optimizer, load_optimizer_state, optimizer_state
-from raywake.training.parallel import DataParallel
+from raywake.training.optimizer import build_optimizer, load_optimizer_state, optimizer_state, trainable
+from raywake.training.parallel.base import Strategy
+from raywake.training.parallel.buffers import Buffers
+from raywake.training.parallel.ddp import Ddp, Zero
 from raywake.training.ranks import Ranks
 from raywake.training.statistics import Statistics
 
 
-def build_model(job: Job, task: Task) -> nn.Module:
-    job.seed(Stream.MODEL, task.context)
-    model = task.build_model()
-    if not isinstance(model, nn.Module):
-        raise InputError(
-            f"The task's build_model() must return a torch.nn.Module; got {type(model).__name__}."
-        )
-    if any(nn.parameter.is_lazy(param) for param in model.parameters()):
-        raise InputError(
-            "The task's model has lazy layers. Run it once in build_model(), to give them sizes."
-        )
-    return model.to(task.context.device)
+def strategy_class(name: str, workers: int) -> type[Strategy]:
+    if workers == 1:
+        return Strategy
+    if name == "fsdp":
+        from raywake.training.parallel.fsdp import Fsdp  # late: it takes a second
+
+        return Fsdp
+    return Zero if name == "zero" else Ddp
 
 
 class Learner:
@@ -44,14 +43,20 @@ class Learner:
     def __init__(self, job: Job, task: Task, ranks: Ranks, schedule: Schedule) -> None:
         self._job, self._task, self._ranks, self._schedule = job, task, ranks, schedule
         config = job.config
-        self.model = build_model(job, task)
-        start_training(self.model)
-        self._parallel = DataParallel(task, self.model, ranks)  # copies rank 0's weights: averages come after
+        self.strategy = strategy_class(config.workers.strategy, ranks.size)(job, task, ranks)
+        self.model, self._holding = self.strategy.model, self.strategy.holding
+        self._buffers = Buffers(self.model, ranks)
+        self._buffers.share()
+        shared: dict[str, Any] = {"batch_size": config.train.batch_size, "skip_frozen": True}
         self.averages = {
-            name: EMA(self.model, **average.arguments(), batch_size=config.train.batch_size, skip_frozen=True)
+            name: EMA(self._holding.module, **average.arguments(), **shared)
             for name, average in config.tracked.items()
         }
-        self.optimizer = build_optimizer(job, task, self.model, list(self.averages.values()))
+        self.optimizer = build_optimizer(
+            job, task, self.model, self._holding.own, list(self.averages.values())
+        )
+        if self._holding.is_sliced:
+            self.optimizer._total = ranks.total
         self._peak_rates = [group["lr"] for group in self.optimizer.param_groups]
         self.scaler = None
         if config.train.precision == "fp16":
@@ -67,25 +72,27 @@ class Learner:
     def train_step(self, pieces: list[Piece]) -> None:
         for group, peak in zip(self.optimizer.param_groups, self._peak_rates, strict=True):
             group["lr"] = peak * self._schedule(self.step)
-        buffers = self._parallel.copy_buffers()
+        buffers = self._buffers.copy()
         total, count, scale = self._accumulate(pieces)
-        self._parallel.share_buffers()
+        self.strategy.end_backward()
+        self._buffers.share()
         if thawed := next((name for name, param in self._frozen.items() if param.requires_grad), None):
             raise InputError(
                 f"The task has unfrozen {thawed}, which would not be trained. Leave it trainable in "
                 "build_model(), and freeze it in loss() for as long as it should rest."
             )
 
-        # DDP has averaged the gradients of scale * (each rank's sum). The fused pass divides once, and
-        # so gives the gradient of one large batch. All ranks see the same numbers, and skip together.
+        # The ranks have averaged the gradients of scale * (each rank's sum). The fused pass divides once,
+        # and so gives the gradient of one large batch. All ranks see the same numbers, and skip together.
         count_or_one = torch.where(count > 0, count, 1)
         self.loss = total / count_or_one
         self.optimizer.grad_scale = scale * count_or_one / self._ranks.size
         self.optimizer.found_inf = ~self.loss.isfinite() | (count == 0)
         self.optimizer.step()
         self.optimizer.zero_grad()
+        self._holding.publish()
 
-        self._parallel.restore_buffers(buffers, self.optimizer.skipped)
+        self._buffers.restore(buffers, self.optimizer.skipped)
         overflow = ~self.optimizer.grad_norm.isfinite().to(self._ranks.device)
         if self.scaler is not None:
             expected = ~self.scaler.exhausted  # overflows are how the scale finds its level
@@ -102,9 +109,9 @@ class Learner:
         for piece in pieces:
             last = piece is pieces[-1]
             self._job.seed(Stream.TRAIN, context, self.step, piece.cut.start)
-            with self._parallel.accumulating(not last):
+            with self.strategy.accumulating(not last):
                 with autocast(self._job.config.train.precision, device):
-                    total, count = self._parallel.loss(piece)
+                    total, count = self.strategy.loss(piece)
                 if piece is pieces[0]:
                     scale = self._gradient_scale(count, piece.samples)
                 tally[0] += total.detach()
@@ -137,28 +144,50 @@ class Learner:
         values["loss_scale"] = 1 if self.scaler is None else self.scaler.scale
         return {name: float(value) for name, value in values.items()}
 
-    def trained_keys(self) -> list[str]:
-        """The keys of the trainable parameters in the base weights."""
-        state = plain_state(self.model)
-        return [key for key, item in state.items() if isinstance(item, nn.Parameter) and item.requires_grad]
+    def trained_keys(self) -> set[str]:
+        return {name for names in trainable(self._holding.module).values() for name in names}
 
-    def holding(self, weights: str) -> AbstractContextManager[Any]:
-        return nullcontext() if weights == "base" else self.averages[weights].applied()
+    @contextmanager
+    def scoring(self, weights: str) -> Iterator[None]:
+        """The model holds these weights, for an evaluation. A collective."""
+        with nullcontext() if weights == "base" else self.averages[weights].applied():
+            if weights != "base":
+                self._holding.publish()
+            with self.strategy.scoring():
+                yield
+        if weights != "base":
+            self._holding.publish()  # not after an error: the run ends then, and saves only what it holds
+
+    def base_weights(self) -> dict[str, Any]:
+        return self._holding.weights_to_save(plain_state(self._holding.module))
+
+    def put_weights(self, state: Mapping[str, Any], source: str, strict: bool = True) -> None:
+        self._holding.put(self._holding.select_weights(state, source), source, strict)
 
     def contents(self) -> Contents:
+        holding = self._holding
         averages = {name: average.state_dict() for name, average in self.averages.items()}
-        weights = {"base": plain_state(self.model)} | {
-            name: state.pop("weights") for name, state in averages.items()
+        weights = {"base": self.base_weights()} | {
+            name: holding.weights_to_save(state.pop("weights")) for name, state in averages.items()
         }
-        optimizer = {"name": self._job.config.optim.name} | optimizer_state(self.optimizer, self.model)
+        optimizer = {"name": self._job.config.optim.name} | optimizer_state(self.optimizer, holding.module)
+        optimizer["parameters"] = holding.moments_to_save(optimizer["parameters"])
         components = {"averages": averages, "optimizer": optimizer}
         if self.scaler is not None:
             components["scaler"] = self.scaler.state_dict()
         return Contents(weights, components)
 
+    def select(self, stored: Contents, source: str) -> Contents:
+        """Read this worker's part of a checkpoint that was opened lazily."""
+        optimizer = stored.components["optimizer"]
+        optimizer = optimizer | {"parameters": self._holding.select_moments(optimizer["parameters"])}
+        names = [name for name in stored.weights if name == "base" or name in self.averages]
+        weights = {name: self._holding.select_weights(stored.weights[name], source) for name in names}
+        return Contents(weights, stored.components | {"optimizer": optimizer})
+
     def restore(self, step: int, contents: Contents, source: str) -> list[Note]:
-        """An average that the contents lack starts from the base weights."""
-        put_weights(self.model, contents.weights["base"], source)
+        """From what `select` gave. An average that it lacks starts from the base weights."""
+        self._holding.put(contents.weights["base"], source)
         notes = []
         for name, average in self.averages.items():
             if name in contents.weights:
@@ -168,11 +197,11 @@ class Learner:
             average.reset()
             if name in self._job.config.averages:
                 notes.append(Note(f"The average {name} starts again from the base weights.", warning=True))
-        load_optimizer_state(self.optimizer, self.model, contents.components["optimizer"])
+        load_optimizer_state(self.optimizer, self._holding.module, contents.components["optimizer"])
         if self.scaler is not None and "scaler" in contents.components:
             self.scaler.load_state_dict(contents.components["scaler"])
         self.step = step
         return notes
 
     def close(self) -> None:
-        self._parallel.close()
+        self.strategy.close()

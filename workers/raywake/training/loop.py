@@ -9,7 +9,7 @@ from tempfile import TemporaryDirectory
 
 import torch
 
-from raywake.checkpoint import files, hub, snapshots
+from raywake.checkpoint import files, hub
 from raywake.checkpoint.manifest import Checkpoint
 from raywake.job import Job
 from raywake.mailbox import Note, Outcome, Progress
@@ -23,6 +23,7 @@ from raywake.training.keeper import Keeper
 from raywake.training.learner import Learner
 from raywake.training.ranks import Ranks
 from raywake.training.recorder import Pace, Recorder
+from raywake.training.snapshotter import Snapshotter
 from raywake.training.splits import Splits, check_sizes, split_names
 from raywake.training.statistics import Statistics, merge
 from raywake.training.timeline import Timeline
@@ -43,7 +44,7 @@ def worker_task(job: Job, context: Context) -> Iterator[Task]:
 
 
 def train(job: Job, host: Host) -> Outcome:
-    ranks = Ranks(host.device)
+    ranks = Ranks(host.device, timeout=job.config.workers.backstop_seconds)
     job.run.patience.warn = lambda text: host.tell(Note(text, warning=True))
     context = Context(rank=ranks.rank, world_size=ranks.size, device=ranks.device)
     with worker_task(job, context) as task, ExitStack() as cleanup:
@@ -58,8 +59,12 @@ class Loop:
         check_sizes(self.config, {split: self.splits.size(split) for split in split_names(self.config)})
         self.order = self.splits.train_order()
         self.timeline = Timeline(self.config, self.order.batches)
-        self.evaluator = Evaluator(job, task, self.splits, ranks, host.stop_requested)
         self.learner = cleanup.enter_context(closing(Learner(job, task, ranks, self.timeline.schedule())))
+        strategy = self.learner.strategy
+        self.evaluator = Evaluator(
+            job, task, self.splits, ranks, host.stop_requested, strategy.call, strategy.scores_in_step
+        )
+        self.snapshotter = Snapshotter(job.run, self.learner, ranks)
         self.keeper = Keeper(job, self.learner, self.order, ranks, host)
         self.found = self.keeper.resume()
         if not self.found and job.origin:
@@ -76,7 +81,7 @@ class Loop:
         learner, timeline, keeper, pace = self.learner, self.timeline, self.keeper, Pace()
         try:
             self.begin()
-            batches = self.splits.train_batches(learner.step)
+            batches = self.splits.train_batches(learner.step, learner.strategy.trains_in_step)
             while learner.step < timeline.steps:
                 started = time.perf_counter()
                 pieces = next(batches)
@@ -95,7 +100,7 @@ class Loop:
                 if timeline.logs(step):
                     self.log(pace)
                 if timeline.snapshots(step):
-                    self.snapshot()
+                    self.snapshotter.save()
                 if stop:
                     raise Stopped
                 scores = self.validate() if timeline.validates(step) else {}
@@ -118,8 +123,7 @@ class Loop:
             self.host.tell(note)
         self.ranks.from_first(lambda: hub.store_config(self.job.run, model))
         if self.config.ema and self.config.ema.posthoc:
-            buffers = self.config.ema.buffers == "average"
-            self.ranks.from_first(lambda: snapshots.begin(self.job.run, model, self.keeper.step, buffers))
+            self.snapshotter.begin(self.keeper.step, self.config.ema.buffers == "average")
         self.host.tell(Progress(step, steps, {}))
         # A stop can cut short the validation of the step that it saves.
         if self.found and not self.found[-1].metrics and self.timeline.validates(step):
@@ -167,7 +171,7 @@ class Loop:
         self.context.step = self.learner.step
         for split in filter(self.splits.size, self.config.eval.splits):
             for weights in self.config.scored_weights:
-                with self.learner.holding(weights):
+                with self.learner.scoring(weights):
                     scores |= self.evaluator.score(self.learner.model, split, weights)
         return scores
 
@@ -191,9 +195,6 @@ class Loop:
             return
         self.keeper.save(scores, self.flush)  # the history is never behind a checkpoint
 
-    def snapshot(self) -> None:
-        self.ranks.from_first(lambda: snapshots.save(self.job.run, self.learner.step, self.learner.averages))
-
     def test(self, best: Checkpoint) -> dict[str, float] | None:
         """Score the best checkpoint on the whole test split. This replaces the model's weights."""
         if not self.splits.size("test"):
@@ -201,8 +202,9 @@ class Loop:
         self.context.step = best.step
         scores: dict[str, float] = {}
         for weights in filter(best.weights.__contains__, self.config.scored_weights):
-            files.put_weights(self.learner.model, files.load_weights(best, weights), best.path)
-            scores |= self.evaluator.score(self.learner.model, "test", weights, whole=True)
+            self.learner.put_weights(files.load_weights(best, weights, lazy=True), best.path)
+            with self.learner.scoring("base"):
+                scores |= self.evaluator.score(self.learner.model, "test", weights, whole=True)
         if self.recorder:
             self.recorder.add_images(best.step, self.context._take_images())
             if "test" not in self.config.eval.splits:

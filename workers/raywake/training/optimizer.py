@@ -1,6 +1,6 @@
 """Builds a run's optimizer from the task's groups and the config's name patterns."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -8,9 +8,9 @@ from torch import Tensor, nn
 
 from raywake.config import OptimConfig
 from raywake.ema import EMA
-from raywake.ema.binding import Binding
 from raywake.errors import InputError, suggest
 from raywake.job import Job
+from raywake.modules import walk
 from raywake.optim import SGD, Adam, AdamW
 from raywake.optim.fused import FusedOptimizer
 from raywake.task import Task
@@ -22,15 +22,21 @@ FUSED: dict[str, Any] = {"adamw": AdamW, "adam": Adam, "sgd": SGD}
 def trainable(model: nn.Module) -> dict[Tensor, list[str]]:
     """Each trainable parameter's names, without wrappers' prefixes. A tied one has several."""
     names: dict[Tensor, list[str]] = {}
-    for name, tensor in Binding(model).tensors.items():
-        if isinstance(tensor, nn.Parameter) and tensor.requires_grad:
-            names.setdefault(tensor, []).append(name)
+    for module, _, prefix in walk(model):
+        for name, param in module._parameters.items():
+            if param is not None and param.requires_grad:
+                names.setdefault(param, []).append(prefix + name)
     return names
 
 
-def build_optimizer(job: Job, task: Task, model: nn.Module, emas: Sequence[EMA]) -> FusedOptimizer | Unfused:
+def build_optimizer(
+    job: Job, task: Task, model: nn.Module, own: Callable[[Tensor], Tensor], emas: Sequence[EMA]
+) -> FusedOptimizer | Unfused:
+    """`own` gives the tensor that this worker updates for one of the model's parameters."""
     config = job.config.optim
     groups = parameter_groups(config, task, model)
+    for group in groups:
+        group["params"] = list(map(own, group["params"]))
     if config.is_fused:
         fused = {"max_grad_norm": config.max_grad_norm, "ema": emas, "skip_nonfinite": True}
         return FUSED[config.name](groups, **config.arguments(), **fused)

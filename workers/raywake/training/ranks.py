@@ -1,25 +1,59 @@
 """This worker's place among the others, and the small messages between them."""
 
-from collections.abc import Callable
+import copy
+import os
+from collections.abc import Callable, Sequence
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
+
+from raywake.errors import RaywakeError
 
 T = TypeVar("T")
+UNCOUNTED = "uncounted"  # describes a group in which the ranks do not keep in step
+
+
+def collectives_begun() -> int:
+    """From any thread. Ranks that wait for a stuck one have begun more than it has."""
+    groups = list(dist.distributed_c10d._world.pg_map)
+    return sum(group._get_sequence_number_for_group() for group in groups if group.group_desc != UNCOUNTED)
 
 
 class Ranks:
     """Every method is a collective: all ranks call it, in the same order."""
 
-    def __init__(self, device: torch.device, alone: bool = False) -> None:
+    def __init__(self, device: torch.device, alone: bool = False, timeout: float = 1800) -> None:
         joined = not alone and dist.is_initialized()
-        self.device = device
+        self.device, self._timeout = device, timedelta(seconds=timeout)
         self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if joined else (0, 1)
         # Messages between hosts go over gloo, so that reading one never waits for a GPU.
         self.hosts: dist.ProcessGroup | None = None
         if self.size > 1:
-            self.hosts = dist.group.WORLD if dist.get_backend() == "gloo" else dist.new_group(backend="gloo")
+            on_gloo = dist.get_backend() == "gloo"
+            self.hosts = (
+                dist.group.WORLD if on_gloo else dist.new_group(backend="gloo", timeout=self._timeout)
+            )
+
+    def for_another_thread(self) -> "Ranks":
+        """The same ranks, with messages that cannot cross this object's."""
+        other = copy.copy(self)
+        other.hosts = dist.new_group(backend="gloo", timeout=self._timeout, group_desc=UNCOUNTED)
+        return other
+
+    def nodes(self) -> list[list[int]]:
+        """The ranks on each node."""
+        found: dict[str, list[int]] = {}
+        for rank, node in enumerate(self.each(lambda: os.environ.get("NODE_RANK", ""))):
+            found.setdefault(node, []).append(rank)
+        return list(found.values())
+
+    def group_among(self, groups: Sequence[list[int]], description: str | None = None) -> Any:
+        """Makes all these groups, and returns the one that this rank is in, if any."""
+        made = [dist.new_group(ranks, self._timeout, group_desc=description) for ranks in groups]
+        return next((group for group, ranks in zip(made, groups, strict=True) if self.rank in ranks), None)
 
     def from_first(self, make: Callable[[], T]) -> T:
         """What `make` returns on rank 0, the only one that calls it."""
@@ -36,6 +70,20 @@ class Ranks:
         dist.gather_object(item, items or None, dst=0, group=self.hosts)
         return items
 
+    def each(self, make: Callable[[], T]) -> list[T]:
+        """What `make` returns on each rank. An error of ours or of storage on one is raised on all."""
+        if self.size == 1:
+            return [make()]
+        results: list[Any] = [None] * self.size
+        try:
+            own: tuple[T | None, Exception | None] = make(), None
+        except (RaywakeError, OSError) as error:
+            own = None, error
+        dist.all_gather_object(results, own, group=self.hosts)
+        if failure := next((error for _, error in results if error), None):
+            raise failure
+        return [result for result, _ in results]
+
     def start_flags(self, *values: bool) -> Callable[[], list[bool]]:
         """Start sending rank 0's flags. The result waits for them."""
         if self.size == 1:
@@ -49,6 +97,18 @@ class Ranks:
 
         return received
 
-    def start_sum(self, tensor: torch.Tensor) -> Callable[[], object]:
+    def start_sum(self, tensor: Tensor) -> Callable[[], object]:
         """Start summing a device tensor over the ranks, in place. The result waits for it."""
         return dist.all_reduce(tensor, async_op=True).wait if self.size > 1 else lambda: None
+
+    def total(self, value: float | Tensor) -> float | Tensor:
+        """Of a number from each rank. On a GPU it stays there."""
+        tensor = torch.as_tensor(value, dtype=torch.float64, device=self.device).clone()
+        dist.all_reduce(tensor)
+        return float(tensor) if tensor.is_cpu else tensor
+
+    def stacked(self, flat: Tensor) -> Tensor:
+        """[rank, element], from a device tensor of each rank."""
+        result = flat.new_empty(self.size * len(flat))
+        dist.all_gather_single(result.view(torch.uint8), flat.view(torch.uint8))
+        return result.view(self.size, -1)

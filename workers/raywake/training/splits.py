@@ -11,7 +11,7 @@ from raywake.data.indexed import is_indexable
 from raywake.data.order import SampleOrder
 from raywake.data.ray_data import RayDataSource, RowStream, is_ray_dataset
 from raywake.data.sharded import ShardSource, open_source, ranks_on_node
-from raywake.data.shares import Piece, Source, even_shares, whole_batches
+from raywake.data.shares import Piece, Source, even_shares, filled, whole_batches
 from raywake.data.transfer import on_device
 from raywake.errors import InputError
 from raywake.job import Job
@@ -83,11 +83,12 @@ class Splits:
         rank, size = self._ranks.rank, self._ranks.size
         return train_order(self._job.config, self._open("train"), size, ranks_on_node(rank, size))
 
-    def train_batches(self, step: int) -> Iterator[list[Piece]]:
+    def train_batches(self, step: int, in_step: bool = False) -> Iterator[list[Piece]]:
         """This rank's micro-batches for each step that follows `step` finished ones, without end."""
         order = self.train_order()
         epoch, start = divmod(step, order.batches)
         deal = even_shares(self._ranks.size, self._job.config.train.micro_batch_size)
+        deal = filled(deal) if in_step else deal
         return on_device(
             self._open("train").read(order, deal, itertools.count(epoch), start), self._ranks.device
         )
@@ -96,17 +97,17 @@ class Splits:
         depth = self._open("train").prefetch_depth()
         return {} if depth is None else {"prefetch_depth": depth}
 
-    def eval_rounds(self, split: str, limit: int | None) -> Iterator[list[Piece]]:
-        """Rounds in which each rank gets one batch, or none once they run out."""
+    def eval_rounds(self, split: str, limit: int | None, in_step: bool = False) -> Iterator[list[Piece]]:
+        """Rounds in which each rank gets one batch, or once they run out none; `in_step`, a filler."""
         size, source = self._job.config.eval_batch_size, self._open(split)
         order = source.stored_order(size * self._ranks.size, self._job.config.run.seed)
         if limit is not None and limit * size < order.samples:
             order = replace(order, limit=-(-limit // self._ranks.size))
-        for number, pieces in enumerate(
-            on_device(source.read(order, whole_batches(size), [0], 0), self._ranks.device)
-        ):
-            beyond = limit is not None and number * self._ranks.size + self._ranks.rank >= limit
-            yield [] if beyond else pieces
+        deal = filled(whole_batches(size)) if in_step else whole_batches(size)
+        for number, pieces in enumerate(on_device(source.read(order, deal, [0], 0), self._ranks.device)):
+            if limit is not None and number * self._ranks.size + self._ranks.rank >= limit:
+                pieces = [Piece(batch, cut._replace(filler=True)) for batch, cut in pieces if in_step]
+            yield pieces
 
     def _open(self, split: str) -> Source:
         if (source := self._source(split)) is None:

@@ -3,7 +3,7 @@
 import copy
 import inspect
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -13,6 +13,22 @@ from raywake.ema import EMA
 from raywake.errors import InputError
 from raywake.job import Job, import_object
 from raywake.optim.fused import CLIP_EPSILON
+from raywake.optim.kernels.table import Scalar
+
+# These treat each element apart from the others, so they give the same on slices of a parameter.
+ELEMENTWISE = (
+    "Adadelta",
+    "Adagrad",
+    "Adam",
+    "AdamW",
+    "Adamax",
+    "ASGD",
+    "NAdam",
+    "RAdam",
+    "RMSprop",
+    "Rprop",
+    "SGD",
+)
 
 
 def optimizer_class(job: Job) -> type[torch.optim.Optimizer]:
@@ -22,6 +38,12 @@ def optimizer_class(job: Job) -> type[torch.optim.Optimizer]:
     kind = import_object(path, "optim.name", job.paths.directory)
     if not (isinstance(kind, type) and issubclass(kind, torch.optim.Optimizer)):
         raise InputError(f"optim.name: {config.name} is not a subclass of torch.optim.Optimizer.")
+    strategy = job.config.workers.strategy
+    if strategy != "ddp" and kind not in (getattr(torch.optim, name) for name in ELEMENTWISE):
+        raise InputError(
+            f"optim.name: {strategy} gives the optimizer flat slices of the parameters, which may not suit "
+            f"{config.name}. Set workers.strategy=ddp, or use one of torch's {', '.join(ELEMENTWISE)}."
+        )
     closure = inspect.signature(kind.step).parameters.get("closure")
     if closure is not None and closure.default is closure.empty:
         raise InputError(f"optim.name: {config.name} needs a closure, which the loop does not give.")
@@ -39,6 +61,7 @@ class Unfused:
 
     grad_scale: Tensor
     found_inf: Tensor
+    _total: Callable[[Scalar], Scalar] | None = None  # as in FusedOptimizer
 
     def __init__(
         self, optimizer: torch.optim.Optimizer, max_grad_norm: float | None, emas: Sequence[EMA]
@@ -60,6 +83,8 @@ class Unfused:
         grads = [param.grad.values() if param.grad.is_sparse else param.grad for param in params]
         scale = float(self.grad_scale)  # waits for a GPU, as the choice to skip must
         self.grad_norm = torch.nn.utils.get_total_norm(grads).double() / scale
+        if self._total:
+            self.grad_norm = torch.as_tensor(self._total(self.grad_norm.square()), dtype=torch.float64).sqrt()
         self.skipped = self.found_inf | ~self.grad_norm.isfinite()
         if self.skipped:
             return

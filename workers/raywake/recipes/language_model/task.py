@@ -167,9 +167,7 @@ class LanguageModel(Task):
         return Loss(total, (targets != IGNORED).sum())
 
     def blocks(self, model: Any) -> Iterable[nn.Module]:
-        if self.config.model == BUILT_IN:
-            return model.blocks
-        return [part for part in model.modules() if type(part).__name__ in (model._no_split_modules or ())]
+        return model.blocks if self.config.model == BUILT_IN else super().blocks(model)
 
     def predict(self, model: nn.Module, source: Path, output: Path) -> None:
         """Continue each line of `source`, and write JSON lines of `prompt` and `text`."""

@@ -1,0 +1,135 @@
+"""From the task's `build_model` to a model on its device, compiled and checkpointed as the config asks."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from raywake.config import WorkersConfig
+from raywake.errors import InputError
+from raywake.job import Job
+from raywake.modules import start_training
+from raywake.seeds import Stream
+from raywake.task import Task
+
+
+def new_model(job: Job, task: Task) -> nn.Module:
+    job.seed(Stream.MODEL, task.context)
+    model = task.build_model()
+    if not isinstance(model, nn.Module):
+        raise InputError(
+            f"The task's build_model() must return a torch.nn.Module; got {type(model).__name__}."
+        )
+    if any(nn.parameter.is_lazy(param) for param in model.parameters()):
+        raise InputError(
+            "The task's model has lazy layers. Run it once in build_model(), to give them sizes."
+        )
+    start_training(model)
+    return model
+
+
+def blocks_of(task: Task, model: nn.Module) -> list[nn.Module]:
+    """Each before any that contains it."""
+    named, inside = set(task.blocks(model)), _inner_first(model)
+    if not named <= set(inside):
+        raise InputError("The task's blocks() must give submodules of the model.")
+    return [module for module in inside if module in named and module is not model]
+
+
+def place(job: Job, task: Task, model: nn.Module, shard: Callable[[nn.Module], None] | None = None) -> None:
+    """Move the model to the device, and give what is on the meta device its values.
+
+    With `shard`, this goes a block at a time, so that the whole model is never there.
+    """
+    names = {module: name for name, module in model.named_modules()}
+    numbers = {module: number for number, module in enumerate(names)}
+    on_meta = any(tensor.is_meta for module in names for tensor in _own_tensors(module).values())
+    for unit in [*(blocks_of(task, model) if shard or on_meta else ()), model]:
+        for module in _inner_first(unit) if on_meta else ():
+            job.seed(Stream.MODEL, task.context, numbers[module])  # the same weights under any strategy
+            _initialize(task, model, module, names[module])
+        unit.to(task.context.device)
+        if shard and unit is not model:
+            shard(unit)
+
+
+@torch.no_grad()
+def _initialize(task: Task, model: nn.Module, module: nn.Module, name: str) -> None:
+    empty = {key: tensor for key, tensor in _own_tensors(module).items() if tensor.is_meta}
+    for tensor in empty.values():
+        blank = torch.full_like(
+            tensor, torch.nan if tensor.is_floating_point() else 0, device=task.context.device
+        )
+        if isinstance(tensor, nn.Parameter):
+            blank = nn.Parameter(blank, tensor.requires_grad)
+        torch.utils.swap_tensors(tensor, blank)  # weights that are tied stay so
+    if empty:
+        task.initialize(model, module)
+    for key in empty:
+        if _own_tensors(module)[key].isnan().any():
+            raise InputError(
+                f"{name}{'.' * bool(name)}{key} was built on the meta device, and nothing gave it values. "
+                f"Set it in the task's initialize(), or in a reset_parameters() of {type(module).__name__}."
+            )
+
+
+def adapt(config: WorkersConfig, task: Task, model: nn.Module) -> None:
+    """Only `forward` is replaced, so the model keeps its classes and its keys."""
+    if not config.activation_checkpointing and config.compile is False:
+        return
+    blocks = blocks_of(task, model)
+    if config.activation_checkpointing and not blocks:
+        raise InputError("workers.activation_checkpointing needs the task's blocks(), which gives none.")
+    for block in blocks or [model]:
+        if config.compile is not False:
+            try:
+                block.forward = torch.compile(
+                    block.forward, **({} if config.compile is True else config.compile)
+                )  # type: ignore[method-assign]
+            except (TypeError, RuntimeError) as error:
+                raise InputError(f"workers.compile: {str(error).splitlines()[0]}") from None
+        if config.activation_checkpointing:
+            block.forward = partial(_checkpointed, block, block.forward)  # type: ignore[method-assign]
+
+
+def _checkpointed(block: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if not torch.is_grad_enabled():
+        return forward(*args, **kwargs)
+    before = {
+        module: {name: None if item is None else item.clone() for name, item in module._buffers.items()}
+        for module in block.modules()
+        if module._buffers
+    }
+    return checkpoint(
+        partial(forward, **kwargs),
+        *args,
+        use_reentrant=False,
+        context_fn=lambda: (nullcontext(), _with_buffers(before)),
+    )
+
+
+@contextmanager
+def _with_buffers(copies: dict[nn.Module, dict[str, Tensor | None]]) -> Iterator[None]:
+    """The second forward pass sees the buffers as the first did, and does not move BatchNorm's again."""
+    live = {module: dict(module._buffers) for module in copies}
+    try:
+        for module, buffers in copies.items():
+            module._buffers.update(buffers)
+        yield
+    finally:
+        for module, buffers in live.items():
+            module._buffers.update(buffers)
+
+
+def _own_tensors(module: nn.Module) -> dict[str, Tensor]:
+    return {name: item for name, item in (module._parameters | module._buffers).items() if item is not None}
+
+
+def _inner_first(module: nn.Module) -> list[nn.Module]:
+    return list(
+        dict.fromkeys([*(item for child in module.children() for item in _inner_first(child)), module])
+    )

@@ -1,0 +1,1 @@
+"""The strategies by which workers share a model: `ddp`, `zero` and `fsdp`."""

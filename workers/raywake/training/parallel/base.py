@@ -1,0 +1,96 @@
+"""What the strategies have in common, which is all that a single worker needs."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, TypeVar
+
+from torch import nn
+
+from raywake.data.shares import Piece
+from raywake.errors import InputError
+from raywake.job import Job
+from raywake.task import Loss, Task
+from raywake.training.building import adapt, new_model, place
+from raywake.training.losses import summed
+from raywake.training.parallel.holdings import Whole
+from raywake.training.parallel.sync_norm import SyncNorm
+from raywake.training.ranks import Ranks
+
+T = TypeVar("T")
+
+
+class Around(nn.Module):
+    """DDP and FSDP wrap this, and with it the task's whole call. So hooks get the bare model."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, call: Callable[[], T]) -> T:
+        return call()
+
+
+class Strategy:
+    """Builds the model, and runs the task's code on it.
+
+    Attributes:
+        holding: the state that this worker updates and saves.
+        trains_in_step, scores_in_step: whether forward passes hold collectives, so that all ranks must
+            make the same number of them.
+    """
+
+    holding: Whole
+    trains_in_step = scores_in_step = has_blocks = False
+
+    def __init__(self, job: Job, task: Task, ranks: Ranks) -> None:
+        self._job, self._task, self._ranks, self._config = job, task, ranks, job.config.workers
+        self.model = new_model(job, task)
+        self._norm = None
+        if self._config.sync_batchnorm and ranks.size > 1:
+            self._norm, self.trains_in_step = SyncNorm(self.model), True
+        adapt(self._config, task, self.model)
+        self._around: nn.Module = Around(self.model)
+        self._spread()
+
+    def _spread(self) -> None:
+        """Put the model on the device, with the same weights on all ranks, and set `holding`."""
+        place(self._job, self._task, self.model)
+        self.holding = Whole(self.model)
+
+    def loss(self, piece: Piece) -> Loss:
+        if self._norm:
+            self._norm.counts = not piece.cut.filler
+        total, count = self._around(lambda: self._summed(piece))
+        return Loss(total * 0, 0) if piece.cut.filler else Loss(total, count)
+
+    def _summed(self, piece: Piece) -> Loss:
+        total, count = summed(self._task.loss(self.model, piece.batch), piece.cut.stop - piece.cut.start)
+        if not total.requires_grad:
+            if count and total.isfinite():
+                raise InputError("The task's loss() returned a value that no trainable parameter affects.")
+            total = total + self._idle_loss()
+        return Loss(total, count)
+
+    def _idle_loss(self) -> Any:
+        """There is nothing to learn from a batch, but the other ranks wait for this one's backward pass."""
+        return 0 * next(param for param in self.model.parameters() if param.requires_grad).sum()
+
+    def accumulating(self, more_to_come: bool) -> AbstractContextManager[Any]:
+        """Around a forward and backward pass."""
+        return nullcontext()
+
+    def end_backward(self) -> None:
+        """After this, `holding.module` has the mean of the ranks' gradients."""
+        self.holding.take_gradients()
+
+    def scoring(self) -> AbstractContextManager[Any]:
+        """Around an evaluation. The weights do not change within it."""
+        return nullcontext()
+
+    def call(self, function: Callable[[], T]) -> T:
+        """Run code that uses the model, within `scoring`."""
+        return function()
+
+    def close(self) -> None:
+        """A process can hang on exit if the wrapper outlives its process group."""
+        del self._around

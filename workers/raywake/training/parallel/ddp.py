@@ -1,0 +1,48 @@
+"""The strategies in which every worker runs the whole model."""
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+from torch.nn.parallel import DistributedDataParallel
+
+from raywake.training.building import place
+from raywake.training.parallel.base import Strategy
+from raywake.training.parallel.exchange import Exchange
+from raywake.training.parallel.holdings import Sliced, Whole
+
+
+class Ddp(Strategy):
+    _around: DistributedDataParallel
+
+    def _spread(self) -> None:
+        config = self._config
+        place(self._job, self._task, self.model)
+        self.holding = self._hold()
+        self._around = DistributedDataParallel(
+            self._around,
+            bucket_cap_mb=config.bucket_bytes / 2**20 if config.bucket_size else None,  # type: ignore[arg-type]
+            # Also stops DDP from laying out its buckets anew after the first step, which from three
+            # ranks up would make a resumed run add gradients in another order.
+            find_unused_parameters=True,
+            gradient_as_bucket_view=True,
+            forward_sync_buffers=False,  # see Buffers.share
+        )
+        if config.compression or config.hierarchical:
+            exchange = Exchange(self._ranks, config.compression, config.hierarchical)
+            self._around.register_comm_hook(exchange, Exchange.average)
+
+    def _hold(self) -> Whole:
+        return Whole(self.model)
+
+    def accumulating(self, more_to_come: bool) -> AbstractContextManager[Any]:
+        """Only a step's last pass averages gradients over the ranks."""
+        return self._around.no_sync() if more_to_come else nullcontext()
+
+
+class Zero(Ddp):
+    """Each worker updates and averages a slice of each parameter, and then sends it to the others."""
+
+    def _hold(self) -> Whole:
+        for param in self.model.parameters():
+            param.data = param.data.contiguous()
+        return Sliced(self.model, self._ranks, self._config.bucket_bytes)

@@ -1,0 +1,123 @@
+"""FSDP2: parameters and gradients are sharded too, and each block is gathered only while it runs."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor
+
+from raywake.errors import InputError
+from raywake.sizes import parse_size
+from raywake.training.building import place
+from raywake.training.losses import HALF_TYPES
+from raywake.training.parallel.base import Strategy
+from raywake.training.parallel.holdings import Sliced
+
+T = TypeVar("T")
+
+
+class Fsdp(Strategy):
+    trains_in_step = True
+
+    def _spread(self) -> None:
+        params = list(self.model.parameters())
+        self.scores_in_step = sum(param.nbytes for param in params) > parse_size(
+            self._config.gather_limit, ""
+        )
+        self._scalars = [param for param in params if not param.ndim]  # FSDP refuses them
+        del params  # or the whole ones would stay
+        self._mesh = DeviceMesh.from_group(dist.group.WORLD, self._ranks.device.type)  # type: ignore[arg-type]
+        self._units: list[Any] = []
+        place(self._job, self._task, self.model, self._shard)
+        self.has_blocks = bool(self._units)
+        self._shard(self._around)
+        self._units[-1].set_reduce_scatter_unused_params(True)  # the ranks may differ in what they use
+        self.holding = Sliced(self.model, self._ranks, self._config.bucket_bytes)
+        self._watch_use()
+
+    def _shard(self, unit: nn.Module) -> None:
+        for param in unit.parameters():
+            if not isinstance(param, DTensor):
+                param.data = param.data.contiguous()
+                dist.broadcast(param.data, src=0)
+        policy = MixedPrecisionPolicy(reduce_dtype=HALF_TYPES.get(self._config.compression or ""))
+        try:
+            fully_shard(unit, mesh=self._mesh, mp_policy=policy, ignored_params=set(self._scalars))
+        except (ValueError, NotImplementedError) as error:
+            raise InputError(f"workers.strategy: fsdp cannot shard {type(unit).__name__}: {error}") from None
+        self._units.append(unit)
+
+    def _watch_use(self) -> None:
+        """FSDP gives an unused parameter a gradient of zeros, on which Adam would still move it."""
+        self._trained = [param for param in self.model.parameters() if param.requires_grad]
+        self._used = bytearray(len(self._trained))
+        numbers = {param: number for number, param in enumerate(self._trained)}
+        unwatched = {
+            (module, name): numbers[param]
+            for module in self.model.modules()
+            for name, param in module._parameters.items()
+            if param in numbers
+        }
+
+        def mark(number: int, param: Tensor) -> None:
+            self._used[number] = 1
+
+        def watch(places: list[tuple[nn.Module, str]], *_: Any) -> None:
+            """Gathered parameters are other objects than the sharded ones, made in their first use."""
+            for module, name in filter(unwatched.__contains__, places):
+                if (param := module._parameters[name]) is not None and not isinstance(param, DTensor):
+                    trainable = param.requires_grad
+                    param.requires_grad_().register_post_accumulate_grad_hook(
+                        partial(mark, unwatched.pop((module, name)))
+                    )
+                    param.requires_grad_(trainable)
+
+        for unit in self._units:
+            places = [(module, name) for module in unit.modules() for name in module._parameters]
+            unit.register_forward_pre_hook(partial(watch, places))
+
+    def _idle_loss(self) -> Any:
+        if self.has_blocks:
+            raise InputError(
+                "Under fsdp, the task's loss() must pass every batch through all blocks. For a batch with "
+                "nothing to learn, return 0 times the model's output."
+            )
+        return super()._idle_loss()
+
+    def end_backward(self) -> None:
+        used = torch.frombuffer(self._used, dtype=torch.uint8)
+        dist.all_reduce(used, dist.ReduceOp.MAX, self._ranks.hosts)
+        for param, is_used in zip(self._trained, self._used, strict=True):
+            if not is_used:
+                param.grad = None
+            elif not param.ndim:
+                param.grad = torch.zeros_like(param) if param.grad is None else param.grad / self._ranks.size
+                dist.all_reduce(param.grad)
+        used.zero_()
+        super().end_backward()
+
+    @contextmanager
+    def scoring(self) -> Iterator[None]:
+        """A model that is small enough is gathered once, and then each rank may call it as it likes."""
+        blocks = [] if self.scores_in_step else self._units[:-1]
+        if not self.scores_in_step:
+            self._units[-1].unshard()
+        for block in blocks:
+            block.set_reshard_after_forward(False, recurse=False)
+            block.unshard()
+        try:
+            yield
+        finally:
+            for block in blocks:
+                block.set_reshard_after_forward(True, recurse=False)
+            for unit in self._units:
+                unit.reshard()
+
+    def call(self, function: Callable[[], T]) -> T:
+        return self._around(function)
