@@ -316,3 +316,15 @@ def test_a_missing_index_is_named(tmp_path, server, s3):
     for location in (tmp_path / "none", server.url, s3.uri):
         with pytest.raises(InputError, match=f"There is no {location}/index.json"):
             StreamingDataset(location)
+
+
+@pytest.mark.parametrize("hashes", [["xxh64"], []])
+def test_a_damaged_copy_in_the_cache_is_fetched_again(tmp_path, hashes):
+    write(tmp_path / "remote", 10, hashes=hashes)
+    assert ids(StreamingDataset(tmp_path / "remote", tmp_path / "cache")) == list(range(10))
+    (copy,) = (tmp_path / "cache").glob("*/*.mds")
+    copy.write_bytes(copy.read_bytes()[:-300] + bytes(300))
+    if not hashes:
+        with pytest.raises(InputError, match="Cannot read sample"):
+            ids(StreamingDataset(tmp_path / "remote", tmp_path / "cache"))
+    assert ids(StreamingDataset(tmp_path / "remote", tmp_path / "cache")) == list(range(10))

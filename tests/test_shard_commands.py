@@ -59,6 +59,15 @@ def test_csv_columns_are_numbers_only_where_nothing_is_lost(tmp_path, delimiter)
     }
 
 
+def test_values_that_would_not_come_back_are_refused_or_kept_as_json(tmp_path):
+    pq.write_table(pa.table({"by": [b"123", None]}), tmp_path / "a.parquet")
+    for options, message in ((), "by is null"), (["by=json"], "by is bytes"):
+        with pytest.raises(InputError, match=rf"a\.parquet.*{message}.*--column by=skip"):
+            converted(tmp_path / "a.parquet", options=options)
+    (tmp_path / "a.jsonl").write_text('{"a": 1.5}\n{"a": 9007199254740993}')
+    assert converted(tmp_path / "a.jsonl")[1] == [{"a": 1.5}, {"a": 2**53 + 1}]
+
+
 def test_parquet_keeps_its_types(tmp_path):
     table = {
         "small": pa.array([1, 2], pa.uint8()),

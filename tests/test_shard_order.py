@@ -210,7 +210,7 @@ def test_ten_streams_are_in_every_batch_and_each_sample_comes_once(made):
 
 @given(
     weights=st.lists(st.integers(0, 9), min_size=3, max_size=3).filter(any),
-    size=st.none() | st.integers(1, 150),
+    size=st.none() | st.integers(20, 150),
     lanes=st.integers(1, 7),
     shuffle=st.booleans(),
 )
@@ -273,3 +273,18 @@ def test_batches_reach_a_gpu_ahead_with_the_position_of_the_loop(made):
     for a, b in zip(ahead, plain, strict=True):
         assert (a["x"].is_cuda, a["x"].tolist()) == (True, b["x"].tolist())
         assert ahead.state_dict() == plain.state_dict()
+
+
+def test_a_batch_of_whole_and_broken_numbers_loses_no_digit():
+    assert collate([1, 1700000001.5]).tolist() == [1, 1700000001.5]
+    assert collate([0.5, 2**60 + 1]) == [0.5, 2**60 + 1]
+
+
+def test_a_weight_that_gives_no_sample_is_refused_but_not_in_the_part_held_out(tmp_path):
+    places = [tmp_path / "many", tmp_path / "few"]
+    write(places[0], 300)
+    write(places[1], 7, first=300)
+    with pytest.raises(InputError, match="location 2 would never be read"):
+        Loader(StreamingDataset(places, weights=[999, 1], epoch_size=400), 4)
+    _, held = StreamingDataset(places, weights=[3, 1]).split(0.1)
+    assert flat(batch_ids(Loader(held, 4, shuffle=False))) == list(range(9, 307, 10))

@@ -79,7 +79,7 @@ def prepare(job: Job) -> None:
 
 
 def ray_datasets(
-    job: Job, assets: Path, one_node: bool, counted: Callable[[str, int], None]
+    job: Job, assets: Path, one_node: bool, counted: Callable[..., None]
 ) -> dict[str, tuple[Any, int]]:
     """The splits that Ray Data is to stream, each with its row count. Checks all splits."""
     found: dict[str, tuple[Any, int]] = {}
@@ -94,8 +94,9 @@ def ray_datasets(
                     raise
                 return found  # it may need setup(), which only workers run: they make it, and check again
             if is_ray_dataset(dataset) and job.config.data.ray_data == "shards":
-                write_rows(dataset, shards_of(job, split), partial(counted, f"Writing {split} as shards"))
-                dataset = make_dataset(job, task, split)
+                report = partial(counted, f"Writing {split} as shards")
+                write_rows(dataset, shards_of(job, split), report)
+                report(len(dataset := make_dataset(job, task, split)), 1)
             if split == "train" and is_indexable(dataset):
                 workers, source = (
                     job.config.workers.count,

@@ -46,7 +46,7 @@ def as_raywake_error(error: BaseException, where: str) -> RaywakeError:
     """One of our errors with its own message, and any other as a report headed "The task failed <where>"."""
     kind, _, message = _FRAME.split(_remote_traceback(error))[-1].partition(": ")
     if kind == f"{InputError.__module__}.{InputError.__name__}":
-        return InputError(message.strip())
+        return InputError(message.partition("\nFailed to apply UDF")[0].strip())  # Ray Data adds that
     if isinstance(error, RaywakeError):
         return InputError(str(error)) if isinstance(error, InputError) else RaywakeError(str(error))
     return RaywakeError(f"The task failed {where}:\n{explain(error)}")

@@ -30,6 +30,9 @@ def collate(samples: Sequence[Any]) -> Any:
     try:
         if isinstance(first, np.ndarray):
             return torch.from_numpy(np.stack(samples))  # one copy, and no warning about read-only arrays
+        if type(first) in (bool, int, float) and len(set(map(type, samples))) > 1:
+            exact = torch.tensor(samples, dtype=torch.float64)  # torch would go by the first one's type
+            return exact if exact.tolist() == list(samples) else list(samples)
         return default_collate(list(samples))
     except (TypeError, ValueError, RuntimeError):
         return list(samples)

@@ -18,6 +18,7 @@ from raywake.streaming.packing import Packer
 
 SKIP = "skip"
 BATCH_BYTES = 16 * 2**20
+_BINARY = "bytes", "jpeg", "png"
 _MAGIC = {b"\xff\xd8\xff": "jpeg", b"\x89PNG": "png"}
 
 
@@ -57,7 +58,16 @@ class Conversion:
         yield record_table(records, work=sum(source.size for source in part))
 
     def records(self, packer: Packer, part: Sequence[Source]) -> Iterator[bytes]:
+        binary = {name for name, encoding in self.columns.items() if encoding in _BINARY}
         for row, where in self.reader.read(part):
+            # A writer stores bytes as they are, so they would come back as something else, or not at all.
+            for name, encoding in self.columns.items():
+                value = row.get(name)
+                if value is None if name in binary else isinstance(value, bytes) and encoding == "json":
+                    what = "null, which MDS cannot store among bytes" if value is None else "bytes, not JSON"
+                    raise InputError(
+                        f"{where()}: {name} is {what}. Correct it, or add --column {name}={SKIP}."
+                    )
             try:
                 if extra := row.keys() - self.columns.keys() - self.skipped:
                     name = min(extra)
@@ -93,9 +103,12 @@ def _encoding(values: Sequence[Any]) -> str:
     kinds = set(map(type, values))
     if kinds == {str}:
         return "str"
-    if kinds == {bytes}:
+    if kinds == {int, float} and any(type(item) is int and abs(item) > 2**53 for item in values):
+        return "json"  # a float would round it
+    if kinds - {type(None)} == {bytes}:
+        given = [item for item in values if item is not None]
         found = [
-            next((name for magic, name in _MAGIC.items() if item.startswith(magic)), None) for item in values
+            next((name for magic, name in _MAGIC.items() if item.startswith(magic)), None) for item in given
         ]
         return (found[0] if all(found) else None) or "bytes"
     try:

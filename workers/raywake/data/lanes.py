@@ -68,6 +68,12 @@ class Lanes:
         self._counts = (
             apportion(dataset._epoch_size or len(dataset), weights) if any(weights) else (0,) * len(sizes)
         )
+        for number, (weight, count) in enumerate(zip(weights, self._counts, strict=True), 1):
+            if weight and not count and len(dataset) and dataset._weights is not None:
+                raise InputError(
+                    f"weights: location {number} would never be read: its share is under one of an epoch's "
+                    f"{sum(self._counts)} samples. Raise its weight or epoch_size, or give it the weight 0."
+                )
         self._shares = [count / max(1, sum(self._counts)) for count in self._counts]
 
     def order(

@@ -49,7 +49,7 @@ class Cache:
 
         With no room but that of locked files, an urgent call evicts those, and another returns None.
         """
-        whole, part = (os.path.join(self.directory, f"{name}.{suffix}") for suffix in ("mds", "part"))
+        whole, part = self.path(name), os.path.join(self.directory, f"{name}.part")
         while True:
             with self._disk_errors():
                 if held := self._find(whole, size):
@@ -67,6 +67,9 @@ class Cache:
             if not (coming or urgent):
                 return None
             time.sleep(POLL_SECONDS)
+
+    def path(self, name: str) -> str:
+        return os.path.join(self.directory, f"{name}.mds")
 
     def discard(self, path: str) -> None:
         with self._disk_errors(), self._exclusive(), suppress(FileNotFoundError):

@@ -137,6 +137,7 @@ class StreamingDataset:
         if not 0 < share < 1 or self._selection.held:
             raise InputError(f"A dataset splits once, by a fraction between 0 and 1; got {fraction}.")
         rest, held = copy.copy(self), copy.copy(self)
+        held._weights = held._epoch_size = None  # each of its samples counts once
         for part in (rest, held):
             part._selection = Selection(share.numerator, share.denominator, part is held)
         return rest, held
@@ -171,6 +172,8 @@ class StreamingDataset:
         try:
             return decoder.sample(data[offsets[row] : offsets[row + 1]])
         except ValueError as error:
+            if not self._shelf.shards[number].raw.digest:  # only a hash could clear the cache of blame
+                self._shelf.distrust(number)
             problem = f"Cannot read sample {row} of {self._shelf.where(number)}: {error}"
             raise DamageError(f"{problem}. Check that file, and any decoder that you gave.") from None
 

@@ -23,7 +23,9 @@ def open_destination(location: str | os.PathLike[str], overwrite: bool) -> Folde
     if folder.info().is_file:
         raise InputError(f"Cannot write shards to {folder}: it is a file. Give a directory.")
     if not overwrite and any(map(folder.has, INDEXES)):
-        raise InputError(f"{folder} already holds a dataset. Choose another place, or ask to overwrite it.")
+        raise InputError(
+            f"{folder} already holds a dataset. Choose another place, or set overwrite=True (--overwrite)."
+        )
     return replace(folder, patience=Patience(current_defaults().retry_seconds))
 
 

@@ -43,14 +43,22 @@ class Fetcher:
     def entry(self, shard: Shard) -> str:
         """Its name in the cache; or, once it has been checked in place, an empty one."""
         if not self.uses_cache(shard):
-            self._check_in_place(shard)
+            with self._errors(shard):
+                self._check(self.where(shard), shard)
             return ""
         stored = self._stored(shard)
         with self._errors(shard):
             version = shard.raw.digest or stored.digest
             # Without a hash in the index, the remote is asked which version it has.
             version = version or self._patiently(partial(self.remote.stamp, stored.name), shard)
-        return entry_name(self.remote.where(shard.raw.name), f"{version} {shard.size} {self.verify}")
+        entry = entry_name(self.remote.where(shard.raw.name), f"{version} {shard.size} {self.verify}")
+        try:
+            self._check(self.cache.path(entry), shard)  # a loss of power can leave holes in an earlier copy
+        except ValueError:
+            self.cache.discard(self.cache.path(entry))
+        except OSError:
+            pass  # there is none yet, or `hold` will say what is wrong with the cache
+        return entry
 
     def hold(self, shard: Shard, entry: str, urgent: bool) -> Lock | None:
         """As `Cache.hold`."""
@@ -79,10 +87,10 @@ class Fetcher:
                     self.cache.discard(held.path)
                     raise
 
-    def _check_in_place(self, shard: Shard) -> None:
+    def _check(self, path: str, shard: Shard) -> None:
         if self.verify and shard.raw.digest:
             chunk = memoryview(bytearray(HASH_BYTES))
-            with self._errors(shard), open(self.where(shard), "rb", buffering=0) as file:
+            with open(path, "rb", buffering=0) as file:
                 chunks = (chunk[:count] for count in iter(partial(file.readinto, chunk), 0))
                 for _ in checked(chunks, shard.size, shard.raw.digest):
                     pass

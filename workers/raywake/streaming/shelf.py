@@ -82,6 +82,13 @@ class Shelf(dict[int, Mapped]):
     def close(self, number: int) -> None:
         self.pop(number, None)
 
+    def distrust(self, number: int) -> None:
+        """Drop any cached copy, so that the next reader fetches the shard again."""
+        self.close(number)
+        if entry := self._entries.get(number):
+            cache = self.fetchers[number].cache
+            cache.discard(cache.path(entry))
+
     def where(self, number: int) -> str:
         return self.fetchers[number].where(self.shards[number])
 
