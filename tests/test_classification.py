@@ -155,4 +155,4 @@ def test_a_broken_image_deep_in_parquet_is_named(cluster, tmp_path):
     with pytest.raises(
         InputError, match=r"^Cannot read the image in \S+a\.parquet: not an image file[^\n]*$"
     ):
-        preflight.ray_datasets(job, tmp_path / "assets")
+        preflight.ray_datasets(job, tmp_path / "assets", 1, print)

@@ -50,7 +50,7 @@ def test_other_shards_or_lanes_do_not_resume_and_a_small_cache_fails_before_work
     with pytest.raises(
         InputError, match=r"data\.cache_limit is 1\.3KB.* set data\.lanes=1 and data\.window="
     ):
-        preflight.ray_datasets(job, tmp_path / "assets", True, print)
+        preflight.ray_datasets(job, tmp_path / "assets", 1, print)
     index = tmp_path / "data/train/index.json"
     index.write_text(json.dumps({"version": 2, "shards": json.loads(index.read_text())["shards"][::-1]}))
     with pytest.raises(InputError, match=r"training data has changed.*shards was"):

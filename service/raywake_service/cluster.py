@@ -8,7 +8,7 @@ import site
 import socket
 import sys
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
@@ -16,11 +16,8 @@ from tempfile import TemporaryDirectory, gettempdir
 from typing import Any, Self
 from urllib.parse import urlsplit
 
-import torch
-
-from raywake.config import WorkersConfig
 from raywake.errors import InputError
-from raywake_service.processes import descendants, end_processes, environment, usable_cores
+from raywake_service.processes import descendants, end_processes, environment, local_gpus, usable_cores
 
 # Read at import. Without a dashboard, Ray would log this line once a second.
 with environment({"RAY_DEDUP_LOGS_SKIP_REGEX": "Failed to query Ray Train Controller"}):
@@ -37,6 +34,9 @@ _DAEMON = partial(services.ConsolePopen, process_group=0 if sys.platform == "lin
 _TUNED = {
     # `ray.train.report` waits for the controller's next poll, which by default comes every 2 seconds.
     "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.25",
+    # The driver sees to notices of preemption, and asks for workers only when there is room for them.
+    "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
+    "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "20",
     "RAY_DATA_DISABLE_PROGRESS_BARS": "1",
     "RAY_COLOR_PREFIX": "0",
     # The newer Parquet reader starts an actor for each pass, which costs seconds at every epoch.
@@ -50,12 +50,8 @@ _PRIVATE = {
     "NCCL_SOCKET_IFNAME": _LOOPBACK,
     # Nothing here is read without a dashboard, and idle workers would not have our runtime environment.
     "RAY_TRAIN_METRICS_ENABLED": "0",
-    "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
     "RAY_enable_worker_prestart": "0",
     "RAY_prestart_worker_first_driver": "0",
-    # Or glibc returns each step's activations to the system, and the next step faults them in again.
-    "MALLOC_MMAP_THRESHOLD_": str(32 * 2**20),
-    "MALLOC_TRIM_THRESHOLD_": str(256 * 2**20),
     "RAY_idle_worker_killing_time_threshold_ms": "600000",  # Ray Data's workers are needed again next epoch
 }
 
@@ -116,48 +112,21 @@ class Cluster:
             if threading.current_thread() is threading.main_thread():
                 signal.signal(signal.SIGTERM, handler)  # Ray's C++ has put in its own
 
-    def gpus(self) -> int:
-        return torch.cuda.device_count() if self.is_private else int(self._resources().get("GPU", 0))
-
-    def uses_gpus(self, workers: WorkersConfig) -> bool:
-        enough = workers.gpu is not False and self.gpus() >= workers.count
-        if workers.gpu is True and not enough:
-            raise InputError(
-                f"workers.gpu: {workers.count} workers need a GPU each, but "
-                f"{'this machine' if self.is_private else 'the cluster'} has {self.gpus()}. "
-                "Lower workers.count, or set workers.gpu=false."
-            )
-        return enough
-
-    def threads(self, workers: WorkersConfig) -> int:
-        return workers.threads or (max(1, usable_cores() // workers.count) if self.is_private else 1)
-
-    def cpus_per_worker(self, workers: WorkersConfig, reads_ray_data: bool) -> int:
-        """What each worker reserves. Ray would wait for ever for CPUs that are not there."""
-        if self.is_private:
-            return 1
-        each, there = self.threads(workers), int(self._resources().get("CPU", 0))
-        if (needed := each * workers.count + reads_ray_data) > there:
-            raise InputError(
-                f"workers.count: the job needs {needed} CPUs{', one of them for Ray Data' * reads_ray_data}, "
-                f"but the cluster has {there}. Lower workers.count or workers.threads."
-            )
-        return each
-
-    def _resources(self) -> Mapping[str, float]:
-        self.start()
-        return ray.cluster_resources()
-
     def _connect(self, address: str) -> None:
         try:
             if address != "auto":  # Ray itself tries for minutes
                 if "://" in address or not (target := urlsplit(f"//{address}")).port:
-                    raise ValueError("give the head node as HOST:PORT, or auto")
+                    raise ValueError(
+                        "give the head node as HOST:PORT, or auto. `raywake submit` takes a URL."
+                    )
                 socket.create_connection((target.hostname, target.port), timeout=10).close()
             self._cleanup.callback(ray.shutdown)
             self._init(address=address, logging_level=logging.WARNING)
         except (OSError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
-            raise InputError(f"--address: cannot use a Ray cluster at {address}: {error}") from None
+            problem = " ".join(str(error).split())
+            if problem.startswith("Version mismatch"):
+                problem += " Install the cluster's Ray and Python here, or use `raywake submit`."
+            raise InputError(f"--address: cannot use a Ray cluster at {address}: {problem}") from None
 
     def _start_private(self) -> None:
         enter = self._cleanup.enter_context
@@ -181,7 +150,7 @@ class Cluster:
                     address="local",
                     num_cpus=self._workers
                     + max(2, usable_cores()),  # workers hold theirs; Ray Data needs more
-                    num_gpus=self.gpus(),
+                    num_gpus=local_gpus(),
                     include_dashboard=False,
                     logging_level=logging.WARNING,
                     runtime_env={"env_vars": for_workers},

@@ -1,138 +1,196 @@
-"""Builds the `TorchTrainer` and follows it until it ends."""
+"""Keeps workers running until the job ends: after a loss, a notice or a new node, it starts others."""
 
+import os
 import threading
-from collections.abc import Mapping
+import time
+import uuid
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, wait
 from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import Any
 
 import ray
 import ray.train
-from ray.data import ExecutionOptions
-from ray.train.torch import TorchTrainer
 
 from raywake.checkpoint import ray_store
 from raywake.errors import RaywakeError
 from raywake.job import Job
-from raywake.mailbox import Mailbox, Note, Outcome, Progress
-from raywake.training.ray_train import (
-    POLL_SECONDS,
-    Assignment,
-    FailFast,
-    LoopbackTorchConfig,
-    work,
-)
+from raywake.mailbox import Heard, Mailbox, Note, Outcome, Progress
+from raywake.training.ray_courier import POLL_SECONDS
+from raywake.training.ray_train import Assignment
+from raywake_service.capacity import Capacity, Plan
 from raywake_service.claim import Claim
-from raywake_service.cluster import Cluster
 from raywake_service.progress import Display
 from raywake_service.signals import Interrupted, StopSignals
+from raywake_service.stalls import SILENT_SECONDS, find_stall
+from raywake_service.trainer import Trainer, beside_driver
+
+ROLL_CALL_SECONDS = 1.0
+MOST_UNPLACED = 10  # tries in a row at which other jobs take the room first
 
 
-def fit(
-    job: Job,
-    datasets: Mapping[str, tuple[Any, int]],
-    cluster: Cluster,
-    display: Display,
-    signals: StopSignals,
-    claim: Claim,
-) -> Outcome:
-    cluster.start()
-    here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
-    mailbox = ray.remote(num_cpus=0, label_selector=here)(Mailbox).remote()
-    try:
-        trainer = _trainer(job, datasets, cluster, mailbox)
+class Lost(Exception):
+    """The workers have ended through no fault of the job's. `advice` is for when that keeps happening."""
+
+    def __init__(self, what: str, advice: str = "") -> None:
+        super().__init__(what)
+        self.advice = advice
+
+
+class Unplaced(Exception):
+    """Ray found no room for the workers after all."""
+
+
+@dataclass
+class Attempt:
+    """One set of workers."""
+
+    plan: Plan
+    mailbox: Any
+    result: Future[Any] = field(default_factory=Future)
+    errors: list[RaywakeError] = field(default_factory=list)
+    nodes: list[str] = field(default_factory=list)  # of each worker that has been heard from
+    is_training: bool = False
+    is_pausing: bool = False
+
+
+@dataclass
+class Supervisor:
+    job: Job
+    datasets: Mapping[str, tuple[Any, int]]
+    mark: str
+    scratch: str | None  # of a private Ray
+    capacity: Capacity
+    display: Display
+    signals: StopSignals
+    claim: Claim
+
+    def fit(self) -> Outcome:
+        failures = unplaced = 0
+        limit = self.job.config.workers.max_failures
+        while True:
+            self._check()
+            plan = self.capacity.plan(int(bool(self.datasets)), self._check)
+            attempt = Attempt(plan, beside_driver(Mailbox).remote())
+            try:
+                outcome = self._carry_out(attempt)
+                if outcome.finished or not attempt.is_pausing:
+                    return outcome
+            except Unplaced:
+                if (unplaced := unplaced + 1) == MOST_UNPLACED:
+                    raise RaywakeError(
+                        "Ray cannot place the workers. `ray status` shows what is free."
+                    ) from None
+                continue
+            except Lost as loss:
+                self.capacity.lost(attempt.nodes)
+                failures += not attempt.is_pausing  # a node may go before its workers have saved
+                if 0 <= limit < failures:
+                    raise RaywakeError(
+                        f"{loss} That is more failures than workers.max_failures ({limit}) allows. "
+                        f"{loss.advice}The same command resumes."
+                    ) from None
+                self.display.note(Note(f"{loss} Restarting from the last checkpoint.", warning=True))
+            unplaced = 0
+
+    def _check(self) -> None:
+        """While there are no steps to lose."""
+        self.claim.check()
+        if self.signals.received:
+            raise Interrupted(self.signals.received)
+
+    def _carry_out(self, attempt: Attempt) -> Outcome:
+        job, plan = self.job, attempt.plan
+        self.display.waiting(f"Starting {plan.count} worker{'s' * (plan.count > 1)} on Ray")
+        work = Assignment(
+            job,
+            {split: rows for split, (_, rows) in self.datasets.items()},
+            plan.threads,
+            attempt.mailbox,
+            self.mark,
+            self.scratch and os.path.join(self.scratch, uuid.uuid4().hex),
+            bool(ray.get_runtime_context().runtime_env.get("working_dir")),
+        )
+        datasets = {split: dataset for split, (dataset, _) in self.datasets.items()}
+        trainer = Trainer(work, job, plan, datasets, self.scratch is not None)
         ray_store.forget(job.run)
-        # In a thread, since on the main one `fit` would take over Ctrl-C and end the workers unsaved.
-        result: Future[Any] = Future()
-        threading.Thread(target=_run, args=(trainer, result), daemon=True).start()
-        return _follow(result, mailbox, display, signals, claim, job.config.workers.max_failures)
-    finally:
-        ray.kill(mailbox)  # workers that are still running take this as an order to stop
+        threading.Thread(target=_run, args=(trainer, attempt.result), daemon=True).start()
+        try:
+            self._follow(attempt)
+        finally:
+            if not attempt.result.done():
+                trainer.abort()
+            ray.kill(attempt.mailbox)  # a worker that has outlived the rest ends when it finds this gone
+        return self._outcome(attempt)
+
+    def _follow(self, attempt: Attempt) -> None:
+        done = told = False
+        called = time.monotonic()
+        while not done:
+            done = bool(wait([attempt.result], POLL_SECONDS).done)
+            self.claim.check() if attempt.is_training else self._check()
+            if self.signals.received and not told:
+                told = True
+                self.display.note(
+                    Note("Stopping after this step, with a checkpoint. Ctrl-C again ends it at once.")
+                )
+            for event in self._ask(attempt.mailbox.collect, told or attempt.is_pausing):
+                if isinstance(event, Progress):
+                    attempt.is_training = self.signals.patient = True  # from here on there are steps to lose
+                    self.display.progress(event)
+                elif isinstance(event, Note):
+                    self.display.note(event)
+                else:
+                    attempt.errors.append(event)
+            if not done and time.monotonic() - called >= ROLL_CALL_SECONDS:
+                self._inspect(attempt, self._ask(attempt.mailbox.roll_call))
+                called = time.monotonic()
+
+    def _inspect(self, attempt: Attempt, ranks: Sequence[Heard]) -> None:
+        attempt.nodes = [rank.pulse.node for rank in ranks]
+        if self.capacity.lost([rank.pulse.node for rank in ranks if rank.silent >= SILENT_SECONDS]):
+            raise Lost("A worker was lost, since its node does not answer.")
+        if stall := find_stall(ranks, self.job.config.workers.timeout_seconds):
+            raise Lost(stall)
+        may_pause = attempt.is_training and not attempt.is_pausing and len(ranks) == attempt.plan.count
+        if may_pause and (reason := self.capacity.reason_to_pause(attempt.nodes)):
+            attempt.is_pausing = True
+            self.display.note(Note(f"{reason}: saving a checkpoint, and starting the workers anew."))
+
+    def _ask(self, method: Any, *arguments: Any) -> Any:
+        try:
+            return ray.get(method.remote(*arguments))
+        except ray.exceptions.RayError as error:
+            if self.signals.received:  # it went to the whole process group, Ray included
+                raise Interrupted(self.signals.received) from None
+            raise RaywakeError(f"Ray has stopped: {_last_line(error)} The same command resumes.") from None
+
+    def _outcome(self, attempt: Attempt) -> Outcome:
+        if attempt.errors:
+            raise attempt.errors[0]  # the other ranks' are the same, or follow from it
+        if not (failure := attempt.result.exception()):
+            return attempt.result.result().return_value
+        with suppress(OSError):  # the disk may be full
+            print(failure, flush=True)  # in full, to the log
+        self._check()
+        cause = getattr(failure, "controller_failure", None)
+        if type(cause).__name__ == "WorkerGroupStartupTimeoutError":
+            raise Unplaced
+        if isinstance(failure, ray.train.WorkerGroupError):
+            raise Lost("A worker was lost.", "Workers may be running out of memory. ")
+        if type(cause).__name__ == "WorkerGroupStartupFailedError" or isinstance(
+            cause, ray.exceptions.RayActorError
+        ):
+            raise Lost(f"A worker was lost while starting: {_last_line(failure)}")
+        raise RaywakeError(f"Ray Train failed: {_last_line(failure)}")
 
 
-def _trainer(
-    job: Job, datasets: Mapping[str, tuple[Any, int]], cluster: Cluster, mailbox: Any
-) -> TorchTrainer:
-    config, workers = job.config, job.config.workers
-    rows = {split: count for split, (_, count) in datasets.items()}
-    return TorchTrainer(
-        work,
-        train_loop_config={"assignment": Assignment(job, rows, cluster.threads(workers), mailbox)},
-        torch_config=LoopbackTorchConfig(directory=cluster.scratch) if cluster.scratch else None,
-        scaling_config=ray.train.ScalingConfig(
-            num_workers=workers.count,
-            use_gpu=cluster.uses_gpus(workers),
-            resources_per_worker={"CPU": cluster.cpus_per_worker(workers, bool(datasets))},
-        ),
-        datasets={split: dataset for split, (dataset, _) in datasets.items()},
-        dataset_config=ray.train.DataConfig([], ExecutionOptions(preserve_order=True)),
-        run_config=ray.train.RunConfig(
-            name=job.run.name,
-            storage_path=job.run.parent.path,
-            storage_filesystem=ray_store.filesystem(job.run),
-            failure_config=ray.train.FailureConfig(
-                max_failures=workers.max_failures, controller_failure_limit=10
-            ),
-            checkpoint_config=ray.train.CheckpointConfig(
-                num_to_keep=config.checkpoint.keep,
-                checkpoint_score_attribute=config.monitor,
-                checkpoint_score_order=config.mode,
-            ),
-            callbacks=[FailFast()],
-        ),
-    )
-
-
-def _run(trainer: TorchTrainer, result: Future[Any]) -> None:
+def _run(trainer: Trainer, result: Future[Any]) -> None:
     try:
         result.set_result(trainer.fit())
     except BaseException as error:
         result.set_exception(error)
-
-
-def _follow(
-    result: Future[Any], mailbox: Any, display: Display, signals: StopSignals, claim: Claim, retries: int
-) -> Outcome:
-    errors: list[RaywakeError] = []
-    done = told = False
-    while not done:
-        done = bool(wait([result], POLL_SECONDS).done)
-        claim.check()
-        if signals.received and not told:
-            told = True
-            display.note(Note("Stopping after this step, with a checkpoint. Ctrl-C again ends it at once."))
-        try:
-            events = ray.get(mailbox.collect.remote(signals.received is not None))
-        except ray.exceptions.RayError as error:
-            if signals.received:  # it went to the whole process group, Ray included
-                raise Interrupted(signals.received) from None
-            raise RaywakeError(f"Ray has stopped: {_last_line(error)} The same command resumes.") from None
-        for event in events:
-            if isinstance(event, Progress):
-                if signals.patient and not event.metrics:
-                    display.note(
-                        Note("A worker was lost, and Ray Train has restarted the workers.", warning=True)
-                    )
-                signals.patient = True  # from here on there are steps to lose
-                display.progress(event)
-            elif isinstance(event, Note):
-                display.note(event)
-            else:
-                errors.append(event)
-    if errors:
-        raise errors[0]  # the other ranks' are the same, or follow from it
-    if failure := result.exception():
-        with suppress(OSError):  # the disk may be full
-            print(failure, flush=True)  # in full, to the log
-        if signals.received:
-            raise Interrupted(signals.received)
-        if isinstance(failure, ray.train.WorkerGroupError):
-            raise RaywakeError(
-                f"Workers were lost more often than workers.max_failures ({retries}) allows. "
-                "They may be running out of memory. The same command resumes."
-            )
-        raise RaywakeError(f"Ray Train failed: {_last_line(failure)}")
-    return result.result().return_value
 
 
 def _last_line(error: BaseException) -> str:

@@ -3,6 +3,7 @@
 import os
 import sys
 import time
+import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
@@ -18,6 +19,7 @@ from raywake.mailbox import Note, Outcome
 from raywake.paths import PathContext
 from raywake.storage import Folder
 from raywake_service import preflight
+from raywake_service.capacity import Capacity, OneMachine, SharedCluster
 from raywake_service.claim import Claim
 from raywake_service.cluster import Cluster
 from raywake_service.config import Source, load_config
@@ -48,12 +50,12 @@ def train(config: Source, overrides: Sequence[str] = (), *, address: str | None 
 
 def launch(keys: Config, address: str | None) -> Run:
     job = Job(keys, PathContext(os.getcwd()), Folder.at(keys.run.dir))
-    cluster = Cluster(keys.workers.count, address)
+    cluster = Cluster(keys.workers.most, address)
     with StopSignals() as signals, _storage_errors(job), cluster:
         with preflight.task_errors("while starting"):
             preflight.check_job(job)
         if cluster.is_private:
-            cluster.uses_gpus(keys.workers)
+            OneMachine(keys.workers)  # refuses GPUs that are not there
         start = plan_start(job)  # a refusal, or a run with nothing to do, is left without a trace
         if start.no_steps and not start.lowers_keep:
             _print_note(Note(f"{job.run} {start.no_steps}: nothing to do."))
@@ -82,11 +84,11 @@ def _carry_out(
     job: Job, start: Start, cluster: Cluster, display: Display, signals: StopSignals, claim: Claim
 ) -> None:
     """Run the job, and leave its record true however that ends."""
-    record = Record("running", job.config.model_dump(mode="json"), job.paths.directory)
+    record = Record("running", job.config.model_dump(mode="json"), job.paths.directory, mark=uuid.uuid4().hex)
     record.write(job.run)
     try:
         with _patient(job, display):
-            outcome = _train(job, start, cluster, display, signals, claim)
+            outcome = _train(job, start, record.mark, cluster, display, signals, claim)
             if not outcome.finished:
                 raise Interrupted(signals.received or 2)
             signals.hold()
@@ -109,32 +111,38 @@ def _carry_out(
 
 
 def _train(
-    job: Job, start: Start, cluster: Cluster, display: Display, signals: StopSignals, claim: Claim
+    job: Job, start: Start, mark: str, cluster: Cluster, display: Display, signals: StopSignals, claim: Claim
 ) -> Outcome:
-    workers, optim = job.config.workers, job.config.optim
+    _tell_changes(job, start, display)
+    capacity: Capacity
+    if cluster.is_private:
+        capacity = OneMachine(job.config.workers)
+        capacity.advise(display.note)
+        local = capacity.chosen.count
+    else:
+        cluster.start()
+        capacity, local = SharedCluster(job.config.workers, display.note), None
+    display.waiting("Preparing the data")
+    if start.latest is None:
+        preflight.prepare(job)
+    with TemporaryDirectory(prefix="raywake-") as assets, closing(capacity):
+        datasets = preflight.ray_datasets(job, Path(assets), local, display.counted)
+        cluster.start()
+        from raywake_service.fit import Supervisor  # late: importing Ray Train takes seconds
+
+        return Supervisor(job, datasets, mark, cluster.scratch, capacity, display, signals, claim).fit()
+
+
+def _tell_changes(job: Job, start: Start, display: Display) -> None:
+    optim = job.config.optim
     for key, (before, now) in start.changes.items():
         display.note(Note(f"{key} changes from {before} to {now}."))
     longer = start.changes.keys() & {"train.max_steps", "train.epochs"}
     if longer and optim.schedule in ("linear", "cosine") and optim.schedule_steps is None:
         hint = "optim.schedule_steps keeps it as it was"
         display.note(Note(f"The {optim.schedule} schedule now spans the new length; {hint}.", warning=True))
-    if not cluster.uses_gpus(workers) and workers.gpu == "auto" and cluster.gpus():
-        display.note(
-            Note(f"Training on CPUs: {workers.count} workers, but {cluster.gpus()} GPUs.", warning=True)
-        )
     if start.previous and not start.latest:
         display.note(Note(f"{job.run} has no checkpoint, so it starts from the beginning.", warning=True))
-    display.waiting("Preparing the data")
-    if start.latest is None:
-        preflight.prepare(job)
-    with TemporaryDirectory(prefix="raywake-") as assets:
-        datasets = preflight.ray_datasets(job, Path(assets), cluster.is_private, display.counted)
-        display.waiting(f"Starting {workers.count} worker{'s' * (workers.count > 1)} on Ray")
-        from raywake_service.fit import fit  # late: importing Ray Train takes seconds
-
-        while (outcome := fit(job, datasets, cluster, display, signals, claim)).again:
-            continue
-        return outcome
 
 
 @contextmanager

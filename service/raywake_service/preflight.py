@@ -79,9 +79,12 @@ def prepare(job: Job) -> None:
 
 
 def ray_datasets(
-    job: Job, assets: Path, one_node: bool, counted: Callable[..., None]
+    job: Job, assets: Path, local_workers: int | None, counted: Callable[..., None]
 ) -> dict[str, tuple[Any, int]]:
-    """The splits that Ray Data is to stream, each with its row count. Checks all splits."""
+    """The splits that Ray Data is to stream, each with its row count. Checks all splits.
+
+    `local_workers` is their number on a private Ray, where all of them share one cache.
+    """
     found: dict[str, tuple[Any, int]] = {}
     sizes: dict[str, int | None] = {}
     with task_errors("while making its datasets"), job.surroundings():
@@ -98,11 +101,9 @@ def ray_datasets(
                 write_rows(dataset, shards_of(job, split), report)
                 report(len(dataset := make_dataset(job, task, split)), 1)
             if split == "train" and is_indexable(dataset):
-                workers, source = (
-                    job.config.workers.count,
-                    open_source(dataset, task.collate, 0, job.config.data.loader_workers),
-                )
-                train_order(job.config, source, workers, range(workers if one_node else 1))
+                source = open_source(dataset, task.collate, 0, job.config.data.loader_workers)
+                workers = local_workers or job.config.workers.fewest
+                train_order(job.config, source, workers, range(local_workers or 1))
             if is_ray_dataset(dataset):
                 without_lanes(job.config.data.model_dump() if split == "train" else {})
                 sizes[split] = rows = dataset.count()

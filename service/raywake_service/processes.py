@@ -1,4 +1,4 @@
-"""This process's environment, cores and children."""
+"""This process's environment, cores, GPUs and children."""
 
 import math
 import os
@@ -32,6 +32,12 @@ def usable_cores() -> int:
         quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
         limits.append(math.ceil(int(quota) / int(period)))
     return min(limits)
+
+
+def local_gpus() -> int:
+    import torch
+
+    return torch.cuda.device_count()
 
 
 def process_space() -> str:

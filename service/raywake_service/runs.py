@@ -28,10 +28,11 @@ class Record:
     directory: str  # where the run was started: its relative paths and its task's module are there
     test: Row | None = None
     error: str | None = None
+    mark: str = ""  # new for each command, so that a worker can tell this record from a stale copy
 
     @classmethod
     def read(cls, folder: Folder) -> "Record":
-        stored = folder.read_record(RECORD, FORMAT, VERSION)
+        stored: dict[str, Any] = {"mark": ""} | folder.read_record(RECORD, FORMAT, VERSION)
         try:
             return cls(**{field.name: stored[field.name] for field in fields(cls)})
         except KeyError as error:

@@ -1,5 +1,6 @@
 """Messages between the workers and the driver. It imports little, since a Ray actor holds the mailbox."""
 
+import time
 from typing import NamedTuple
 
 from raywake.errors import RaywakeError
@@ -24,20 +25,43 @@ class Outcome(NamedTuple):
 
     finished: bool
     test: dict[str, float] | None = None  # the best checkpoint's test scores, and its "step"
-    again: bool = False  # Ray's list of checkpoints has gone stale, and only a new `fit` gives it another
+
+
+class Pulse(NamedTuple):
+    """A worker's sign of life, from a thread beside its loop."""
+
+    rank: int
+    node: str  # Ray's id
+    host: str
+    collectives: int  # how many it has begun
+    where: str  # the line that its loop is on
+
+
+class Heard(NamedTuple):
+    pulse: Pulse
+    silent: float  # seconds since it came
+    still: float  # seconds since its count of collectives changed
 
 
 class Mailbox:
     def __init__(self) -> None:
         self._events: list[Event] = []
         self._stop = False
+        self._pulses: dict[int, tuple[Pulse, float, float]] = {}
 
-    def post(self, events: list[Event]) -> bool:
+    def post(self, events: list[Event], pulse: Pulse) -> bool:
         """From a worker. Returns whether it should stop."""
         self._events += events
+        now = time.monotonic()
+        before, _, moved = self._pulses.get(pulse.rank, (pulse, now, now))
+        self._pulses[pulse.rank] = pulse, now, moved if before.collectives == pulse.collectives else now
         return self._stop
 
     def collect(self, stop: bool) -> list[Event]:
         """From the driver."""
         events, self._events, self._stop = self._events, [], stop
         return events
+
+    def roll_call(self) -> list[Heard]:
+        now = time.monotonic()
+        return [Heard(pulse, now - came, now - moved) for pulse, came, moved in sorted(self._pulses.values())]

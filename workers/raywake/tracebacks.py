@@ -4,6 +4,7 @@ import re
 import sysconfig
 import traceback
 from pathlib import Path
+from types import FrameType
 from typing import NoReturn
 
 from raywake.errors import InputError, RaywakeError
@@ -18,6 +19,13 @@ def _is_users(filename: str) -> bool:
     if "raywake_service" in path.parts or (path.is_relative_to(_OURS) and "recipes" not in path.parts):
         return False
     return not filename.startswith((*_LIBRARIES, "<frozen", "python/ray/"))
+
+
+def position(innermost: FrameType) -> str:
+    """The line of the user's that a running thread is on or, failing that, its innermost one."""
+    frames = [frame for frame, _ in traceback.walk_stack(innermost)]
+    frame = next((item for item in frames if _is_users(item.f_code.co_filename)), innermost)
+    return f"{frame.f_code.co_filename}, line {frame.f_lineno}, in {frame.f_code.co_name}"
 
 
 def _remote_traceback(error: BaseException) -> str:

@@ -89,11 +89,11 @@ def adapt(config: WorkersConfig, task: Task, model: nn.Module) -> None:
             try:
                 block.forward = torch.compile(
                     block.forward, **({} if config.compile is True else config.compile)
-                )  # type: ignore[method-assign]
+                )
             except (TypeError, RuntimeError) as error:
                 raise InputError(f"workers.compile: {str(error).splitlines()[0]}") from None
         if config.activation_checkpointing:
-            block.forward = partial(_checkpointed, block, block.forward)  # type: ignore[method-assign]
+            block.forward = partial(_checkpointed, block, block.forward)
 
 
 def _checkpointed(block: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

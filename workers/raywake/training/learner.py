@@ -170,7 +170,8 @@ class Learner:
         weights = {"base": self.base_weights()} | {
             name: holding.weights_to_save(state.pop("weights")) for name, state in averages.items()
         }
-        optimizer = {"name": self._job.config.optim.name} | optimizer_state(self.optimizer, holding.module)
+        optimizer: dict[str, Any] = {"name": self._job.config.optim.name}
+        optimizer |= optimizer_state(self.optimizer, holding.module)
         optimizer["parameters"] = holding.moments_to_save(optimizer["parameters"])
         components = {"averages": averages, "optimizer": optimizer}
         if self.scaler is not None:

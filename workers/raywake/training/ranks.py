@@ -18,7 +18,7 @@ UNCOUNTED = "uncounted"  # describes a group in which the ranks do not keep in s
 
 def collectives_begun() -> int:
     """From any thread. Ranks that wait for a stuck one have begun more than it has."""
-    groups = list(dist.distributed_c10d._world.pg_map)
+    groups: list[Any] = list(dist.distributed_c10d._world.pg_map)  # none until the ranks have met
     return sum(group._get_sequence_number_for_group() for group in groups if group.group_desc != UNCOUNTED)
 
 

@@ -1,19 +1,18 @@
-"""Everything that talks to `ray.train` from inside a run: the worker's entry, its store, and retries."""
+"""A worker under Ray Train: its entry, which errors restart it, and its side of Ray's checkpoint store."""
 
+import ctypes
 import os
-import queue
 import re
-import threading
+import socket
+import time
 import traceback
-import uuid
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from datetime import timedelta
+from contextlib import closing, suppress
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import ray
 import ray.train
-import ray.train.torch
 import torch
 import torch.distributed as dist
 
@@ -24,46 +23,78 @@ from raywake.data.ray_data import RowStream
 from raywake.errors import InputError
 from raywake.job import Job
 from raywake.layout import RECORD
-from raywake.mailbox import Event, Outcome
+from raywake.mailbox import Event, Note, Outcome
+from raywake.storage import Folder
 from raywake.tracebacks import as_raywake_error
 from raywake.training.loop import train
+from raywake.training.ray_courier import Courier
+from raywake.training.ray_group import choose_device, join
 
-POLL_SECONDS = 0.2
 LISTED_AGAIN = 20
+SHOWS_WITHIN_SECONDS = 5  # a network file system may serve an old file for a moment
 _LOST_PEER = re.compile(r"gloo.transport|NCCL (error|communicator)|DataLoader worker .* (killed|exited)")
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 @dataclass
 class Assignment:
     """What each worker is given."""
 
-    job: Job
+    job: Job = field(repr=False)  # its config may hold secrets
     rows: Mapping[str, int]  # of each split in the trainer's `datasets`
     threads: int
     mailbox: Any  # a `Mailbox` actor
+    mark: str  # the driver has written it into the run's record
+    meeting_file: str | None
+    shipped: bool  # the job's directory is Ray's `working_dir`, of which each node has a copy
+
+    def __call__(self) -> Outcome:
+        """The trainer's `train_loop_per_worker`."""
+        context, job = ray.train.get_context(), self.job
+        rank = context.get_world_rank()
+        where = f"worker {rank} on {socket.gethostname()}"
+        if self.shipped:
+            job = replace(job, paths=job.paths._replace(directory=os.getcwd()))
+        torch.set_num_threads(self.threads)
+        _keep_freed_memory()
+        with closing(Courier(self.mailbox, rank, context.get_world_size())) as courier:
+            try:
+                if not sees(job.run, RECORD, self.mark):
+                    raise InputError(f"run.dir: {where} cannot see {job.run}. {SHARE_IT}")
+                device = choose_device(job.config.workers, where)
+                if ray.get_gpu_ids() and device.type == "cpu":
+                    courier.events.put(Note(f"Worker {rank} has a GPU that torch cannot use.", warning=True))
+                join(job.config.workers, device, self.meeting_file)
+                return train(job, RayHost(job, self.rows, device, courier))
+            except BaseException as error:
+                if _is_fault(error):
+                    raise  # the driver starts new workers
+                traceback.print_exc()  # in full, for the log
+                courier.events.put(as_raywake_error(error, f"on worker {rank}"))
+                raise RuntimeError("The driver has this worker's error.") from None
 
 
-def work(arguments: Mapping[str, Assignment]) -> Outcome:
-    """The trainer's `train_loop_per_worker`."""
-    assignment = arguments["assignment"]
-    job, host = assignment.job, RayHost(assignment)
-    torch.set_num_threads(assignment.threads)
-    try:
-        if not job.run.has(RECORD):  # the driver has written it
-            raise InputError(
-                f"run.dir: worker {host.rank} cannot see {job.run}. Use storage that all nodes share."
-            )
-        return train(job, host)
-    except _StaleList:
-        return Outcome(False, again=True)
-    except BaseException as error:
-        if _is_fault(error):
-            raise  # Ray Train restarts the workers
-        traceback.print_exc()  # in full, for the log
-        host.events.put(as_raywake_error(error, f"on worker {host.rank}"))
-        raise NotRetried from None
-    finally:
-        host.close()
+SHARE_IT = "Use storage that all nodes share, such as s3://BUCKET/RUN or a network file system."
+
+
+def sees(folder: Folder, name: str, mark: str) -> bool:
+    """Whether this node has the very file that the driver wrote, and not one of its own at that path."""
+    give_up = time.monotonic() + SHOWS_WITHIN_SECONDS
+    while True:
+        with suppress(FileNotFoundError, NotADirectoryError, PermissionError):
+            if mark.encode() in folder.read(name):
+                return True
+        if time.monotonic() > give_up:
+            return False
+        time.sleep(0.5)
+
+
+def _keep_freed_memory() -> None:
+    """Or glibc returns each step's activations to the system, and the next step faults them in again."""
+    with suppress(AttributeError):  # another C library
+        set_option = ctypes.CDLL(None).mallopt
+        set_option(_M_MMAP_THRESHOLD, 32 * 2**20)
+        set_option(_M_TRIM_THRESHOLD, 256 * 2**20)
 
 
 def _is_fault(error: BaseException) -> bool:
@@ -75,124 +106,34 @@ def _is_fault(error: BaseException) -> bool:
     )
 
 
-class NotRetried(Exception):
-    """A worker has posted an error that another try would only repeat."""
-
-
-class _StaleList(Exception):
-    """Ray lists a checkpoint that has gone or is damaged. It would rank it, and mistake its successor."""
-
-
-class FailFast(ray.train.UserCallback):
-    """Ray Train retries every error of a worker, but none of its controller, where this runs."""
-
-    def after_exception(self, run_context: Any, worker_exceptions: Mapping[int, Exception]) -> None:
-        if any(isinstance(error, NotRetried) for error in worker_exceptions.values()):
-            raise NotRetried
-
-
 class RayHost:
-    def __init__(self, assignment: Assignment) -> None:
-        self._mailbox, self._config = assignment.mailbox, assignment.job.config
-        self._store = ray_store.filesystem(assignment.job.run)
-        self.rank = ray.train.get_context().get_world_rank()
-        self.device = ray.train.torch.get_device()
+    def __init__(self, job: Job, rows: Mapping[str, int], device: torch.device, courier: Courier) -> None:
+        self._config, self._store, self._courier = job.config, ray_store.filesystem(job.run), courier
+        self._is_first = dist.get_rank() == 0
+        self.device = device
         self.streams: Mapping[str, RowStream] = {
-            split: RowStream(ray.train.get_dataset_shard(split) if self.rank == 0 else None, rows)
-            for split, rows in assignment.rows.items()
+            split: RowStream(ray.train.get_dataset_shard(split) if self._is_first else None, count)
+            for split, count in rows.items()
         }
-        self.events: queue.SimpleQueue[Event] = queue.SimpleQueue()
-        self._stop = False
-        self._has_registered = False
-        self._closed = threading.Event()
-        self._courier = threading.Thread(target=self._carry_mail, daemon=True)
-        if self.rank == 0:
-            self._courier.start()
 
     def register(self, checkpoints: Sequence[Checkpoint]) -> None:
-        # Ray takes the last one reported for the latest, and deletes a directory that is reported twice.
-        if not self._has_registered:
-            self._has_registered, checkpoints = True, self._unlisted(checkpoints)
-        for item in checkpoints:
+        if self._config.checkpoint.keep is None:
+            # Each report waits for a poll of Ray's, and there may be thousands that it will never prune.
+            best = {item.step for item in ranked(checkpoints, self._config)[:LISTED_AGAIN]}
+            checkpoints = [item for item in checkpoints if item.step in best or item is checkpoints[-1]]
+        for item in checkpoints:  # Ray takes the last one for the latest
             ray.train.report(
                 {name: float(value) for name in item.metrics if (value := item.score(name)) is not None},
-                ray.train.Checkpoint(item.folder.path, self._store) if self.rank == 0 else None,
+                ray.train.Checkpoint(item.folder.path, self._store) if self._is_first else None,
                 checkpoint_upload_mode=ray.train.CheckpointUploadMode.NO_UPLOAD,
             )
-
-    def _unlisted(self, checkpoints: Sequence[Checkpoint]) -> Sequence[Checkpoint]:
-        """Those after the newest on Ray's list, which it keeps when it restarts the workers."""
-        listed = {item.checkpoint.path for item in ray.train.get_all_reported_checkpoints()}
-        if dist.is_initialized():
-            dist.barrier()  # every rank has the list before any adds to it
-        steps = [item.step for item in checkpoints if item.folder.path in listed]
-        if len(steps) < len(listed):
-            raise _StaleList
-        unlisted = [item for item in checkpoints if item.step > max(steps, default=-1)]
-        if self._config.checkpoint.keep is not None:
-            return unlisted
-        # Each report waits for a poll of Ray's, and there may be thousands that it will never prune.
-        best = {item.step for item in ranked(unlisted, self._config)[:LISTED_AGAIN]}
-        return [item for item in unlisted if item.step in best or item is unlisted[-1]]
 
     def settle(self) -> None:
         ray.train.get_all_reported_checkpoints()
 
     def tell(self, event: Event) -> None:
-        if self.rank == 0:
-            self.events.put(event)
+        if self._is_first:
+            self._courier.events.put(event)
 
     def stop_requested(self) -> bool:
-        return self._stop
-
-    def close(self) -> None:
-        self._closed.set()
-        if self.rank == 0:
-            self._courier.join()
-        self._exchange()
-
-    def _carry_mail(self) -> None:
-        while not self._closed.is_set():
-            self._exchange()
-            self._closed.wait(POLL_SECONDS)
-
-    def _exchange(self) -> None:
-        events = [self.events.get() for _ in range(self.events.qsize())]
-        try:
-            self._stop = ray.get(self._mailbox.post.remote(events))
-        except ray.exceptions.RayActorError:  # the driver has gone
-            self._stop = True
-
-
-@dataclass
-class LoopbackTorchConfig(ray.train.torch.TorchConfig):
-    """For workers on one machine. They meet through a file: torch's TCP store listens on every interface."""
-
-    directory: str = ""
-
-    @property
-    def backend_cls(self) -> type:
-        return _LoopbackBackend
-
-
-class _LoopbackBackend(ray.train.torch.TorchConfig().backend_cls):  # type: ignore[misc]
-    def on_start(self, worker_group: Any, config: LoopbackTorchConfig) -> None:
-        worker_group.execute(
-            _join, config.backend, os.path.join(config.directory, uuid.uuid4().hex), config.timeout_s
-        )
-
-
-def _join(backend: str, path: str, timeout_s: int) -> None:
-    context = ray.train.get_context()
-    rank, size = context.get_world_rank(), context.get_world_size()
-    for name, value in {
-        "RANK": rank,
-        "LOCAL_RANK": rank,
-        "WORLD_SIZE": size,
-        "LOCAL_WORLD_SIZE": size,
-    }.items():
-        os.environ[name] = str(value)
-    store = dist.FileStore(path, size)
-    dist.init_process_group(
-        backend, store=store, rank=rank, world_size=size, timeout=timedelta(seconds=timeout_s)
-    )
+        return self._courier.stop_requested

@@ -20,7 +20,7 @@ class Ddp(Strategy):
         self.holding = self._hold()
         self._around = DistributedDataParallel(
             self._around,
-            bucket_cap_mb=config.bucket_bytes / 2**20 if config.bucket_size else None,  # type: ignore[arg-type]
+            bucket_cap_mb=config.bucket_bytes / 2**20 if config.bucket_size else None,
             # Also stops DDP from laying out its buckets anew after the first step, which from three
             # ranks up would make a resumed run add gradients in another order.
             find_unused_parameters=True,

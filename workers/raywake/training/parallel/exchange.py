@@ -31,7 +31,7 @@ class Exchange:
         grads = bucket.buffer()
         done: torch.futures.Future[Tensor] = torch.futures.Future(
             devices=[grads.device] if self._stream else None
-        )  # type: ignore[list-item]
+        )
         if self._stream:
             self._stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self._stream) if self._stream else nullcontext():
