@@ -116,7 +116,7 @@ def test_an_error_in_a_ray_data_pipeline_names_the_users_function(tmp_path, monk
 )
 def test_more_than_the_cluster_has_is_refused(tmp_path, override, message):
     with pytest.raises(InputError, match=message):
-        train(config_for(tmp_path, "Regression"), ["workers.count=99", override])
+        train(config_for(tmp_path, "Regression"), ["workers.count=99", "workers.wait_seconds=0", override])
 
 
 def test_another_process_trains_at_the_clusters_address_with_its_own_pipeline(tmp_path):

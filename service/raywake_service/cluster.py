@@ -16,13 +16,17 @@ from tempfile import TemporaryDirectory, gettempdir
 from typing import Any, Self
 from urllib.parse import urlsplit
 
+import psutil
+
 from raywake.errors import InputError
+from raywake_service import forks
 from raywake_service.processes import descendants, end_processes, environment, local_gpus, usable_cores
 
 # Read at import. Without a dashboard, Ray would log this line once a second.
 with environment({"RAY_DEDUP_LOGS_SKIP_REGEX": "Failed to query Ray Train Controller"}):
     import ray
     from ray._private import ray_constants, services, utils
+    from ray._private.node import Node
 
 _TOKEN = secrets.token_hex(32)  # Ray reads its token once in a process
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
@@ -30,6 +34,8 @@ _LONGEST_TEMP_DIR = 20  # Ray adds some 80 characters to it for its sockets, who
 # A SIGTERM to our process group, as from `timeout`, must leave Ray the time to save. Only on Linux do its
 # daemons die with their parent from any group.
 _DAEMON = partial(services.ConsolePopen, process_group=0 if sys.platform == "linux" else None)
+
+_FOR_TRAINING = ["raywake.training.ray_train", "torch._dynamo"]  # optimizers and DDP import the second
 
 _TUNED = {
     # `ray.train.report` waits for the controller's next poll, which by default comes every 2 seconds.
@@ -45,6 +51,7 @@ _TUNED = {
 _PRIVATE = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # binds all of Ray to 127.0.0.1
     "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_AUTH_MODE": "token",
     "RAY_AUTH_TOKEN": _TOKEN,  # or Ray writes one into the home directory
     "GLOO_SOCKET_IFNAME": _LOOPBACK,
     "NCCL_SOCKET_IFNAME": _LOOPBACK,
@@ -66,6 +73,10 @@ def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
         setattr(owner, name, before)
 
 
+def _left_out(*arguments: Any, **keywords: Any) -> None:
+    pass
+
+
 class Cluster:
     """Inside the `with` block, Ray starts when it is first needed. What was started ends with the block.
 
@@ -78,6 +89,7 @@ class Cluster:
         self.is_private = address is None and not ray.is_initialized()
         self.scratch: str | None = None
         self._cleanup = ExitStack()
+        self._started: set[psutil.Process] = set()
         self._init = ray.init
 
     def __enter__(self) -> Self:
@@ -128,28 +140,44 @@ class Cluster:
                 problem += " Install the cluster's Ray and Python here, or use `raywake submit`."
             raise InputError(f"--address: cannot use a Ray cluster at {address}: {problem}") from None
 
-    def _start_private(self) -> None:
+    def warm_up(self) -> None:
+        """For a private Ray: set up what it needs, and begin its workers' imports in the background."""
+        if self.scratch is not None:
+            return
         enter = self._cleanup.enter_context
         parent = gettempdir() if len(gettempdir()) <= _LONGEST_TEMP_DIR else "/tmp"
         self.scratch = enter(TemporaryDirectory(prefix="rw-", dir=parent, ignore_cleanup_errors=True))
         enter(environment(_PRIVATE))
         enter(_replaced(ray_constants, "ENABLE_RAY_CLUSTER", False))  # read from the environment at import
+        if forks.is_wanted():
+            # Not torch where there are GPUs: a forked process cannot use CUDA if an import has touched it.
+            trains = ["ray.train"] if self._workers and local_gpus() else _FOR_TRAINING * bool(self._workers)
+            path = os.path.join(self.scratch, "forks")
+            server = enter(forks.fork_server(path, ["ray.data", *trains]))
+            self._started.add(psutil.Process(server.pid))
+            enter(environment({forks.SOCKET_VARIABLE: path}))
+            enter(_replaced(ray_constants, "SETUP_WORKER_FILENAME", forks.LAUNCHER))
+
+    def _start_private(self) -> None:
+        self.warm_up()
+        assert self.scratch is not None
         # Ray asks the cloud metadata addresses where it is, whatever its settings, unless this file is in
         # its home. So its daemons get a home of their own, and the workers get the user's back.
         Path(self.scratch, "ray_bootstrap_config.yaml").write_text("{}")
         for_workers = {"HOME": os.path.expanduser("~")}
         before = descendants()
-        started: set[Any] = set()
-        self._cleanup.callback(self._stop_private, started)
+        self._cleanup.callback(self._stop_private)
         try:
             with (
                 environment({"HOME": self.scratch, "PYTHONUSERBASE": site.getuserbase()}),
                 _replaced(services, "ConsolePopen", _DAEMON),
+                _replaced(Node, "start_monitor", _left_out),  # the autoscaler
+                _replaced(Node, "start_api_server", _left_out),  # without a dashboard, only usage statistics
             ):
                 self._init(
                     address="local",
                     num_cpus=self._workers
-                    + max(2, usable_cores()),  # workers hold theirs; Ray Data needs more
+                    + max(2, usable_cores()),  # Ray Data needs some beside the workers'
                     num_gpus=local_gpus(),
                     include_dashboard=False,
                     logging_level=logging.WARNING,
@@ -157,12 +185,11 @@ class Cluster:
                     _temp_dir=self.scratch,
                 )
         finally:
-            started |= descendants() - before
+            self._started |= descendants() - before
 
-    @staticmethod
-    def _stop_private(started: set[Any]) -> None:
-        family = {child for process in started if process.is_running() for child in process.children(True)}
+    def _stop_private(self) -> None:
+        family = {child for item in self._started if item.is_running() for child in item.children(True)}
         try:
             ray.shutdown()
         finally:
-            end_processes(started | family)
+            end_processes(self._started | family)

@@ -116,6 +116,7 @@ def _train(
     _tell_changes(job, start, display)
     capacity: Capacity
     if cluster.is_private:
+        cluster.warm_up()
         capacity = OneMachine(job.config.workers)
         capacity.advise(display.note)
         local = capacity.chosen.count

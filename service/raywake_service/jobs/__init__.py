@@ -1,0 +1,1 @@
+"""Jobs on a cluster, through the Ray Jobs API."""
