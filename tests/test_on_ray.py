@@ -1,6 +1,7 @@
 """Whole jobs through Ray Train, on the shared cluster."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -134,3 +135,26 @@ def test_another_process_trains_at_the_clusters_address_with_its_own_pipeline(tm
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert column(Run(tmp_path / "run"), "train/loss") == dict.fromkeys(range(1, 7), 7)
+
+
+def test_a_stuck_rank_is_named_and_replaced(tmp_path, capfd):
+    (tmp_path / "hang").touch()
+    settings = ["task.at=4", f"task.file={tmp_path / 'hang'}", "workers={count: 3, timeout_seconds: 10}"]
+    run = train(config_for(tmp_path / "run", "wide_tasks:Hangs"), settings)
+    said = [line for line in capfd.readouterr().err.splitlines() if "workers.timeout_seconds" in line]
+    assert len(said) == 1
+    assert re.search(
+        r": rank 1 on \S+ is stuck at \S+wide_tasks.py, line \d+, in wait_for_nothing\. Restarting", said[0]
+    )
+    assert_same_weights(run, harness.train(tmp_path / "straight", "wide_tasks:Hangs", *settings, workers=3))
+
+
+def test_a_range_of_workers_leaves_a_cpu_to_ray_data(tmp_path, capfd):
+    train(config_for(tmp_path, "FromRay"), ["workers={count: [1, 99], threads: 2}"])
+    assert f"Starting {int(ray.cluster_resources()['CPU'] - 1) // 2} workers" in capfd.readouterr().err
+
+
+def test_losses_beyond_the_limit_end_the_run(tmp_path):
+    settings = ["task.at=1", f"task.file={tmp_path / 'died'}", "workers.max_failures=0"]
+    with pytest.raises(RaywakeError, match=r"^A worker was lost\. .*workers.max_failures \(0\)"):
+        train(config_for(tmp_path / "run", "DiesOnce"), settings)

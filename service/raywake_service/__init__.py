@@ -1,16 +1,17 @@
-"""Raywake's driver side: configs, the launcher, runs in storage and the command line."""
+"""Raywake's driver side: configs, the launcher, the jobs client, runs in storage and the command line."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from raywake_service.jobs.client import Client, JobInfo
     from raywake_service.launcher import train
     from raywake_service.runs import Run
 
-__all__ = ["Run", "train"]
+__all__ = ["Client", "JobInfo", "Run", "train"]
 
 # Imported on first use, so that `raywake --help` loads neither torch nor Ray.
-_HOMES = {"train": "launcher", "Run": "runs"}
+_HOMES = {"train": "launcher", "Run": "runs", "Client": "jobs.client", "JobInfo": "jobs.client"}
 
 
 def __getattr__(name: str) -> Any:

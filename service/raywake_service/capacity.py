@@ -92,6 +92,7 @@ class SharedCluster:
     def plan(self, spare_cpus: int, check: Callable[[], None]) -> Plan:
         self.demand = replace(self.demand, spare_cpus=spare_cpus)
         workers, demand, said = self._workers, self.demand, None
+        self._request.withdraw()
         began = hopeful = time.monotonic()
         while True:
             usable, avoided = self._survey()

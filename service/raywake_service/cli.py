@@ -3,13 +3,19 @@
 import io
 import json
 import sys
-from typing import Annotated, Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from raywake.errors import InputError, RaywakeError
+from raywake_service.concealment import conceal
+from raywake_service.jobs.cli import app as jobs_app
 from raywake_service.shards.cli import app as shard_app
 from raywake_service.signals import Interrupted
+
+if TYPE_CHECKING:
+    from raywake.config import Config
 
 app = typer.Typer(
     help="Train on Ray with a fused optimizer + EMA update, and keep base + EMA checkpoints.",
@@ -18,6 +24,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+app.add_typer(jobs_app)
 app.add_typer(shard_app, name="shard")
 
 RunArgument = Annotated[str, typer.Argument(metavar="RUN", help="A run's directory or URI.")]
@@ -56,6 +63,10 @@ def train(
     from raywake_service.config import load_config
 
     keys = load_config(config, overrides or [])  # first, so that a slip is reported before torch has loaded
+    launch_and_print(keys, address)
+
+
+def launch_and_print(keys: "Config", address: str | None) -> None:
     from raywake_service.launcher import launch
     from raywake_service.summary import print_run
 
@@ -147,19 +158,25 @@ def predict(
 
 
 def main() -> None:
+    run_command(app)
+
+
+def run_command(command: Callable[[], object]) -> None:
     """Exit status: 0 done, 1 the job failed, 2 bad input, 130 or 143 stopped by a signal."""
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
         sys.stdout.reconfigure(errors="backslashreplace")  # a path that the locale cannot spell
     try:
-        app()
+        command()
     except (RaywakeError, OSError) as error:
         about_file = isinstance(error, OSError) and error.filename
         message = f"Cannot use {error.filename}: {error.strerror}." if about_file else error  # type: ignore[union-attr]
-        print(f"Error: {message}", file=sys.stderr)
+        print(conceal(f"Error: {message}"), file=sys.stderr)
         bad_path = isinstance(
             error, FileNotFoundError | FileExistsError | NotADirectoryError | IsADirectoryError
         )
         sys.exit(2 if bad_path or isinstance(error, InputError | PermissionError) else 1)
+    except Interrupted as stop:
+        sys.exit(stop.exit_status)
     except SystemExit as end:
         # Typer gives 130 for every KeyboardInterrupt, and SIGTERM raises one too.
         cause: BaseException | None = end

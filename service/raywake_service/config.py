@@ -16,6 +16,7 @@ from omegaconf.errors import OmegaConfBaseException
 from raywake.config import Config
 from raywake.errors import InputError, suggest
 from raywake.validation import validate
+from raywake_service.concealment import remember
 
 Source = str | os.PathLike[str] | Mapping[str, Any]
 MAX_BYTES = 2**20
@@ -69,6 +70,7 @@ def _finish(tree: DictConfig, overrides: Sequence[str], name: str) -> Config:
     assert isinstance(keys, dict)
     # A section whose keys are all commented out reads as null. Only for the EMA does that mean "off".
     keys = {key: {} if value is None and key != "ema" else value for key, value in keys.items()}
+    remember(keys)
     try:
         return validate(Config, keys)
     except InputError as error:

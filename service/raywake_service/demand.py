@@ -61,7 +61,7 @@ class Demand:
             return f"workers.labels: no node of {place} has {wanted}. `ray list nodes` shows their labels."
         total = sum((Counter(node.total) for node in suited), Counter[str]())
         need = f"{count} workers need" if count > 1 else "1 worker needs"
-        has = f"{place} has" + " on the nodes with those labels" * bool(workers.labels)
+        has = "the nodes with those labels have" if workers.labels else f"{place} has"
         if self.gpu and total["GPU"] < count:
             fix = "Lower workers.count, or set workers.gpu=false."
             return f"workers.gpu: {need} a GPU each, but {has} {total['GPU']:g}. {fix}"

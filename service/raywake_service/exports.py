@@ -10,6 +10,7 @@ from raywake.checkpoint.tensors import encode
 from raywake.errors import InputError
 from raywake.layout import ASSETS, CHECKPOINTS, EXPORT, FINAL, RECORD, SNAPSHOTS
 from raywake.storage import Folder
+from raywake_service.concealment import stored
 from raywake_service.saved import EXPORT_FORMAT, EXPORT_VERSION, Choice, Saved
 
 
@@ -35,8 +36,8 @@ def export(saved: Saved, choice: Choice, output: str, bn_batches: int | None) ->
         tensors = {key: item for key, item in state.items() if isinstance(item, Tensor)}
         target.parent.write(target.name, *encode(tensors))
     else:
-        stored = {} if bn_batches else saved.checkpoint.metrics
-        scores = {name: value for name, value in stored.items() if name.split("/")[1] == choice.name}
+        known = {} if bn_batches else saved.checkpoint.metrics
+        scores = {name: value for name, value in known.items() if name.split("/")[1] == choice.name}
         _export_folder(saved, choice.name, state, scores, target)
     return target
 
@@ -55,7 +56,7 @@ def _export_folder(
             if file in present and present[file].is_file:
                 target.delete(file)
     record = {"weights": name, "run": job.exported_from or str(job.run), "directory": job.paths.directory}
-    config = job.config.model_dump(mode="json")
+    config = stored(job.config)
     target.write_record(
         EXPORT, EXPORT_FORMAT, EXPORT_VERSION, record | {"config": config, "copied": [*copies]}
     )

@@ -1,6 +1,7 @@
 """Keeps workers running until the job ends: after a loss, a notice or a new node, it starts others."""
 
 import os
+import signal
 import threading
 import time
 import uuid
@@ -119,8 +120,7 @@ class Supervisor:
         try:
             self._follow(attempt)
         finally:
-            if not attempt.result.done():
-                trainer.abort()
+            trainer.close()
             ray.kill(attempt.mailbox)  # a worker that has outlived the rest ends when it finds this gone
         return self._outcome(attempt)
 
@@ -132,9 +132,8 @@ class Supervisor:
             self.claim.check() if attempt.is_training else self._check()
             if self.signals.received and not told:
                 told = True
-                self.display.note(
-                    Note("Stopping after this step, with a checkpoint. Ctrl-C again ends it at once.")
-                )
+                again = " Ctrl-C again ends it at once." * (self.signals.received == signal.SIGINT)
+                self.display.note(Note(f"Stopping after this step, with a checkpoint.{again}"))
             for event in self._ask(attempt.mailbox.collect, told or attempt.is_pausing):
                 if isinstance(event, Progress):
                     attempt.is_training = self.signals.patient = True  # from here on there are steps to lose

@@ -22,6 +22,7 @@ from raywake_service import preflight
 from raywake_service.capacity import Capacity, OneMachine, SharedCluster
 from raywake_service.claim import Claim
 from raywake_service.cluster import Cluster
+from raywake_service.concealment import conceal, stored
 from raywake_service.config import Source, load_config
 from raywake_service.logs import output_to
 from raywake_service.progress import Display
@@ -84,7 +85,7 @@ def _carry_out(
     job: Job, start: Start, cluster: Cluster, display: Display, signals: StopSignals, claim: Claim
 ) -> None:
     """Run the job, and leave its record true however that ends."""
-    record = Record("running", job.config.model_dump(mode="json"), job.paths.directory, mark=uuid.uuid4().hex)
+    record = Record("running", stored(job.config), job.paths.directory, mark=uuid.uuid4().hex)
     record.write(job.run)
     try:
         with _patient(job, display):
@@ -100,7 +101,7 @@ def _carry_out(
             record.status = "stopped"
             display.note(Note(f"Stopped. The same command resumes {job.run}."))
         else:
-            record.status, record.error = "failed", str(error)
+            record.status, record.error = "failed", conceal(str(error))
         untouched = start.latest and not signals.patient and (stopped or isinstance(error, InputError))
         if untouched and start.previous and start.previous.status != "running":
             record = start.previous  # no step has run, so the run is what it was

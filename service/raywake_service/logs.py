@@ -7,6 +7,8 @@ from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdo
 from pathlib import Path
 from typing import TextIO
 
+from raywake_service.concealment import ConcealingStream
+
 
 def _flush() -> None:
     for stream in (sys.stdout, sys.stderr):
@@ -42,7 +44,8 @@ def output_to(log: Path) -> Iterator[TextIO]:
             os.dup2(file.fileno(), descriptor)
         # In a notebook, Python's streams do not lead to the descriptors. This one is never closed,
         # since a logger may keep hold of it.
-        stream = open(2, "w", buffering=1, encoding="utf-8", errors="replace", closefd=False)  # noqa: SIM115
+        raw = open(2, "wb", closefd=False)  # noqa: SIM115
+        stream = ConcealingStream(raw, encoding="utf-8", errors="replace", line_buffering=True)
         undo.callback(_flush)  # Python's own streams, which a logger may have used
         undo.enter_context(redirect_stdout(stream))
         undo.enter_context(redirect_stderr(stream))

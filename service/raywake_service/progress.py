@@ -13,6 +13,7 @@ from rich.table import Table
 from rich.text import Text
 
 from raywake.mailbox import Note, Progress
+from raywake_service.concealment import conceal
 
 LINE_SECONDS = 10.0
 
@@ -67,6 +68,7 @@ class Display:
             self._console.print(Text(text))
 
     def note(self, note: Note) -> None:
+        note = note._replace(text=conceal(note.text))
         with suppress(OSError):  # the disk may be full
             print(note.text, flush=True)  # to the log
         self._console.print(Text(f"Warning: {note.text}", "yellow") if note.warning else Text(note.text))

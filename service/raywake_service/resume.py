@@ -13,6 +13,7 @@ from raywake.errors import DamageError, InputError
 from raywake.job import Job
 from raywake.layout import ASSETS, CHECKPOINTS, HUB, METRICS, RECORD, SNAPSHOTS, WORK
 from raywake.validation import validate
+from raywake_service.concealment import is_concealed, stored
 from raywake_service.origins import find_origin
 from raywake_service.runs import Record
 
@@ -102,6 +103,7 @@ def _changes(job: Job, previous: Record) -> dict[str, tuple[Any, Any]]:
         key: (before.get(key), now.get(key))
         for key in before | now
         if before.get(key) != now.get(key) and not key.startswith(INCIDENTAL)
+        if not (is_concealed(before.get(key)) and is_concealed(now.get(key)))  # a secret may be renewed
         if has_init or not key.startswith("init.")
     }
     fixed = ["task.name"] if "task.name" in changes else [key for key in changes if key.startswith(FIXED)]
@@ -129,7 +131,7 @@ def _why_no_steps(config: Config, start: Start, latest: Checkpoint) -> str | Non
 
 
 def _flat_keys(job: Job, config: Config) -> dict[str, Any]:
-    keys = config.model_dump(mode="json")
+    keys = stored(config)
     if config.task.name == job.config.task.name:  # with defaults, so that spelling one out is no change
         fields = job.task_class().Config.model_fields.items()
         keys["task"] = {name: item.default for name, item in fields if not item.is_required()} | keys["task"]

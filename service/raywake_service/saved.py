@@ -1,5 +1,7 @@
 """The weights that a run or an exported folder can give, stored or derived, with the job they belong to."""
 
+import os
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +16,7 @@ from raywake.layout import EXPORT
 from raywake.paths import PathContext
 from raywake.storage import Folder
 from raywake.validation import validate
+from raywake_service.concealment import is_concealed, revealed
 from raywake_service.config import override
 from raywake_service.runs import Run
 
@@ -52,8 +55,15 @@ class Saved:
                 f"{fixed} cannot change saved weights. Choose some with --weights or --sigma-rel."
             )
         keys = [item.partition("=")[0].split(".") for item in changes if item.startswith("task.")]
+        if not os.path.isdir(directory):  # the run was submitted to a cluster, or has moved
+            directory = os.getcwd()
+        config = override(validate(Config, revealed(config.model_dump(mode="json"))), changes)
+        for key, value in (config.task.model_extra or {}).items():
+            if is_concealed(value):
+                fix = f"If the task needs it here, add task.{key}=..."
+                print(f"Warning: task.{key} is a secret, which was not stored. {fix}", file=sys.stderr)
         paths = PathContext(directory, must_exist=False, typed_here=frozenset(key[1] for key in keys))
-        return cls(Job(override(config, changes), paths, folder, origin), checkpoint, names)
+        return cls(Job(config, paths, folder, origin), checkpoint, names)
 
     def choose(self, weights: str | None, sigma_rels: str | None) -> list[Choice]:
         """From the options --weights and --sigma-rel. With neither, all the stored weights."""

@@ -12,6 +12,7 @@ from ray.train.v2._internal.callbacks import DatasetsCallback, WorkingDirectoryS
 from ray.train.v2._internal.callbacks.placement_group_callback import PlacementGroupCleanerCallback
 from ray.train.v2._internal.constants import get_env_vars_to_propagate
 from ray.train.v2._internal.execution.controller import TrainController
+from ray.util.placement_group import PlacementGroup, placement_group_table, remove_placement_group
 
 from raywake.checkpoint import ray_store
 from raywake.job import Job
@@ -29,6 +30,16 @@ def beside_driver(kind: type, **options: Any) -> Any:
     return ray.remote(num_cpus=0, label_selector=here, **options)(kind)
 
 
+def _placement_groups() -> set[str]:
+    """Those of this driver, whose id ends theirs."""
+    ours = ray.get_runtime_context().get_job_id()
+    return {
+        name
+        for name, group in placement_group_table().items()
+        if name.endswith(ours) and group["state"] != "REMOVED"
+    }
+
+
 class Trainer(TorchTrainer):
     """It never restarts its workers: the driver does, with a count that fits the nodes that are left."""
 
@@ -36,6 +47,7 @@ class Trainer(TorchTrainer):
         self, work: Callable[[], Outcome], job: Job, plan: Plan, datasets: Mapping[str, Any], is_private: bool
     ) -> None:
         config, self._is_private, self._controller = job.config, is_private, None
+        self._earlier_groups = _placement_groups()
         super().__init__(
             lambda: (
                 work()
@@ -63,23 +75,23 @@ class Trainer(TorchTrainer):
             ),
         )
 
-    def abort(self) -> None:
-        """From another thread. Ends the workers at once, and frees what they have reserved."""
+    def close(self) -> None:
+        """From another thread. Ends the workers at once, if they run, and frees what they have reserved."""
         if (controller := self._controller) is not None:
             with suppress(ray.exceptions.RayError):
                 ray.get(controller.abort.remote(), timeout=ABORT_SECONDS)
             ray.kill(controller)
+        for name in _placement_groups() - self._earlier_groups:  # Ray would keep them until the driver ends
+            remove_placement_group(PlacementGroup(ray.PlacementGroupID.from_hex(name)))
 
     def _create_default_callbacks(self) -> list[Any]:
         """Without those that start a process for nothing, or that leave the job's `working_dir`."""
-        unused: list[type] = [WorkingDirectorySetupCallback]
-        unused += [PlacementGroupCleanerCallback] * self._is_private + [DatasetsCallback] * (
-            not self.datasets
-        )
+        unused = [WorkingDirectorySetupCallback, PlacementGroupCleanerCallback]
+        unused += [DatasetsCallback] * (not self.datasets)
         return [item for item in super()._create_default_callbacks() if type(item) not in unused]
 
     def _initialize_and_run_controller(self, **arguments: Any) -> Any:
-        """As Ray's, but it keeps the controller for `abort`, and leaves Ctrl-C alone."""
+        """As Ray's, but it keeps the controller for `close`, and leaves Ctrl-C alone."""
         if self._is_private:
             arguments["scaling_policy"] = Unannounced(self.scaling_config)
         variables = {"RAY_WARN_BLOCKING_GET_INSIDE_ASYNC": "0", **get_env_vars_to_propagate()}

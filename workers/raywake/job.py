@@ -17,7 +17,7 @@ from raywake.checkpoint.origin import Origin
 from raywake.config import Config
 from raywake.errors import InputError, suggest
 from raywake.layout import ASSETS, WORK
-from raywake.paths import PathContext
+from raywake.paths import PathContext, working_directory
 from raywake.seeds import Stream, derive, seed_all
 from raywake.storage import Folder
 from raywake.streaming.defaults import Defaults, using
@@ -31,6 +31,10 @@ RECIPES = {
 }
 
 
+class MissingPackage(InputError):
+    """The user's module imports one that is not installed."""
+
+
 def import_object(path: str, key: str, directory: str) -> Any:
     """What `module:Name` names, looking in the user's directory first."""
     module_name, _, name = path.partition(":")
@@ -42,7 +46,7 @@ def import_object(path: str, key: str, directory: str) -> Any:
         )
     if module_name == "__main__":
         raise InputError(f"{key}: workers cannot import __main__. Move {name} to a module of its own.")
-    for place in (os.getcwd(), directory):  # the first for a run that has moved with its code
+    for place in (working_directory(), directory):  # the first for a run that has moved with its code
         if place not in sys.path:
             sys.path.insert(0, place)
     importlib.invalidate_caches()
@@ -53,7 +57,8 @@ def import_object(path: str, key: str, directory: str) -> Any:
             raise InputError(
                 f"{key}: there is no module {module_name}, in {directory} or installed."
             ) from None
-        raise InputError(f"{key}: importing {module_name} failed:\n{explain(error)}") from None
+        kind = MissingPackage if isinstance(error, ModuleNotFoundError) else InputError
+        raise kind(f"{key}: importing {module_name} failed:\n{explain(error)}") from None
     if not hasattr(module, name):
         classes = [other for other, item in vars(module).items() if isinstance(item, type)]
         raise InputError(f"{key}: {module_name} has no {name}. {suggest(name, classes)}")
@@ -119,6 +124,7 @@ class Job:
         opens get the run's cache settings."""
         data, directory = self.config.data, self.paths.directory
         defaults = Defaults(data.cache_dir, data.cache_limit, self.config.run.retry_seconds)
+        working_directory()  # to return to
         with chdir(directory) if os.path.isdir(directory) else nullcontext(), using(defaults):
             yield
 

@@ -13,6 +13,16 @@ class PathContext(NamedTuple):
     directory: str  # where the run was started
     must_exist: bool = True
     typed_here: frozenset[str] = frozenset()  # keys just given on a command line: relative to where that is
+    elsewhere: bool = False  # the job will run on other machines, to which absolute paths belong
+
+
+def working_directory() -> str:
+    """Ray nodes that share a machine each unpack a job's files anew, under the feet of its processes."""
+    try:
+        return os.getcwd()
+    except FileNotFoundError:
+        os.chdir(os.environ.get("PWD", "."))
+        return os.getcwd()
 
 
 def _text(value: object) -> object:
@@ -25,7 +35,8 @@ def _resolve(value: str, info: ValidationInfo) -> str:
         return value
     start = os.getcwd() if info.field_name in context.typed_here else context.directory
     path = os.path.normpath(os.path.join(start, os.path.expanduser(value)))
-    if context.must_exist and not (value and (os.path.exists(path) or any(glob.iglob(path, recursive=True)))):
+    must_exist = context.must_exist and not (context.elsewhere and os.path.isabs(value))
+    if must_exist and not (value and (os.path.exists(path) or any(glob.iglob(path, recursive=True)))):
         raise ValueError(f"there is no file or folder {path if value else 'with an empty name'}")
     return path
 

@@ -1,7 +1,6 @@
 """A worker under Ray Train: its entry, which errors restart it, and its side of Ray's checkpoint store."""
 
 import ctypes
-import os
 import re
 import socket
 import time
@@ -24,6 +23,7 @@ from raywake.errors import InputError
 from raywake.job import Job
 from raywake.layout import RECORD
 from raywake.mailbox import Event, Note, Outcome
+from raywake.paths import working_directory
 from raywake.storage import Folder
 from raywake.tracebacks import as_raywake_error
 from raywake.training.loop import train
@@ -54,7 +54,7 @@ class Assignment:
         rank = context.get_world_rank()
         where = f"worker {rank} on {socket.gethostname()}"
         if self.shipped:
-            job = replace(job, paths=job.paths._replace(directory=os.getcwd()))
+            job = replace(job, paths=job.paths._replace(directory=working_directory()))
         torch.set_num_threads(self.threads)
         _keep_freed_memory()
         with closing(Courier(self.mailbox, rank, context.get_world_size())) as courier:

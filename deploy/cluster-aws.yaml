@@ -1,0 +1,49 @@
+# For Ray's cluster launcher: ray up deploy/cluster-aws.yaml. docs/deploying.md says what to fill in.
+cluster_name: raywake
+max_workers: 8
+idle_timeout_minutes: 5
+
+provider:
+  type: aws  # the launcher's own security group opens only SSH to the outside
+  region: us-west-2
+  cache_stopped_nodes: false
+
+auth:
+  ssh_user: ubuntu
+
+docker:
+  image: raywake:0.1.0-cuda
+  container_name: raywake
+  run_options:
+    - --shm-size=32g  # Ray's object store, and 4 GiB for each GPU's NCCL buffers and loader workers
+    - --ulimit=nofile=65536:65536
+    - --env=RAY_AUTH_MODE=token
+    - --env=RAY_AUTH_TOKEN_PATH=/etc/raywake/auth_token
+
+file_mounts:
+  /etc/raywake/auth_token: ~/.ray/auth_token
+
+available_node_types:
+  head:
+    resources: {CPU: 0}  # it runs drivers, and no workers
+    node_config:
+      InstanceType: m6i.xlarge
+      BlockDeviceMappings: [{DeviceName: /dev/sda1, Ebs: {VolumeSize: 200}}]
+  gpu:
+    min_workers: 0
+    max_workers: 8
+    node_config:
+      InstanceType: g5.12xlarge  # four A10G
+      IamInstanceProfile: {Name: raywake-worker}  # a role that may use the bucket, so no key is stored
+      BlockDeviceMappings: [{DeviceName: /dev/sda1, Ebs: {VolumeSize: 500}}]
+head_node_type: head
+
+setup_commands: []
+head_setup_commands:
+  - pip install boto3  # for the autoscaler
+head_start_ray_commands:
+  - ray stop
+  - ray start --head --port=6379 --dashboard-host=127.0.0.1 --object-store-memory=2000000000 --autoscaling-config=~/ray_bootstrap_config.yaml
+worker_start_ray_commands:
+  - ray stop
+  - ray start --address=$RAY_HEAD_IP:6379 --object-store-memory=16000000000

@@ -1,0 +1,118 @@
+"""Ray's Jobs client with time limits, a token from any of Ray's places, and errors that name the fix."""
+
+import logging
+import os
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+from urllib.parse import urlsplit
+
+import requests
+from ray.dashboard.modules.dashboard_sdk import SubmissionClient
+from ray.exceptions import AuthenticationError
+from ray.job_submission import JobSubmissionClient
+
+from raywake.errors import InputError, RaywakeError
+from raywake_service.concealment import conceal, remember
+from raywake_service.jobs.bundle import Files, pack
+
+DEFAULT_ADDRESS = "http://127.0.0.1:8265"
+CONNECT_SECONDS, ANSWER_SECONDS = 10, 60
+_GIVE_URL = "Give the URL of the head node's dashboard, as in http://HOST:8265."
+
+
+class Unreachable(InputError):
+    pass
+
+
+class Refused(InputError):
+    pass
+
+
+class NotFound(InputError):
+    pass
+
+
+def configured_address() -> str | None:
+    """From Ray's own variables. RAY_ADDRESS may also name what is no dashboard."""
+    other = os.environ.get("RAY_ADDRESS", "")
+    return os.environ.get("RAY_API_SERVER_ADDRESS") or (other if other.startswith("http") else None)
+
+
+def _url(address: str) -> str:
+    try:
+        parts = urlsplit(address if "://" in address else f"http://{address}")
+        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and address != "auto":
+            return parts.geturl().rstrip("/")
+    except ValueError:
+        pass
+    raise InputError(f"--address: {address} is not the address of a Jobs API. {_GIVE_URL}")
+
+
+def _find_token() -> tuple[str | None, str]:
+    """With where it came from."""
+    if token := os.environ.get("RAY_AUTH_TOKEN"):
+        return token, "RAY_AUTH_TOKEN"
+    path = Path(named := os.environ.get("RAY_AUTH_TOKEN_PATH") or "~/.ray/auth_token").expanduser()
+    try:
+        return path.read_text(errors="replace"), named
+    except OSError as error:
+        if os.environ.get("RAY_AUTH_TOKEN_PATH"):
+            raise InputError(f"RAY_AUTH_TOKEN_PATH: cannot read {path}: {error.strerror}.") from None
+        return None, ""
+
+
+class JobsApi(JobSubmissionClient):
+    def __init__(self, address: str | None, token: str | None) -> None:
+        url = _url(address or configured_address() or DEFAULT_ADDRESS)
+        for name in ("dashboard.modules.dashboard_sdk", "_private.runtime_env.packaging"):
+            logging.getLogger(f"ray.{name}").setLevel(logging.WARNING)
+        # Not the parent's, which lets RAY_ADDRESS win over the argument. The header stops its token search.
+        SubmissionClient.__init__(self, url, headers={"authorization": ""})
+        self.address, self._token_source = conceal(url), ""
+        self._headers.clear()
+        try:
+            self.ray_version = self._version()  # first without a token, which an open cluster would refuse
+        except Refused:
+            token, self._token_source = (token, "the token argument") if token else _find_token()
+            if not (token := (token or "").strip()):
+                raise
+            remember(token)
+            if not (token.isascii() and token.isprintable()):
+                raise InputError(
+                    f"The token from {self._token_source} is not one line of plain text."
+                ) from None
+            self._headers["authorization"] = f"Bearer {token}"
+            self.ray_version = self._version()
+
+    def upload(self, files: Files) -> str:
+        """Returns the URI by which a runtime environment names them."""
+        with TemporaryDirectory(prefix="raywake-") as folder:
+            pack(files, archive := Path(folder, "files.zip"))
+            return self._upload_package_if_needed(str(archive), include_gitignore=False, is_file=True)
+
+    def _version(self) -> str:
+        response = self._do_request("GET", "/api/version")
+        try:
+            return str(response.json()["ray_version"])
+        except (ValueError, LookupError, TypeError):
+            raise InputError(f"--address: {self.address} answers, but is not Ray's. {_GIVE_URL}") from None
+
+    def _do_request(self, method: str, endpoint: str, **options: Any) -> requests.Response:
+        try:
+            return super()._do_request(method, endpoint, timeout=(CONNECT_SECONDS, ANSWER_SECONDS), **options)
+        except AuthenticationError:
+            fix = "Set RAY_AUTH_TOKEN, or RAY_AUTH_TOKEN_PATH, to the one that the cluster was started with."
+            what = f"refuses the token from {self._token_source}" if self._headers else "needs a token"
+            raise Refused(f"The cluster at {self.address} {what}. {fix}") from None
+        except requests.exceptions.SSLError:
+            fix = "If its certificate is your own, set REQUESTS_CA_BUNDLE; if it has none, use http://."
+            raise InputError(f"--address: no trusted connection to {self.address}. {fix}") from None
+        except requests.RequestException:
+            fix = f"{_GIVE_URL} Check that it is running, and any tunnel to it."
+            raise Unreachable(f"--address: no Ray dashboard answers at {self.address}. {fix}") from None
+
+    def _raise_error(self, response: requests.Response) -> None:
+        reason = (response.text.strip() or response.reason).splitlines()[-1][:300]  # of a traceback
+        kind = {404: NotFound, 502: Unreachable, 503: Unreachable, 504: Unreachable}.get(response.status_code)
+        raise (kind or RaywakeError)(f"The cluster at {self.address} says: {reason}")

@@ -1,0 +1,116 @@
+"""What the user asks to run on a cluster: checked here, then made into arguments for Ray's `submit_job`."""
+
+import os
+import re
+import shlex
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from packaging.requirements import InvalidRequirement, Requirement
+
+from raywake.config import Config
+from raywake.errors import InputError
+from raywake.job import Job, MissingPackage
+from raywake.paths import PathContext
+from raywake.storage import Folder
+from raywake_service import preflight
+from raywake_service.concealment import LISTED, conceal, is_secret_variable, remember
+from raywake_service.jobs import bundle, parcel, probe
+from raywake_service.jobs.installed import Installed
+
+STOP_SECONDS = 900  # between Ray's SIGTERM and its SIGKILL, for the last checkpoint; by default there are 3
+INSTALL_SECONDS = 1800
+
+
+@dataclass(frozen=True)
+class Submission:
+    config: Config | None
+    pip: list[str]
+    variables: dict[str, str]
+    secrets: dict[str, str]
+    files: bundle.Files
+
+    @classmethod
+    def of(
+        cls, config: Config | None, pip: Sequence[str], env: Mapping[str, str], secrets: Mapping[str, str]
+    ) -> "Submission":
+        """Raises for all that can be told without the cluster."""
+        hidden = {
+            name: value for name, value in env.items() if is_secret_variable(name) or conceal(value) != value
+        }
+        hidden |= secrets
+        remember(list(hidden.values()))
+        for name in (*env, *secrets):
+            if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
+                raise InputError(f"{name!r} is not the name of an environment variable.")
+        packages = [
+            requirement
+            for item in ([pip] if isinstance(pip, str) else pip)
+            for requirement in _packages(item)
+        ]
+        if config is not None:
+            _check(config, may_lack_packages=bool(packages))
+        plain = {name: value for name, value in env.items() if name not in hidden}
+        files = bundle.users_files(Path.cwd(), config) if config else {}
+        return cls(config, packages, plain, hidden, files)
+
+    def arguments(
+        self, command: str, there: Installed, upload: Callable[[bundle.Files], str]
+    ) -> dict[str, Any]:
+        keys = self.config.model_dump(mode="json") if self.config else None
+        variables = {"RAY_JOB_STOP_WAIT_TIME_S": str(STOP_SECONDS), **self.variables}
+        files = self.files | {parcel.NAME: parcel.encode(keys, self.secrets)}
+        environment: dict[str, Any] = {"working_dir": upload(files), "env_vars": variables}
+        if self.secrets:
+            variables[LISTED] = ",".join(self.secrets)
+            environment["worker_process_setup_hook"] = parcel.HOOK
+        if not there.has_this_raywake:
+            environment["py_modules"] = [upload(bundle.own_files(there.machine == probe.machine()))]
+        if packages := [*there.lacking(), *self.pip]:
+            environment |= {"pip": packages, "config": {"setup_timeout_seconds": INSTALL_SECONDS}}
+        python = "python" if packages else shlex.quote(there.executable)  # Ray puts pip's own on the PATH
+        return {
+            "entrypoint": f"exec {python} -m raywake_service.jobs.entry {command}",
+            "runtime_env": environment,
+        }
+
+
+def _check(config: Config, may_lack_packages: bool) -> None:
+    if "://" not in config.run.dir and not os.path.isabs(config.run.dir):
+        raise InputError(
+            f"run.dir: on a cluster, {config.run.dir} would be inside a temporary copy of this directory. "
+            "Give storage that the nodes share, as in run.dir=s3://BUCKET/RUN or an absolute path."
+        )
+    # The run's storage is not opened: only the cluster need be able to reach it.
+    job = Job(config, PathContext(os.getcwd(), elsewhere=True), Folder.at(os.getcwd()))
+    with preflight.task_errors("while starting"):
+        try:
+            preflight.check_job(job)
+        except MissingPackage as error:
+            if not may_lack_packages:  # otherwise the cluster checks, once it has installed them
+                raise InputError(f"{error}\nIf only the cluster is to have it, name it with --pip.") from None
+
+
+def _packages(item: str) -> list[str]:
+    """A requirement, or the lines of a requirements file."""
+    is_file = item.endswith(".txt")
+    lines = Path(item).read_text(encoding="utf-8-sig", errors="replace").splitlines() if is_file else [item]
+    found = []
+    for number, line in enumerate(lines, 1):
+        where = f"--pip: {item}, line {number}" if is_file else "--pip"
+        if not (line := re.sub(r"(^|\s)#.*", "", line).strip()):
+            continue
+        if conceal(line) != line:
+            fix = "Put it in the nodes' own pip configuration."
+            raise InputError(f"{where}: {conceal(line)} comes with a secret, which Ray would log. {fix}")
+        try:
+            if not line.startswith(("--index-url", "--extra-index-url", "--find-links", "--no-index")):
+                Requirement(line)
+        except InvalidRequirement:
+            raise InputError(
+                f"{where}: {line} is not a requirement such as einops or 'einops>=0.8'."
+            ) from None
+        found.append(line)
+    return found

@@ -1,0 +1,92 @@
+"""How many workers fit on some nodes, what is said when too few do, and which rank is called stuck."""
+
+import itertools
+import re
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from raywake.config import WorkersConfig
+from raywake.mailbox import Heard, Pulse
+from raywake_service.demand import Demand, Node, choose_demand
+from raywake_service.stalls import find_stall
+
+
+def node(name, cpus, gpus=0, used=0, labels=None, **more):
+    total = {"CPU": cpus, "GPU": gpus, **more}
+    return Node(name, name, total, total | {"CPU": cpus - used}, labels or {})
+
+
+@given(
+    st.lists(st.tuples(st.integers(0, 6), st.integers(0, 2)), min_size=1, max_size=3),
+    st.integers(1, 3),
+    st.booleans(),
+    st.integers(0, 1),
+    st.sampled_from(["pack", "spread", "strict_pack", "strict_spread"]),
+)
+def test_room_is_the_largest_placement_that_a_search_finds(sizes, threads, gpu, spare, placement):
+    def fits(counts):
+        rule = {"strict_pack": sum(map(bool, counts)) <= 1, "strict_spread": max(counts) <= 1}.get(
+            placement, True
+        )
+        each = all(
+            n * threads <= cpus and n * gpu <= gpus for n, (cpus, gpus) in zip(counts, sizes, strict=True)
+        )
+        return rule and each and sum(counts) * threads + spare <= sum(cpus for cpus, _ in sizes)
+
+    best = max(map(sum, filter(fits, itertools.product(range(7), repeat=len(sizes)))), default=0)
+    demand = Demand(WorkersConfig(count=[1, 99], threads=threads, placement=placement), gpu, spare)
+    assert demand.room([node(str(number), *size) for number, size in enumerate(sizes)]) == best
+
+
+def test_room_counts_our_own_workers_as_free_and_others_as_not():
+    nodes, demand = [node("a", 2, used=2), node("b", 4, used=3)], Demand(WorkersConfig(count=[1, 5]), False)
+    assert [demand.room(nodes), demand.room(nodes, True), demand.room(nodes, True, ["a", "a"])] == [5, 1, 3]
+
+
+@pytest.mark.parametrize(("count", "gpu"), [(2, True), ([2, 8], True), (3, False)])
+def test_auto_takes_gpus_if_the_fewest_workers_get_one_each(count, gpu):
+    assert choose_demand(WorkersConfig(count=count), [node("a", 8, 2)]).gpu == gpu
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"gpu": True, "count": 3}, "workers.gpu: 3 workers need a GPU each, but the cluster has 2"),
+        ({"accelerator_type": "H100"}, "has no H100. Choose from: T4"),
+        ({"labels": {"zone": "c"}}, "workers.labels: no node of the cluster has zone=c"),
+        (
+            {"labels": {"zone": "b"}, "threads": 3},
+            "6 CPUs, but the nodes with those labels have 4",
+        ),
+        ({"memory": "9GB"}, "18.0 GB of memory, but the cluster has 8.0 GB .* or workers.memory"),
+        ({"resources": {"nvme": 1}}, "2 of nvme, but the cluster has 0 of nvme"),
+        ({"threads": 5, "count": 1, "gpu": False}, "1 worker needs 5 CPUs each, and the nodes .* fit 0"),
+    ],
+)
+def test_a_shortfall_names_the_key_and_the_figures(keys, message):
+    nodes = [node("a", 4, 2, memory=8e9, **{"accelerator_type:T4": 1}), node("b", 4, labels={"zone": "b"})]
+    demand = choose_demand(
+        WorkersConfig(**{"gpu": "auto" if "accelerator_type" in keys else False} | keys), nodes
+    )
+    assert demand.room(nodes) < demand.workers.fewest
+    assert re.search(message, demand.shortfall(nodes))
+
+
+def heard(*ranks):
+    return [
+        Heard(Pulse(rank, "n", f"host{rank}", count, f"line {rank}"), *ages)
+        for rank, (count, *ages) in enumerate(ranks)
+    ]
+
+
+def test_the_stuck_rank_is_the_one_that_is_behind_or_silent():
+    assert find_stall(heard((8, 0, 40), (7, 0, 41), (8, 0, 40)), 30).endswith(
+        ": rank 1 on host1 is stuck at line 1."
+    )
+    assert "rank 0 on host0 is stuck, and its process does not answer" in find_stall(
+        heard((8, 40, 40), (8, 0, 40)), 30
+    )
+    assert find_stall(heard((8, 0, 10), (7, 0, 41)), 30) is None  # it has not waited that long
+    assert find_stall(heard((8, 0, 99), (8, 0, 99)), 30) is None  # nobody waits: all are busy
