@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint setup pins
+.PHONY: demo test test-gpu lint setup pins
 
 demo: setup
 	$(BIN)/raywake train lm-tiny
@@ -10,6 +10,9 @@ demo: setup
 # Two files at a time, since starting Ray keeps only one core busy.
 test: setup
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+
+test-gpu: setup
+	$(BIN)/python -m pytest -m gpu
 
 lint: setup
 	$(BIN)/ruff check .

@@ -30,6 +30,7 @@ available_node_types:
       InstanceType: m6i.xlarge
       BlockDeviceMappings: [{DeviceName: /dev/sda1, Ebs: {VolumeSize: 200}}]
   gpu:
+    resources: {}  # Ray works them out from the instance type
     min_workers: 0
     max_workers: 8
     node_config:

@@ -13,6 +13,7 @@ import subprocess
 import sys
 import sysconfig
 import time
+import uuid
 import venv
 from contextlib import suppress
 from pathlib import Path
@@ -108,7 +109,10 @@ class Keeper:
             wrapper = ["unshare", "--mount", "sh", "-c", mount, "-"]
             services.ConsolePopen = lambda command, **more: start([*wrapper, *command], **more)
         try:
-            node = self.cluster.add_node(object_store_memory=2**27, **options)
+            files = (
+                f"files-{uuid.uuid4().hex[:8]}"  # as on a machine of its own, or pip installs would collide
+            )
+            node = self.cluster.add_node(object_store_memory=2**27, runtime_env_dir_name=files, **options)
         finally:
             services.ConsolePopen = start
         self.nodes[node.node_id] = node

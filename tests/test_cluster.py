@@ -53,6 +53,7 @@ class Tally(raywake.Task):
 
 class Placed(raywake.Task):
     def setup(self):
+        assert os.path.exists("placed.yaml") and os.getcwd() in os.environ["PYTHONPATH"]  # this node's copy
         labels = ray.get_runtime_context().get_node_labels()
         print(f"rank {self.context.rank} in {labels['zone']} sees GPUs {os.environ['CUDA_VISIBLE_DEVICES']}"
               f" with {os.environ['NCCL_DEBUG']}.")
@@ -104,11 +105,9 @@ def write_wheel(folder):
 
 
 def await_log(client, job, pattern):
-    """Returns the log, once it matches."""
     while not re.search(pattern, log := client.logs(job), re.DOTALL):
         assert client.job(job).exit_status is None, f"{log}{client.job(job)}"
         time.sleep(1)
-    return log
 
 
 def test_a_job_on_s3_outlasts_a_killed_node_a_new_one_a_notice_and_a_stop(
@@ -206,7 +205,7 @@ def test_gpu_workers_are_placed_by_type_and_strategy_and_shard_across_nodes(add,
     )
 
     status, _, err = cli(*submit, "workers.count=3", "workers.wait_seconds=0")
-    assert (status, "Traceback" in err) == (2, False)
+    assert (status, "Traceback" in err) == (2, False), err
     assert re.search(
         r"Error: workers.count: .* fit 2 such workers under workers.placement=strict_spread", err
     )
@@ -214,7 +213,7 @@ def test_gpu_workers_are_placed_by_type_and_strategy_and_shard_across_nodes(add,
     status, _, err = cli(*submit, "workers.backend=gloo")
     assert status == 0, err
     logs = b"".join(contents(tmp_path / "run/logs").values()).decode()
-    assert sorted(re.findall(r"rank \d in (\w) sees GPUs 0 with WARN\.", logs)) == ["b", "c"]
+    assert set(re.findall(r"rank \d in (\w) sees GPUs 0 with WARN\.", logs)) == {"b", "c"}
     assert Run(tmp_path / "run").checkpoint("last").ranks == 2
 
 

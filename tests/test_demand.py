@@ -60,13 +60,13 @@ def test_auto_takes_gpus_if_the_fewest_workers_get_one_each(count, gpu):
             {"labels": {"zone": "b"}, "threads": 3},
             "6 CPUs, but the nodes with those labels have 4",
         ),
-        ({"memory": "9GB"}, "18.0 GB of memory, but the cluster has 8.0 GB .* or workers.memory"),
+        ({"memory": "9GB"}, "18GB of memory, but the cluster has 8GB .* or workers.memory"),
         ({"resources": {"nvme": 1}}, "2 of nvme, but the cluster has 0 of nvme"),
         ({"threads": 5, "count": 1, "gpu": False}, "1 worker needs 5 CPUs each, and the nodes .* fit 0"),
     ],
 )
 def test_a_shortfall_names_the_key_and_the_figures(keys, message):
-    nodes = [node("a", 4, 2, memory=8e9, **{"accelerator_type:T4": 1}), node("b", 4, labels={"zone": "b"})]
+    nodes = [node("a", 4, 2, memory=2**33, **{"accelerator_type:T4": 1}), node("b", 4, labels={"zone": "b"})]
     demand = choose_demand(
         WorkersConfig(**{"gpu": "auto" if "accelerator_type" in keys else False} | keys), nodes
     )

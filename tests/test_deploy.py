@@ -90,7 +90,7 @@ def test_the_launchers_file_passes_rays_validation():
     from ray.autoscaler._private.util import validate_config
 
     config = read("cluster-aws.yaml")
-    validate_config(config)
+    validate_config(config | {"cluster_synced_files": []})  # `ray up` fills that in
     assert config["docker"]["image"] == f"raywake:{VERSION}-cuda"
     assert "--dashboard-host=127.0.0.1" in config["head_start_ray_commands"][-1]
 

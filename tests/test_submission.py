@@ -141,9 +141,10 @@ def test_raywake_and_its_requirements_go_only_to_a_cluster_that_lacks_them(tmp_p
         return submission().arguments("train", there, upload)
 
     same = arguments(SAME)
-    assert (same["runtime_env"].keys(), same["entrypoint"].split(" -m")[0]) == (
-        {"working_dir", "env_vars"},
-        "exec '/a venv/bin/python'",
+    assert same["entrypoint"].startswith("exec '/a venv/bin/python' ")
+    assert (same["runtime_env"]["py_modules"], same["runtime_env"].get("pip")) == (
+        [[".raywake-job.json"]],
+        None,
     )
     packages = {name: version for name, version in SAME.packages.items() if name != "xxhash"} | {
         "omegaconf": "2.0"
@@ -152,7 +153,7 @@ def test_raywake_and_its_requirements_go_only_to_a_cluster_that_lacks_them(tmp_p
         "runtime_env"
     ]
     assert other["pip"] == ["omegaconf<3,>=2.4", "xxhash>=3.5"]
-    (sent,) = other["py_modules"]
+    sent, _ = other["py_modules"]
     assert {"raywake/task.py", "raywake_service/configs/digits.yaml"} <= set(sent)
     assert not [name for name in sent if name.endswith((".so", ".pyc"))]
 

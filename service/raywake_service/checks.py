@@ -15,7 +15,7 @@ from raywake.errors import RaywakeError
 from raywake.job import Job
 from raywake.optim.kernels.dispatch import describe_kernel
 from raywake.optim.kernels.table import Algorithm
-from raywake.paths import PathContext, working_directory
+from raywake.paths import PathContext
 from raywake.storage import Folder
 from raywake.training.ray_train import SHARE_IT, sees
 from raywake_service import nodes, preflight
@@ -70,7 +70,7 @@ def _described(count: int) -> str:
 
 def _check_task(config: Config) -> str:
     with preflight.task_errors("while starting"):
-        preflight.check_job(Job(config, PathContext(working_directory()), Folder.at(config.run.dir)))
+        preflight.check_job(Job(config, PathContext(os.getcwd()), Folder.at(config.run.dir)))
     return f"{config.task.name} takes its keys"
 
 

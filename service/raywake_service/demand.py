@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from raywake.config import WorkersConfig
-from raywake.sizes import parse_size
+from raywake.sizes import format_size, parse_size
 
 ACCELERATOR = "accelerator_type:"  # starts the name of the resource by which Ray marks a kind of GPU
 Resources = Mapping[str, float]
@@ -89,7 +89,7 @@ def _amount(name: str, amount: float) -> str:
     if name.startswith(ACCELERATOR):
         return f"of type {name.removeprefix(ACCELERATOR)}"
     if name == "memory":
-        return f"{amount / 1e9:,.1f} GB of memory"
+        return f"{format_size(round(amount))} of memory"
     return f"{amount:g} {name}{'s' * (amount != 1)}" if name in ("CPU", "GPU") else f"{amount:g} of {name}"
 
 

@@ -13,15 +13,22 @@ from typing import Any
 
 import ray
 import ray.train
+from ray.train.v2._internal.exceptions import (
+    WorkerGroupStartupFailedError,
+    WorkerGroupStartupTimeoutError,
+    WorkerHealthCheckFailedError,
+    WorkerHealthCheckTimeoutError,
+)
 
 from raywake.checkpoint import ray_store
 from raywake.errors import RaywakeError
 from raywake.job import Job
-from raywake.mailbox import Heard, Mailbox, Note, Outcome, Progress
+from raywake.mailbox import Heard, Mailbox, Note, Outcome, PeerLost, Progress
 from raywake.training.ray_courier import POLL_SECONDS
 from raywake.training.ray_train import Assignment
 from raywake_service.capacity import Capacity, Plan
 from raywake_service.claim import Claim
+from raywake_service.jobs import parcel
 from raywake_service.progress import Display
 from raywake_service.signals import Interrupted, StopSignals
 from raywake_service.stalls import SILENT_SECONDS, find_stall
@@ -29,6 +36,7 @@ from raywake_service.trainer import Trainer, beside_driver
 
 ROLL_CALL_SECONDS = 1.0
 MOST_UNPLACED = 10  # tries in a row at which other jobs take the room first
+_LOSSES = PeerLost, WorkerHealthCheckFailedError, WorkerHealthCheckTimeoutError, ray.exceptions.RayError
 
 
 class Lost(Exception):
@@ -111,7 +119,7 @@ class Supervisor:
             attempt.mailbox,
             self.mark,
             self.scratch and os.path.join(self.scratch, uuid.uuid4().hex),
-            bool(ray.get_runtime_context().runtime_env.get("working_dir")),
+            _is_shipped(),
         )
         datasets = {split: dataset for split, (dataset, _) in self.datasets.items()}
         trainer = Trainer(work, job, plan, datasets, self.scratch is not None)
@@ -174,15 +182,21 @@ class Supervisor:
             print(failure, flush=True)  # in full, to the log
         self._check()
         cause = getattr(failure, "controller_failure", None)
-        if type(cause).__name__ == "WorkerGroupStartupTimeoutError":
+        if isinstance(cause, WorkerGroupStartupTimeoutError):
             raise Unplaced
         if isinstance(failure, ray.train.WorkerGroupError):
+            for rank, error in failure.worker_failures.items():
+                if not isinstance(error, _LOSSES):
+                    raise RaywakeError(f"Worker {rank} failed: {type(error).__name__}: {_last_line(error)}")
             raise Lost("A worker was lost.", "Workers may be running out of memory. ")
-        if type(cause).__name__ == "WorkerGroupStartupFailedError" or isinstance(
-            cause, ray.exceptions.RayActorError
-        ):
+        if isinstance(cause, WorkerGroupStartupFailedError | ray.exceptions.RayActorError):
             raise Lost(f"A worker was lost while starting: {_last_line(failure)}")
         raise RaywakeError(f"Ray Train failed: {_last_line(failure)}")
+
+
+def _is_shipped() -> bool:
+    environment = ray.get_runtime_context().runtime_env
+    return bool(environment.get("working_dir")) or environment.get("worker_process_setup_hook") == parcel.HOOK
 
 
 def _run(trainer: Trainer, result: Future[Any]) -> None:

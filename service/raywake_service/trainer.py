@@ -85,7 +85,7 @@ class Trainer(TorchTrainer):
             remove_placement_group(PlacementGroup(ray.PlacementGroupID.from_hex(name)))
 
     def _create_default_callbacks(self) -> list[Any]:
-        """Without those that start a process for nothing, or that leave the job's `working_dir`."""
+        """Without those that start a process for nothing, or that leave the job's directory."""
         unused = [WorkingDirectorySetupCallback, PlacementGroupCleanerCallback]
         unused += [DatasetsCallback] * (not self.datasets)
         return [item for item in super()._create_default_callbacks() if type(item) not in unused]

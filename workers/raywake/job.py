@@ -17,7 +17,7 @@ from raywake.checkpoint.origin import Origin
 from raywake.config import Config
 from raywake.errors import InputError, suggest
 from raywake.layout import ASSETS, WORK
-from raywake.paths import PathContext, working_directory
+from raywake.paths import PathContext
 from raywake.seeds import Stream, derive, seed_all
 from raywake.storage import Folder
 from raywake.streaming.defaults import Defaults, using
@@ -46,7 +46,7 @@ def import_object(path: str, key: str, directory: str) -> Any:
         )
     if module_name == "__main__":
         raise InputError(f"{key}: workers cannot import __main__. Move {name} to a module of its own.")
-    for place in (working_directory(), directory):  # the first for a run that has moved with its code
+    for place in (os.getcwd(), directory):  # the first for a run that has moved with its code
         if place not in sys.path:
             sys.path.insert(0, place)
     importlib.invalidate_caches()
@@ -124,7 +124,6 @@ class Job:
         opens get the run's cache settings."""
         data, directory = self.config.data, self.paths.directory
         defaults = Defaults(data.cache_dir, data.cache_limit, self.config.run.retry_seconds)
-        working_directory()  # to return to
         with chdir(directory) if os.path.isdir(directory) else nullcontext(), using(defaults):
             yield
 

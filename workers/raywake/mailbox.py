@@ -27,6 +27,10 @@ class Outcome(NamedTuple):
     test: dict[str, float] | None = None  # the best checkpoint's test scores, and its "step"
 
 
+class PeerLost(Exception):
+    """From a worker that cannot go on because another process has gone. New workers can."""
+
+
 class Pulse(NamedTuple):
     """A worker's sign of life, from a thread beside its loop."""
 

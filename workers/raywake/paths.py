@@ -16,15 +16,6 @@ class PathContext(NamedTuple):
     elsewhere: bool = False  # the job will run on other machines, to which absolute paths belong
 
 
-def working_directory() -> str:
-    """Ray nodes that share a machine each unpack a job's files anew, under the feet of its processes."""
-    try:
-        return os.getcwd()
-    except FileNotFoundError:
-        os.chdir(os.environ.get("PWD", "."))
-        return os.getcwd()
-
-
 def _text(value: object) -> object:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 

@@ -12,8 +12,7 @@ from raywake_service.jobs.probe import PREFIX
 
 
 def run() -> None:
-    parcel.load_secrets()
-    remember(keys := parcel.read()["config"])
+    remember(keys := parcel.unpack())
     config = None if keys is None else validate(Config, keys)
     if config is not None and sys.argv[1] == "train":
         cli.launch_and_print(config, "auto")

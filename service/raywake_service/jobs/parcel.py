@@ -12,7 +12,7 @@ from typing import Any
 
 NAME = ".raywake-job.json"
 FORMAT, VERSION = "raywake.job", 1
-HOOK = f"{__name__}.load_secrets"
+HOOK = f"{__name__}.unpack"  # each of the job's Ray workers runs it first
 
 
 def encode(config: Mapping[str, Any] | None, secrets: Mapping[str, str]) -> bytes:
@@ -21,10 +21,10 @@ def encode(config: Mapping[str, Any] | None, secrets: Mapping[str, str]) -> byte
     ).encode()
 
 
-def read() -> dict[str, Any]:
-    """Ray starts each of a job's processes in that node's copy of the job's files."""
-    return json.loads(Path(NAME).read_bytes())
-
-
-def load_secrets() -> None:
-    os.environ.update(read()["secrets"])
+def unpack() -> dict[str, Any] | None:
+    """Go to this node's copy of the job's files, and set its secrets. Returns its config's keys."""
+    folder = next(item for item in os.environ["PYTHONPATH"].split(os.pathsep) if Path(item, NAME).exists())
+    parcel = json.loads(Path(folder, NAME).read_bytes())
+    os.chdir(folder)
+    os.environ.update(parcel["secrets"])
+    return parcel["config"]

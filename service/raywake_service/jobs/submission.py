@@ -61,18 +61,20 @@ class Submission:
     ) -> dict[str, Any]:
         keys = self.config.model_dump(mode="json") if self.config else None
         variables = {"RAY_JOB_STOP_WAIT_TIME_S": str(STOP_SECONDS), **self.variables}
-        files = self.files | {parcel.NAME: parcel.encode(keys, self.secrets)}
-        environment: dict[str, Any] = {"working_dir": upload(files), "env_vars": variables}
-        if self.secrets:
-            variables[LISTED] = ",".join(self.secrets)
-            environment["worker_process_setup_hook"] = parcel.HOOK
-        if not there.has_this_raywake:
-            environment["py_modules"] = [upload(bundle.own_files(there.machine == probe.machine()))]
+        variables |= {LISTED: ",".join(self.secrets)} if self.secrets else {}
+        own = [] if there.has_this_raywake else [bundle.own_files(there.machine == probe.machine())]
+        users = self.files | {parcel.NAME: parcel.encode(keys, self.secrets)}
+        environment: dict[str, Any] = {
+            # Not as `working_dir`, which nodes on one machine would delete from under each other.
+            "py_modules": [upload(files) for files in (*own, users)],
+            "worker_process_setup_hook": parcel.HOOK,
+            "env_vars": variables,
+        }
         if packages := [*there.lacking(), *self.pip]:
             environment |= {"pip": packages, "config": {"setup_timeout_seconds": INSTALL_SECONDS}}
         python = "python" if packages else shlex.quote(there.executable)  # Ray puts pip's own on the PATH
         return {
-            "entrypoint": f"exec {python} -m raywake_service.jobs.entry {command}",
+            "entrypoint": f"exec {python} -P -m raywake_service.jobs.entry {command}",
             "runtime_env": environment,
         }
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 
 from raywake.config import AverageConfig
+from raywake.data.order import SampleOrder
 from raywake.ema.decay import Decay
 from raywake.mailbox import Note
 from raywake.optim.fused import FusedOptimizer
@@ -45,6 +46,12 @@ def opening_notes(learner: Learner, timeline: Timeline, ranks: Ranks, resumed: b
         span = learner.averages[name].step + steps - learner.step  # it may have started at another step
         if steps > learner.step and (warning := too_slow(key, average, span, config.train.batch_size)):
             yield Note(warning, warning=True)
+
+
+def lane_notes(order: SampleOrder, nodes: int) -> Iterator[Note]:
+    if order.fingerprint and order.shuffle and nodes > order.lanes:
+        problem = f"{nodes} nodes read {order.lanes} lanes, so each shard is fetched by several of them"
+        yield Note(f"{problem}. For a new run, set data.lanes={nodes}.", warning=True)
 
 
 def too_slow(key: str, average: AverageConfig, steps: int, batch_size: int) -> str | None:

@@ -15,7 +15,7 @@ from raywake.job import Job
 from raywake.mailbox import Note, Outcome, Progress
 from raywake.seeds import Stream
 from raywake.task import Context, Task
-from raywake.training.advice import opening_notes
+from raywake.training.advice import lane_notes, opening_notes
 from raywake.training.beginning import begin_from, check_start
 from raywake.training.evaluation import Evaluator, Stopped
 from raywake.training.host import Host
@@ -119,7 +119,8 @@ class Loop:
         step, steps, model = self.learner.step, self.timeline.steps, self.learner.model
         if not self.found:
             check_start(step, steps)
-        for note in opening_notes(self.learner, self.timeline, self.ranks, resumed=bool(self.found)):
+        notes = opening_notes(self.learner, self.timeline, self.ranks, resumed=bool(self.found))
+        for note in (*notes, *lane_notes(self.order, len(self.ranks.nodes()))):
             self.host.tell(note)
         self.ranks.from_first(lambda: hub.store_config(self.job.run, model))
         if self.config.ema and self.config.ema.posthoc:

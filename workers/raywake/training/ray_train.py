@@ -1,6 +1,7 @@
 """A worker under Ray Train: its entry, which errors restart it, and its side of Ray's checkpoint store."""
 
 import ctypes
+import os
 import re
 import socket
 import time
@@ -22,8 +23,7 @@ from raywake.data.ray_data import RowStream
 from raywake.errors import InputError
 from raywake.job import Job
 from raywake.layout import RECORD
-from raywake.mailbox import Event, Note, Outcome
-from raywake.paths import working_directory
+from raywake.mailbox import Event, Note, Outcome, PeerLost
 from raywake.storage import Folder
 from raywake.tracebacks import as_raywake_error
 from raywake.training.loop import train
@@ -46,7 +46,7 @@ class Assignment:
     mailbox: Any  # a `Mailbox` actor
     mark: str  # the driver has written it into the run's record
     meeting_file: str | None
-    shipped: bool  # the job's directory is Ray's `working_dir`, of which each node has a copy
+    shipped: bool  # the job's directory came with it, and a worker starts in its node's copy
 
     def __call__(self) -> Outcome:
         """The trainer's `train_loop_per_worker`."""
@@ -54,7 +54,7 @@ class Assignment:
         rank = context.get_world_rank()
         where = f"worker {rank} on {socket.gethostname()}"
         if self.shipped:
-            job = replace(job, paths=job.paths._replace(directory=working_directory()))
+            job = replace(job, paths=job.paths._replace(directory=os.getcwd()))
         torch.set_num_threads(self.threads)
         _keep_freed_memory()
         with closing(Courier(self.mailbox, rank, context.get_world_size())) as courier:
@@ -68,7 +68,7 @@ class Assignment:
                 return train(job, RayHost(job, self.rows, device, courier))
             except BaseException as error:
                 if _is_fault(error):
-                    raise  # the driver starts new workers
+                    raise PeerLost(str(error)) from error
                 traceback.print_exc()  # in full, for the log
                 courier.events.put(as_raywake_error(error, f"on worker {rank}"))
                 raise RuntimeError("The driver has this worker's error.") from None
