@@ -63,6 +63,7 @@ def digits_loop(config: dict[str, int]) -> None:
 
 
 def digits(epochs: int) -> None:
+    os.environ["RAY_DATA_USE_DATASOURCE_V2"] = "0"  # as ours does: the newer reader costs seconds an epoch
     import numpy as np
     import ray.data
     import ray.train.torch

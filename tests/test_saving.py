@@ -37,11 +37,12 @@ def test_training_goes_on_during_a_save_which_holds_the_state_of_its_own_step(
     straight = train(tmp_path / "straight", "Noisy", "train.max_steps=9")
     events, at_step_6, train_step = [], threading.Event(), Learner.train_step
 
-    def step(learner, pieces):
-        train_step(learner, pieces)
+    def step(learner, *arguments):
+        flags = train_step(learner, *arguments)
         events.append(learner.step)
         if learner.step == 6:
             at_step_6.set()
+        return flags
 
     def write(path):
         if path.parent.name == "step-00000003":

@@ -10,9 +10,12 @@ from torch import nn
 import wide_tasks
 from harness import assert_same_weights, column, make_job, on_ranks, train
 from raywake import InputError
+from raywake.data.order import SampleOrder
 from raywake.optim.schedules import Schedule
+from raywake.training.advice import lane_notes
 from raywake.training.learner import Learner
 from raywake.training.parallel.exchange import Exchange
+from raywake.training.parallel.one_message import OneMessage
 from raywake.training.ranks import Ranks
 from raywake.training.splits import Splits
 from reference import CLOSE, assert_matches, plain_torch
@@ -81,8 +84,8 @@ def _buckets_in_a_step(run_dir, size):
 
 
 def test_the_bucket_size_sets_the_number_of_messages(tmp_path):
-    assert on_ranks(2, _buckets_in_a_step, tmp_path, "10MB") == [1, 1]
-    assert on_ranks(2, _buckets_in_a_step, tmp_path, "100KB")[0] >= 4
+    few, many = (on_ranks(2, _buckets_in_a_step, tmp_path, size)[0] for size in ("600KB", "100KB"))
+    assert 1 <= few < many
 
 
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
@@ -125,3 +128,26 @@ def test_a_compiled_run_keeps_plain_keys_and_resumes_uncompiled(tmp_path):
 def test_settings_that_cannot_work_are_refused(tmp_path, key, message):
     with pytest.raises(InputError, match=message):
         train(tmp_path, "Regression", f"workers.{key}")
+
+
+def _summed_in_one_message(values):
+    message, tally = (
+        OneMessage(torch.nn.Linear(1, 1), Ranks(torch.device("cpu"))),
+        torch.tensor(values, dtype=torch.float64),
+    )
+    tally *= dist.get_rank() + 1
+    message.later(tally)()
+    return tally.tolist()
+
+
+def test_one_message_of_float32_carries_a_tally_in_float64():
+    values = [2**40 + 1, 1 / 3, float("inf"), 0]
+    assert on_ranks(2, _summed_in_one_message, values) == [[3 * value for value in values]] * 2
+
+
+def test_more_nodes_than_lanes_is_warned_of():
+    order = SampleOrder((8, 8), 4, lanes=2, fingerprint="of shards")
+    assert [[note.text[-14:] for note in lane_notes(order, nodes)] for nodes in (2, 4)] == [
+        [],
+        [" data.lanes=4."],
+    ]

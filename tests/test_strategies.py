@@ -28,12 +28,13 @@ def expected(task_class=wide_tasks.Stacked, samples=21, **options):
     return plain_torch(task, groups=task.param_groups, **options)
 
 
-@pytest.mark.parametrize(("workers", "micro"), [(2, 3), (3, "null")])
-@pytest.mark.parametrize("strategy", SHARDED)
-def test_each_strategy_gives_the_update_of_one_large_batch(tmp_path, strategy, workers, micro):
+@pytest.mark.parametrize(("workers", "micro", "bucket"), [(2, 3, 100), (3, "null", 100), (3, 2, "null")])
+@pytest.mark.parametrize("strategy", ["ddp", *SHARDED])
+def test_each_strategy_gives_the_update_of_one_large_batch(tmp_path, strategy, workers, micro, bucket):
     # Batches of 7, 7 and 1. Ranks get unequal numbers of micro-batches, and then none.
+    # A model that fits in a bucket goes as one message, and any other through DDP.
     sizes = "task.train=15", "train.batch_size=7", f"train.micro_batch_size={micro}"
-    run = spread(tmp_path, strategy, workers, *sizes, "workers.bucket_size=100")
+    run = spread(tmp_path, strategy, workers, *sizes, f"workers.bucket_size={bucket}")
     assert_matches(run, expected(samples=15, batch_size=7))
     assert max(column(run, "train/grad_norm").values()) > 1, "the clip must have been at work"
 
@@ -45,9 +46,9 @@ def test_torchs_own_optimizers_work_on_slices(tmp_path, strategy):
     assert_matches(run, expected(optimizer=torch.optim.NAdam))
 
 
-@pytest.mark.parametrize("strategy", SHARDED)
+@pytest.mark.parametrize("strategy", ["ddp", *SHARDED])
 def test_a_resume_is_bit_identical(tmp_path, strategy):
-    keys = strategy, 3, "train.micro_batch_size=2", "train.precision=fp16"
+    keys = strategy, 3, "train.micro_batch_size=2", "train.precision=fp16", "workers.bucket_size=100"
     straight = spread(tmp_path / "a", *keys, task="wide_tasks:NoisyBlocks")
     assert steps(spread(tmp_path / "b", *keys, task="wide_tasks:NoisyBlocks", stop_at=2)) == [2]
     assert_same_weights(spread(tmp_path / "b", *keys, task="wide_tasks:NoisyBlocks"), straight)

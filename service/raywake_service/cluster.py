@@ -57,6 +57,9 @@ _PRIVATE = {
     "NCCL_SOCKET_IFNAME": _LOOPBACK,
     # Nothing here is read without a dashboard, and idle workers would not have our runtime environment.
     "RAY_TRAIN_METRICS_ENABLED": "0",
+    "RAY_enable_metrics_collection": "0",
+    "RAY_task_events_report_interval_ms": "0",
+    "REPORTER_UPDATE_INTERVAL_MS": "3600000",
     "RAY_enable_worker_prestart": "0",
     "RAY_prestart_worker_first_driver": "0",
     "RAY_idle_worker_killing_time_threshold_ms": "600000",  # Ray Data's workers are needed again next epoch

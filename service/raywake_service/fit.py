@@ -34,7 +34,7 @@ from raywake_service.signals import Interrupted, StopSignals
 from raywake_service.stalls import SILENT_SECONDS, find_stall
 from raywake_service.trainer import Trainer, beside_driver
 
-ROLL_CALL_SECONDS = 1.0
+ROLL_CALL_SECONDS = 2.0
 MOST_UNPLACED = 10  # tries in a row at which other jobs take the room first
 _LOSSES = PeerLost, WorkerHealthCheckFailedError, WorkerHealthCheckTimeoutError, ray.exceptions.RayError
 

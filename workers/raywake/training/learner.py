@@ -1,6 +1,6 @@
 """What changes as a run goes on (model, averages, optimizer, loss scale), and the step that changes it."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -69,11 +69,21 @@ class Learner:
         self.bad_steps = torch.zeros((), dtype=torch.int64, device=ranks.device)  # not finite, in a row
         self.logged = Statistics()  # from `context.log`, since the last row of metrics
 
-    def train_step(self, pieces: list[Piece]) -> None:
+    def train_step(self, pieces: list[Piece], flags: Sequence[bool] = ()) -> list[bool]:
+        """Returns rank 0's `flags`. On a CPU they go with the loss; reading that would wait for a GPU."""
+        on_cpu = self._ranks.device.type == "cpu"
+        apart = None if on_cpu else self._ranks.start_flags(*flags)
+        own = [0, 0, *(flag and self._ranks.rank == 0 for flag in flags if on_cpu)]
+        tally = (
+            torch.tensor(own, dtype=torch.float64)
+            if on_cpu
+            else torch.zeros(2, dtype=torch.float64, device=self._ranks.device)
+        )
         for group, peak in zip(self.optimizer.param_groups, self._peak_rates, strict=True):
             group["lr"] = peak * self._schedule(self.step)
         buffers = self._buffers.copy()
-        total, count, scale = self._accumulate(pieces)
+        scale = self._accumulate(pieces, tally)
+        total, count = tally[0], tally[1]
         self.strategy.end_backward()
         self._buffers.share()
         if thawed := next((name for name, param in self._frozen.items() if param.requires_grad), None):
@@ -100,12 +110,12 @@ class Learner:
             overflow = overflow & ~expected
         self.bad_steps = (self.bad_steps + 1) * (overflow | ~self.loss.isfinite())
         self.step += 1
+        return apart() if apart else tally[2:].bool().tolist()
 
-    def _accumulate(self, pieces: list[Piece]) -> tuple[Tensor, Tensor, Tensor | float]:
-        """Run the micro-batches. Returns the global batch's loss sum and count, and the gradients' scale."""
+    def _accumulate(self, pieces: list[Piece], tally: Tensor) -> Tensor | float:
+        """Run the micro-batches. Sums the loss and count in `tally`. Returns the gradients' scale."""
         context, device = self._task.context, self._ranks.device
         context.step = self.step
-        tally = torch.zeros(2, dtype=torch.float64, device=device)
         for piece in pieces:
             last = piece is pieces[-1]
             self._job.seed(Stream.TRAIN, context, self.step, piece.cut.start)
@@ -117,13 +127,13 @@ class Learner:
                 tally[0] += total.detach()
                 tally[1] += count
                 if last:
-                    wait_for_tally = self._ranks.start_sum(tally)  # travels during the backward pass
+                    wait_for_tally = self.strategy.start_sum(tally)
                 (total * scale).backward()
             for name, value in context._take_values():
                 if piece.samples:
                     self.logged.add(name, value, piece.samples)
         wait_for_tally()
-        return tally[0], tally[1], scale
+        return scale
 
     def _gradient_scale(self, count: Tensor | float, samples: int) -> Tensor | float:
         """Roughly one over the global count, times any loss scale. It is divided out exactly later."""

@@ -86,15 +86,14 @@ class Loop:
                 started = time.perf_counter()
                 pieces = next(batches)
                 got_data = time.perf_counter()
-                flags = self.ranks.start_flags(self.host.stop_requested(), *keeper.status())
                 samples = self.order.size_of(learner.step % self.order.batches)
-                learner.train_step(pieces)
+                flags = self.host.stop_requested(), *keeper.status()
+                stop, save_has_ended, save_is_overdue = learner.train_step(pieces, flags)
                 step = learner.step
                 if timeline.logs(step) or self.ranks.device.type == "cpu":  # on a GPU this is a host sync
                     self.check_finite()
                 pace.add(samples, started, got_data)
 
-                stop, save_has_ended, save_is_overdue = flags()
                 if save_has_ended:
                     keeper.register()
                 if timeline.logs(step):

@@ -13,7 +13,7 @@ from raywake.mailbox import Event, Pulse
 from raywake.tracebacks import position
 from raywake.training.ranks import collectives_begun
 
-POLL_SECONDS = 0.2
+POLL_SECONDS = 0.5
 PULSES_A_SECOND = 200  # from all ranks together, so that one actor can take them
 
 
@@ -25,7 +25,7 @@ class Courier:
         self.stop_requested = False
         self._mailbox, self._loop = mailbox, threading.get_ident()
         self._pulse = Pulse(rank, ray.get_runtime_context().get_node_id(), socket.gethostname(), -1, "")
-        self._interval = POLL_SECONDS if rank == 0 else max(1, size / PULSES_A_SECOND)
+        self._interval = POLL_SECONDS if rank == 0 else max(2, size / PULSES_A_SECOND)
         self._closed = threading.Event()
         self._thread = threading.Thread(target=self._carry, daemon=True)
         self._thread.start()

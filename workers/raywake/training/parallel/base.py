@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
 
-from torch import nn
+from torch import Tensor, nn
 
 from raywake.data.shares import Piece
 from raywake.errors import InputError
@@ -78,6 +78,10 @@ class Strategy:
     def accumulating(self, more_to_come: bool) -> AbstractContextManager[Any]:
         """Around a forward and backward pass."""
         return nullcontext()
+
+    def start_sum(self, tally: Tensor) -> Callable[[], object]:
+        """Sum it over the ranks during a step's last backward pass. Call the result after that pass."""
+        return self._ranks.start_sum(tally)
 
     def end_backward(self) -> None:
         """After this, `holding.module` has the mean of the ranks' gradients."""
