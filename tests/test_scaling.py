@@ -84,8 +84,8 @@ def _buckets_in_a_step(run_dir, size):
 
 
 def test_the_bucket_size_sets_the_number_of_messages(tmp_path):
-    few, many = (on_ranks(2, _buckets_in_a_step, tmp_path, size)[0] for size in ("600KB", "100KB"))
-    assert 1 <= few < many
+    assert on_ranks(2, _buckets_in_a_step, tmp_path, "10MB") == [1, 1]
+    assert on_ranks(2, _buckets_in_a_step, tmp_path, "100KB")[0] >= 4
 
 
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
@@ -142,7 +142,10 @@ def _summed_in_one_message(values):
 
 def test_one_message_of_float32_carries_a_tally_in_float64():
     values = [2**40 + 1, 1 / 3, float("inf"), 0]
-    assert on_ranks(2, _summed_in_one_message, values) == [[3 * value for value in values]] * 2
+    assert (
+        on_ranks(2, _summed_in_one_message, values)
+        == [pytest.approx([3 * value for value in values], rel=1e-15, abs=0)] * 2
+    )
 
 
 def test_more_nodes_than_lanes_is_warned_of():

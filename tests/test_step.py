@@ -48,7 +48,9 @@ def count_gradient_exchanges(job):
 
 
 def test_inner_micro_batches_exchange_no_gradients(tmp_path):
-    job = make_job(tmp_path, "Regression", "train.batch_size=7", "train.micro_batch_size=1")
+    job = make_job(
+        tmp_path, "Regression", "train.batch_size=7", "train.micro_batch_size=1", "workers.bucket_size=25MB"
+    )
     assert on_ranks(2, count_gradient_exchanges, job) == [(4, 1), (3, 1)]
 
 

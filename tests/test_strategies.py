@@ -32,7 +32,7 @@ def expected(task_class=wide_tasks.Stacked, samples=21, **options):
 @pytest.mark.parametrize("strategy", ["ddp", *SHARDED])
 def test_each_strategy_gives_the_update_of_one_large_batch(tmp_path, strategy, workers, micro, bucket):
     # Batches of 7, 7 and 1. Ranks get unequal numbers of micro-batches, and then none.
-    # A model that fits in a bucket goes as one message, and any other through DDP.
+    # With a bucket size the gradients go through DDP, and otherwise as one message.
     sizes = "task.train=15", "train.batch_size=7", f"train.micro_batch_size={micro}"
     run = spread(tmp_path, strategy, workers, *sizes, f"workers.bucket_size={bucket}")
     assert_matches(run, expected(samples=15, batch_size=7))

@@ -17,8 +17,8 @@ def suits(model: nn.Module, config: WorkersConfig) -> bool:
     """With one bucket, DDP has nothing to overlap. On a GPU, the host would have to wait for the result."""
     params = [param for param in model.parameters() if param.requires_grad]
     return (
-        not (config.compression or config.hierarchical)
-        and sum(param.nbytes for param in params) <= min(config.bucket_bytes, MOST_BYTES)
+        not (config.bucket_size or config.compression or config.hierarchical)
+        and sum(param.nbytes for param in params) <= MOST_BYTES
         and all(param.is_cpu and param.dtype == torch.float32 and param.is_contiguous() for param in params)
         and not any(getattr(module, "sparse", False) is True for module in model.modules())
     )
