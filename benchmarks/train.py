@@ -55,7 +55,7 @@ class Weighed(LanguageModel):
         return super().build_model()
 
     def collate(self, samples: list[Any]) -> Any:
-        if self.context.step == 2:
+        if self.context.step == 4:  # the save of step 2 has ended, so its buffers count
             note = Path(os.environ["STEP_TIMES"]).with_name(f"rank-{self.context.rank}")
             note.write_text(str(private_bytes() - self.before))
         return super().collate(samples)
@@ -130,14 +130,19 @@ def lm(rounds: int, steps: int = 800) -> None:
 
 
 def written(folder: str, rank: int) -> int:
-    files = Path(folder).glob("runs/*/checkpoints/*/*.safetensors")
+    files = Path(folder).glob("runs/*/checkpoints/step-00000006/*.safetensors")
     writer = {file: int(file.name[5:10]) if file.name.startswith("rank-") else 0 for file in files}
     return sum(file.stat().st_size for file in writer if writer[file] == rank)
 
 
 def state(rounds: int) -> None:
     task = {"name": "train:Weighed", "width": 1024, "layers": 4, "context": 8}
-    keys = f"task={json.dumps(task)}", "train={batch_size: 4, max_steps: 5}", "eval.every=null"
+    keys = (
+        f"task={json.dumps(task)}",
+        "train={batch_size: 4, max_steps: 6}",
+        "eval.every=null",
+        "checkpoint.every=2",
+    )
     print("\nMB that rank 0 / the last rank holds between steps, and writes of a checkpoint")
     for strategy, count in itertools.product(("ddp", "zero", "fsdp"), (1, 2, 4)):
         with tempfile.TemporaryDirectory() as folder:

@@ -47,7 +47,7 @@ class Trainer(TorchTrainer):
         self, work: Callable[[], Outcome], job: Job, plan: Plan, datasets: Mapping[str, Any], is_private: bool
     ) -> None:
         config, self._is_private, self._controller = job.config, is_private, None
-        self._earlier_groups = _placement_groups()
+        self._earlier_groups, self._is_closed = _placement_groups(), False
         super().__init__(
             lambda: (
                 work()
@@ -77,6 +77,7 @@ class Trainer(TorchTrainer):
 
     def close(self) -> None:
         """From another thread. Ends the workers at once, if they run, and frees what they have reserved."""
+        self._is_closed = True
         if (controller := self._controller) is not None:
             with suppress(ray.exceptions.RayError):
                 ray.get(controller.abort.remote(), timeout=ABORT_SECONDS)
@@ -97,5 +98,7 @@ class Trainer(TorchTrainer):
         variables = {"RAY_WARN_BLOCKING_GET_INSIDE_ASYNC": "0", **get_env_vars_to_propagate()}
         controller = beside_driver(TrainController, runtime_env={"env_vars": variables}).remote(**arguments)
         self._controller = controller
+        if self._is_closed:  # while the controller was being made
+            self.close()
         ray.get(controller.run.remote())
         return ray.get(controller.get_result.remote())
