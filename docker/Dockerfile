@@ -8,8 +8,9 @@ RUN apt-get update \
     && apt-get install --yes --no-install-recommends g++ openssh-client rsync wget \
     && rm -rf /var/lib/apt/lists/* \
     && useradd --create-home --uid 1000 ray \
-    && install --directory --owner ray /opt/raywake
-ENV PATH=/opt/raywake/bin:$PATH RAY_USAGE_STATS_ENABLED=0
+    && install --directory --owner ray /opt/raywake /home/ray/.ray
+# The cluster launcher reads HOME from the image, to know where to put the token.
+ENV HOME=/home/ray PATH=/opt/raywake/bin:$PATH RAY_USAGE_STATS_ENABLED=0
 # A login shell, such as KubeRay's or the launcher's, would reset the PATH.
 RUN echo 'export PATH=/opt/raywake/bin:$PATH' > /etc/profile.d/raywake.sh
 USER 1000

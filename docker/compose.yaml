@@ -42,12 +42,12 @@ services:
 
   s3:
     image: chrislusf/seaweedfs:4.18
-    command: server -dir=/data -ip=127.0.0.1 -s3 -s3.ip.bind=0.0.0.0 -master.telemetry=false -master.volumeSizeLimitMB=1024 -volume.max=0
+    command: server -dir=/data -ip=127.0.0.1 -s3 -s3.ip.bind=0.0.0.0 -master.telemetry=false -master.volumeSizeLimitMB=1024 -master.volumePreallocate=false -volume.max=0
     environment: *s3-keys
     ports: ["127.0.0.1:8333:8333"]
     volumes: [s3:/data]
     healthcheck:  # it passes once the bucket is there
-      test: [CMD-SHELL, "printf 's3.bucket.create -name runs\\n' | weed shell; printf 's3.bucket.list\\n' | weed shell | grep -qw runs"]
+      test: [CMD-SHELL, "echo s3.bucket.list | weed shell | grep -qw runs || { echo s3.bucket.create -name runs | weed shell; false; }"]
       interval: 10s
       timeout: 20s
       start_period: 60s

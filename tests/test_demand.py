@@ -83,7 +83,7 @@ def heard(*ranks):
 
 def test_the_stuck_rank_is_the_one_that_is_behind_or_silent():
     assert find_stall(heard((8, 0, 40), (7, 0, 41), (8, 0, 40)), 30).endswith(
-        ": rank 1 on host1 is stuck at line 1."
+        ": rank 1 on host1 is stuck at line 1. Rank 0 waits at line 0."
     )
     assert "rank 0 on host0 is stuck, and its process does not answer" in find_stall(
         heard((8, 40, 40), (8, 0, 40)), 30

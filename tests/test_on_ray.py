@@ -144,7 +144,7 @@ def test_a_stuck_rank_is_named_and_replaced(tmp_path, capfd):
     said = [line for line in capfd.readouterr().err.splitlines() if "workers.timeout_seconds" in line]
     assert len(said) == 1
     assert re.search(
-        r": rank 1 on \S+ is stuck at \S+wide_tasks.py, line \d+, in wait_for_nothing\. Restarting", said[0]
+        r": rank 1 on \S+ is stuck at \S+wide_tasks.py, line \d+, in wait_for_nothing\. .*Restarting", said[0]
     )
     assert_same_weights(run, harness.train(tmp_path / "straight", "wide_tasks:Hangs", *settings, workers=3))
 

@@ -179,3 +179,12 @@ def test_what_cannot_be_sharded_is_refused(tmp_path):
     keys = "workers.strategy=zero", "optim.name=torch.optim.Adafactor"
     with pytest.raises(InputError, match=r"may not suit torch\.optim\.Adafactor"):
         preflight.check_job(make_job(tmp_path, STACKED, *keys))
+
+
+@pytest.mark.parametrize(
+    ("task", "message"),
+    [("Masked", "mask was built on the meta device"), ("Penalised", "whole only inside its forward")],
+)
+def test_what_would_go_wrong_in_silence_under_fsdp_is_explained(tmp_path, task, message):
+    with pytest.raises(RaywakeError, match=message):
+        spread(tmp_path, "fsdp", 2, task=f"wide_tasks:{task}")

@@ -183,3 +183,18 @@ class Extra(raywake.Task):
 
     def loss(self, model, batch):
         return model(batch).sum()
+
+
+class Masked(OnMeta):
+    """Nothing gives its mask values."""
+
+    def build_model(self):
+        model = super().build_model()
+        model.register_buffer("mask", torch.ones(2, 2, dtype=torch.bool, device="meta"))
+        return model
+
+
+class Penalised(Stacked):
+    def loss(self, model, batch):
+        penalty = sum(param.square().sum() for param in model.parameters())
+        return model.predict(batch["x"]).sum() + penalty

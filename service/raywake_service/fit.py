@@ -159,7 +159,8 @@ class Supervisor:
         if self.capacity.lost([rank.pulse.node for rank in ranks if rank.silent >= SILENT_SECONDS]):
             raise Lost("A worker was lost, since its node does not answer.")
         if stall := find_stall(ranks, self.job.config.workers.timeout_seconds):
-            raise Lost(stall)
+            is_fsdp = self.job.config.workers.strategy == "fsdp"
+            raise Lost(stall + " Under fsdp, all ranks must run the same blocks in each pass." * is_fsdp)
         may_pause = attempt.is_training and not attempt.is_pausing and len(ranks) == attempt.plan.count
         if may_pause and (reason := self.capacity.reason_to_pause(attempt.nodes)):
             attempt.is_pausing = True

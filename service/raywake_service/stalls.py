@@ -20,7 +20,9 @@ def find_stall(ranks: Sequence[Heard], timeout: float) -> str | None:
         return None
     more = [f"so are {len(stuck) - NAMED} more"] * (len(stuck) > NAMED)
     named = "; ".join([*map(_describe, stuck[:NAMED]), *more])
-    return f"A collective has waited for {timeout:g} s (workers.timeout_seconds): {named}."
+    waiter = max(ranks, key=lambda rank: (rank.pulse.collectives, -rank.silent)).pulse
+    waits = f" Rank {waiter.rank} waits at {waiter.where}." * bool(waiter.where)
+    return f"A collective has waited for {timeout:g} s (workers.timeout_seconds): {named}.{waits}"
 
 
 def _describe(rank: Heard) -> str:

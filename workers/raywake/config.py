@@ -175,7 +175,9 @@ class WorkersConfig(Section):
     def _variables(cls, settings: dict[str, str]) -> dict[str, str]:
         for name in settings:
             if not re.fullmatch(r"(TORCH_)?NCCL_\w+", name):
-                raise ValueError(f"{name} is not a variable of NCCL's, such as NCCL_DEBUG or TORCH_NCCL_...")
+                raise ValueError(
+                    f"{name} is not a variable of NCCL's, whose names start with NCCL_ or TORCH_NCCL_"
+                )
         return settings
 
     @model_validator(mode="after")

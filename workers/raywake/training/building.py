@@ -16,6 +16,8 @@ from raywake.modules import start_training
 from raywake.seeds import Stream
 from raywake.task import Task
 
+BLANK_BYTE = 0xA5  # marks whole numbers and truth values that are not set, as NaN marks floats
+
 
 def new_model(job: Job, task: Task) -> nn.Module:
     job.seed(Stream.MODEL, task.context)
@@ -61,20 +63,34 @@ def place(job: Job, task: Task, model: nn.Module, shard: Callable[[nn.Module], N
 def _initialize(task: Task, model: nn.Module, module: nn.Module, name: str) -> None:
     empty = {key: tensor for key, tensor in _own_tensors(module).items() if tensor.is_meta}
     for tensor in empty.values():
-        blank = torch.full_like(
-            tensor, torch.nan if tensor.is_floating_point() else 0, device=task.context.device
-        )
+        blank = _blank(tensor, task.context.device)
         if isinstance(tensor, nn.Parameter):
             blank = nn.Parameter(blank, tensor.requires_grad)
         torch.utils.swap_tensors(tensor, blank)  # weights that are tied stay so
     if empty:
         task.initialize(model, module)
     for key in empty:
-        if _own_tensors(module)[key].isnan().any():
+        if _has_blanks(_own_tensors(module)[key]):
             raise InputError(
                 f"{name}{'.' * bool(name)}{key} was built on the meta device, and nothing gave it values. "
                 f"Set it in the task's initialize(), or in a reset_parameters() of {type(module).__name__}."
             )
+
+
+def _blank(like: Tensor, device: torch.device) -> Tensor:
+    blank = torch.empty(like.shape, dtype=like.dtype, device=device)
+    if blank.is_floating_point() or blank.is_complex():
+        return blank.fill_(torch.nan)
+    blank.view(-1).view(torch.uint8).fill_(BLANK_BYTE)
+    return blank
+
+
+def _has_blanks(tensor: Tensor) -> bool:
+    if tensor.is_floating_point() or tensor.is_complex() or not tensor.numel():
+        return bool(tensor.isnan().any())
+    blank = (tensor.reshape(-1).view(torch.uint8).view(-1, tensor.itemsize) == BLANK_BYTE).all(1)
+    by_chance = tensor.itemsize <= 2 and tensor.dtype != torch.bool  # a short number may well be that one
+    return bool(blank.all() if by_chance else blank.any())
 
 
 def adapt(config: WorkersConfig, task: Task, model: nn.Module) -> None:

@@ -1,5 +1,6 @@
 """FSDP2: parameters and gradients are sharded too, and each block is gathered only while it runs."""
 
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -12,8 +13,10 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
+from raywake.data.shares import Piece
 from raywake.errors import InputError
 from raywake.sizes import parse_size
+from raywake.task import Loss
 from raywake.training.building import place
 from raywake.training.losses import HALF_TYPES
 from raywake.training.parallel.base import Strategy
@@ -81,6 +84,18 @@ class Fsdp(Strategy):
         for unit in self._units:
             places = [(module, name) for module in unit.modules() for name in module._parameters]
             unit.register_forward_pre_hook(partial(watch, places))
+
+    def _summed(self, piece: Piece) -> Loss:
+        try:
+            return super()._summed(piece)
+        except Exception as error:
+            files = (frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__))
+            if "DTensor" in str(error) or any("distributed/tensor/" in file for file in files):
+                error.add_note(
+                    "Under fsdp, a block's parameters are whole only inside its forward(). Use them there; "
+                    "for an L2 penalty, set optim.weight_decay."
+                )
+            raise
 
     def _idle_loss(self) -> Any:
         if self.has_blocks:
