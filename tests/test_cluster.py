@@ -66,6 +66,18 @@ class Placed(raywake.Task):
 
     def loss(self, model, batch):
         return model(batch).square().mean()
+
+class Piped(Placed):
+    def setup(self):
+        pass
+
+    def dataset(self, split):
+        import ray.data
+
+        return ray.data.range_tensor(12, shape=(3,), override_num_blocks=1) if split == "train" else None
+
+    def loss(self, model, batch):
+        return super().loss(model, batch["data"].float())
 """
 
 
@@ -254,3 +266,14 @@ def test_a_wrong_or_missing_token_and_an_unknown_job_are_named(nodes, project, c
     (tmp_path / "token").write_text(f"{nodes.token}\n")
     monkeypatch.setenv("RAY_AUTH_TOKEN_PATH", str(tmp_path / "token"))
     assert cli("jobs")[0] == 0
+
+
+def test_a_job_shrinks_when_ray_data_loses_its_cpu(nodes, add, project, tmp_path):
+    add(num_cpus=2, labels={"zone": "a"})
+    spare, client = add(), Client()
+    keys = ["task.name=mine:Piped", f"run.dir={tmp_path}/run", "workers={count: [1, 2], labels: {zone: a}}"]
+    job = client.submit("placed.yaml", [*keys, "train.max_steps=100000", "eval.every=null", "log.every=1"]).id
+    await_log(client, job, r"Starting 2 workers.*step \d+/")
+    nodes.kill(spare)
+    await_log(client, job, r"Starting 1 worker .*step \d+/")
+    assert client.stop(job).status == Run(tmp_path / "run").status == "stopped"

@@ -156,5 +156,5 @@ def test_a_range_of_workers_leaves_a_cpu_to_ray_data(tmp_path, capfd):
 
 def test_losses_beyond_the_limit_end_the_run(tmp_path):
     settings = ["task.at=1", f"task.file={tmp_path / 'died'}", "workers.max_failures=0"]
-    with pytest.raises(RaywakeError, match=r"^A worker was lost\. .*workers.max_failures \(0\)"):
+    with pytest.raises(RaywakeError, match=r"^A worker was lost.*workers.max_failures \(0\)"):
         train(config_for(tmp_path / "run", "DiesOnce"), settings)

@@ -197,4 +197,4 @@ class Masked(OnMeta):
 class Penalised(Stacked):
     def loss(self, model, batch):
         penalty = sum(param.square().sum() for param in model.parameters())
-        return model.predict(batch["x"]).sum() + penalty
+        return model.predict(batch).sum() + penalty

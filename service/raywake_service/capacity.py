@@ -40,6 +40,9 @@ class Capacity(Protocol):
     def lost(self, doubtful: Sequence[str]) -> bool:
         """Whether one of these nodes has gone. It is then avoided."""
 
+    def starves(self, count: int) -> bool:
+        """Whether so many workers leave Ray Data no CPU."""
+
     def close(self) -> None: ...
 
 
@@ -51,7 +54,11 @@ class OneMachine:
         gpu = workers.gpu is True or (workers.gpu == "auto" and self._gpus >= workers.fewest)
         if gpu and self._gpus < workers.fewest:
             here = Node("", "", {"GPU": self._gpus}, {}, workers.labels)
-            raise InputError(Demand(workers, True).shortfall([here], "this machine"))
+            raise InputError(
+                Demand(workers.model_copy(update={"accelerator_type": None}), True).shortfall(
+                    [here], "this machine"
+                )
+            )
         count = max(workers.fewest, min(workers.most, self._gpus if gpu else cores // (workers.threads or 1)))
         self.chosen = Plan(count, workers.threads or max(1, cores // count), {"CPU": 1, "GPU": int(gpu)})
 
@@ -69,6 +76,9 @@ class OneMachine:
         return None
 
     def lost(self, doubtful: Sequence[str]) -> bool:
+        return False
+
+    def starves(self, count: int) -> bool:
         return False
 
     def close(self) -> None:
@@ -119,7 +129,9 @@ class SharedCluster:
 
     def reason_to_pause(self, ours: Sequence[str]) -> str | None:
         if leaving := nodes.draining().intersection(ours):
-            hosts = sorted({node.host for node in nodes.live_nodes() if node.id in leaving})
+            hosts = sorted(
+                {f"{node.host} (node {node.id[:8]})" for node in nodes.live_nodes() if node.id in leaving}
+            )
             return f"Preemption notice for {', '.join(hosts) or 'a node'}"
         if len(ours) == self._workers.most:
             return None
@@ -133,6 +145,12 @@ class SharedCluster:
     def lost(self, doubtful: Sequence[str]) -> bool:
         self._lost |= (gone := nodes.unreachable(set(doubtful)))
         return bool(gone)
+
+    def starves(self, count: int) -> bool:
+        if not self.demand.spare_cpus:
+            return False
+        cpus = sum(node.total.get("CPU", 0) for node in self._survey()[0])
+        return cpus - count * self.demand.bundle["CPU"] < self.demand.spare_cpus
 
     def close(self) -> None:
         self._request.withdraw()

@@ -29,6 +29,7 @@ def ready_configs() -> dict[str, Path]:
 
 
 def load_config(source: Source, overrides: Sequence[str] = ()) -> Config:
+    overrides = [overrides] if isinstance(overrides, str) and overrides else overrides
     if isinstance(source, Mapping):
         name, default_dir = "the config", {}
         with _reported(name):

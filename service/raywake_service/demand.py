@@ -62,13 +62,18 @@ class Demand:
         total = sum((Counter(node.total) for node in suited), Counter[str]())
         need = f"{count} workers need" if count > 1 else "1 worker needs"
         has = "the nodes with those labels have" if workers.labels else f"{place} has"
-        if self.gpu and total["GPU"] < count:
-            fix = "Lower workers.count, or set workers.gpu=false."
-            return f"workers.gpu: {need} a GPU each, but {has} {total['GPU']:g}. {fix}"
         if workers.accelerator_type and not total[ACCELERATOR + workers.accelerator_type]:
             kinds = sorted(name.removeprefix(ACCELERATOR) for name in total if name.startswith(ACCELERATOR))
-            found = f"Choose from: {', '.join(kinds)}." if kinds else "Its GPUs have no type; leave it out."
-            return f"workers.accelerator_type: {place} has no {workers.accelerator_type}. {found}"
+            fix = (
+                f"Choose from: {', '.join(kinds)}."
+                if kinds
+                else "It lists no type of GPU, so leave the key out."
+            )
+            return f"workers.accelerator_type: {place} has no {workers.accelerator_type}. {fix}"
+        if self.gpu and total["GPU"] < count:
+            fix = "Lower workers.count, or set" if total["GPU"] else "To train on CPUs, set"
+            problem = f"{need} a GPU{' each' * (count > 1)}, but {has} {total['GPU']:g}"
+            return f"workers.gpu: {problem}. {fix} workers.gpu=false."
         for name, each in self.bundle.items():
             if total[name] < (needed := each * count + self.spare_cpus * (name == "CPU")):
                 key = {"CPU": "threads", "memory": "memory"}.get(name, "resources")

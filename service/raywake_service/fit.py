@@ -23,7 +23,7 @@ from ray.train.v2._internal.exceptions import (
 from raywake.checkpoint import ray_store
 from raywake.errors import RaywakeError
 from raywake.job import Job
-from raywake.mailbox import Heard, Mailbox, Note, Outcome, PeerLost, Progress
+from raywake.mailbox import ForLog, Heard, Mailbox, Note, Outcome, PeerLost, Progress
 from raywake.training.ray_courier import POLL_SECONDS
 from raywake.training.ray_train import Assignment
 from raywake_service.capacity import Capacity, Plan
@@ -35,6 +35,7 @@ from raywake_service.stalls import SILENT_SECONDS, find_stall
 from raywake_service.trainer import Trainer, beside_driver
 
 ROLL_CALL_SECONDS = 2.0
+STARVED_SECONDS = 20  # for workers to save with the rows that they have
 MOST_UNPLACED = 10  # tries in a row at which other jobs take the room first
 _LOSSES = PeerLost, WorkerHealthCheckFailedError, WorkerHealthCheckTimeoutError, ray.exceptions.RayError
 
@@ -62,6 +63,7 @@ class Attempt:
     nodes: list[str] = field(default_factory=list)  # of each worker that has been heard from
     is_training: bool = False
     is_pausing: bool = False
+    starved: float = 0  # seconds for which Ray Data has had no CPU
 
 
 @dataclass
@@ -146,6 +148,8 @@ class Supervisor:
                 if isinstance(event, Progress):
                     attempt.is_training = self.signals.patient = True  # from here on there are steps to lose
                     self.display.progress(event)
+                elif isinstance(event, ForLog):
+                    _log(event.text)
                 elif isinstance(event, Note):
                     self.display.note(event)
                 else:
@@ -161,8 +165,15 @@ class Supervisor:
         if stall := find_stall(ranks, self.job.config.workers.timeout_seconds):
             is_fsdp = self.job.config.workers.strategy == "fsdp"
             raise Lost(stall + " Under fsdp, all ranks must run the same blocks in each pass." * is_fsdp)
-        may_pause = attempt.is_training and not attempt.is_pausing and len(ranks) == attempt.plan.count
-        if may_pause and (reason := self.capacity.reason_to_pause(attempt.nodes)):
+        if not attempt.is_training or len(ranks) < attempt.plan.count:
+            return
+        attempt.starved = attempt.starved + ROLL_CALL_SECONDS if self.capacity.starves(len(ranks)) else 0
+        if attempt.starved > STARVED_SECONDS:
+            raise Lost("The workers are waiting for data, and cannot save.")
+        if attempt.is_pausing:
+            return
+        reason = self.capacity.reason_to_pause(attempt.nodes)
+        if reason := reason or "Ray Data has lost its CPU" * bool(attempt.starved):
             attempt.is_pausing = True
             self.display.note(Note(f"{reason}: saving a checkpoint, and starting the workers anew."))
 
@@ -179,8 +190,7 @@ class Supervisor:
             raise attempt.errors[0]  # the other ranks' are the same, or follow from it
         if not (failure := attempt.result.exception()):
             return attempt.result.result().return_value
-        with suppress(OSError):  # the disk may be full
-            print(failure, flush=True)  # in full, to the log
+        _log(str(failure))
         self._check()
         cause = getattr(failure, "controller_failure", None)
         if isinstance(cause, WorkerGroupStartupTimeoutError):
@@ -189,10 +199,21 @@ class Supervisor:
             for rank, error in failure.worker_failures.items():
                 if not isinstance(error, _LOSSES):
                     raise RaywakeError(f"Worker {rank} failed: {type(error).__name__}: {_last_line(error)}")
-            raise Lost("A worker was lost.", "Workers may be running out of memory. ")
+            gone = [
+                rank for rank, error in failure.worker_failures.items() if not isinstance(error, PeerLost)
+            ]
+            raise Lost(
+                f"A worker was lost{f' (rank {min(gone)})' if gone else ''}.",
+                "Workers may be running out of memory. ",
+            )
         if isinstance(cause, WorkerGroupStartupFailedError | ray.exceptions.RayActorError):
             raise Lost(f"A worker was lost while starting: {_last_line(failure)}")
         raise RaywakeError(f"Ray Train failed: {_last_line(failure)}")
+
+
+def _log(text: str) -> None:
+    with suppress(OSError):  # the disk may be full
+        print(text, flush=True)
 
 
 def _is_shipped() -> bool:

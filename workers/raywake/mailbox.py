@@ -17,7 +17,13 @@ class Note(NamedTuple):
     warning: bool = False
 
 
-Event = Progress | Note | RaywakeError
+class ForLog(NamedTuple):
+    """The driver conceals secrets in it. Ray would keep a worker's own output as it is."""
+
+    text: str
+
+
+Event = Progress | Note | ForLog | RaywakeError
 
 
 class Outcome(NamedTuple):

@@ -21,7 +21,8 @@ TIME_CONSTANTS = 10  # in a run, for the decay that is suggested
 def opening_notes(learner: Learner, timeline: Timeline, ranks: Ranks, resumed: bool) -> Iterator[Note]:
     config, steps, optimizer = timeline.config, timeline.steps, learner.optimizer
     size = sum(param.numel() for param in learner.model.parameters())
-    epochs = f"{steps / timeline.epoch_steps:.3g} epoch{'s' * (steps != timeline.epoch_steps)}"
+    passes = steps / timeline.epoch_steps
+    epochs = f"{passes:{',.0f' if passes >= 100 else '.3g'}} epoch{'s' * (steps != timeline.epoch_steps)}"
     workers = f"{ranks.size} {ranks.device.type.upper()} worker{'s' * (ranks.size > 1)}"
     strategy = f", {config.workers.strategy}" if learner.strategy.holding.is_sliced else ""
     yield Note(f"{size:,} parameters, {steps:,} steps ({epochs}), {workers}{strategy}.")

@@ -23,7 +23,7 @@ from raywake.data.ray_data import RowStream
 from raywake.errors import InputError
 from raywake.job import Job
 from raywake.layout import RECORD
-from raywake.mailbox import Event, Note, Outcome, PeerLost
+from raywake.mailbox import Event, ForLog, Note, Outcome, PeerLost
 from raywake.storage import Folder
 from raywake.tracebacks import as_raywake_error
 from raywake.training.loop import train
@@ -69,7 +69,7 @@ class Assignment:
             except BaseException as error:
                 if _is_fault(error):
                     raise PeerLost(str(error)) from error
-                traceback.print_exc()  # in full, for the log
+                courier.events.put(ForLog(f"On {where}:\n{traceback.format_exc()}"))
                 courier.events.put(as_raywake_error(error, f"on worker {rank}"))
                 raise RuntimeError("The driver has this worker's error.") from None
 

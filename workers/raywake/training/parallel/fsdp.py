@@ -1,6 +1,5 @@
 """FSDP2: parameters and gradients are sharded too, and each block is gathered only while it runs."""
 
-import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -23,6 +22,10 @@ from raywake.training.parallel.base import Strategy
 from raywake.training.parallel.holdings import Sliced
 
 T = TypeVar("T")
+ONLY_INSIDE = (
+    "Under fsdp, a block's parameters are whole only inside its forward(). Use them there; for an L2 "
+    "penalty, set optim.weight_decay."
+)
 
 
 class Fsdp(Strategy):
@@ -87,15 +90,14 @@ class Fsdp(Strategy):
 
     def _summed(self, piece: Piece) -> Loss:
         try:
-            return super()._summed(piece)
-        except Exception as error:
-            files = (frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__))
-            if "DTensor" in str(error) or any("distributed/tensor/" in file for file in files):
-                error.add_note(
-                    "Under fsdp, a block's parameters are whole only inside its forward(). Use them there; "
-                    "for an L2 penalty, set optim.weight_decay."
-                )
+            loss = super()._summed(piece)
+        except RuntimeError as error:
+            if "DTensor" in str(error):
+                error.add_note(ONLY_INSIDE)
             raise
+        if isinstance(loss.total, DTensor):
+            raise InputError(f"The task's loss() reads sharded parameters. {ONLY_INSIDE}")
+        return loss
 
     def _idle_loss(self) -> Any:
         if self.has_blocks:
