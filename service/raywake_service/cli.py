@@ -119,6 +119,12 @@ def evaluate(
     ] = None,
     bn_batches: BatchNorm = None,
     as_json: AsJson = False,
+    output: Annotated[
+        str | None,
+        typer.Option(
+            "--output", "-o", metavar="PATH", help="Also write the predictions; by default the EMA's."
+        ),
+    ] = None,
 ) -> None:
     """Score a checkpoint on a split. By default, with each set of weights that it has."""
     from raywake_service import inference, summary
@@ -126,8 +132,13 @@ def evaluate(
 
     saved = Saved.open(run, which, overrides or [])
     choices = saved.choose(weights, sigma_rel)
+    files = (
+        {saved.choose_one(weights, sigma_rel): inference.predictions_file(saved, output)} if output else {}
+    )
     print(f"Scoring step {saved.checkpoint.step} on {split}.", file=sys.stderr)
-    scores = inference.evaluate(saved, split, choices, bn_batches)
+    scores = inference.evaluate(saved, split, dict.fromkeys(choices) | files, bn_batches)
+    for choice, file in files.items():
+        print(f"The predictions of the {choice.name} weights are in {file}", file=sys.stderr)
     best, metric = (
         inference.best_choice(saved.job.config, split, choices, scores) if sigma_rel else (None, "")
     )

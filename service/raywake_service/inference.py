@@ -2,11 +2,12 @@
 
 import math
 import os
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
@@ -14,21 +15,22 @@ import torch
 from raywake.checkpoint import files
 from raywake.config import Config
 from raywake.errors import InputError
-from raywake.job import Job, overrides
+from raywake.job import Job
 from raywake.modules import evaluating
 from raywake.seeds import Stream
 from raywake.storage import Folder
 from raywake.task import Context, Task
 from raywake.training.batchnorm import measured_statistics
 from raywake.training.building import new_model, place
-from raywake.training.evaluation import Evaluator
+from raywake.training.evaluation import Evaluator, store_written
 from raywake.training.loop import worker_task
 from raywake.training.losses import autocast
 from raywake.training.ranks import Ranks
 from raywake.training.splits import Splits
 from raywake_service.cluster import Cluster
+from raywake_service.concealment import conceal
 from raywake_service.logs import output_to
-from raywake_service.preflight import task_errors
+from raywake_service.preflight import require_hook, task_errors
 from raywake_service.saved import Choice, Saved
 from raywake_service.signals import StopSignals
 
@@ -78,6 +80,8 @@ def _loaded(saved: Saved, what: str) -> Iterator[_Loaded]:
         context = Context(saved.checkpoint.step, device=device, restoring=True)
         with task_errors(f"during {what}"), worker_task(job, context) as task:
             yield _Loaded(saved, task)
+    for text, warning in context._take_notes():
+        print(conceal(f"{'Warning: ' * warning}{text}"), file=sys.stderr)
 
 
 def with_new_statistics(saved: Saved, state: dict[str, Any], bn_batches: int) -> dict[str, Any]:
@@ -85,15 +89,18 @@ def with_new_statistics(saved: Saved, state: dict[str, Any], bn_batches: int) ->
         return loaded.load(state, bn_batches)
 
 
-def evaluate(saved: Saved, split: str, choices: Sequence[Choice], bn_batches: int | None) -> dict[str, float]:
+def evaluate(
+    saved: Saved, split: str, choices: Mapping[Choice, Folder | None], bn_batches: int | None
+) -> dict[str, float]:
+    """Each choice comes with the file for its predictions, if any."""
     scores: dict[str, float] = {}
     with _loaded(saved, "evaluation") as loaded:
         if not loaded.splits.size(split):
             raise InputError(f"--split: the task has no samples in a split named {split}.")
         evaluator = Evaluator(loaded.job, loaded.task, loaded.splits, loaded.ranks)
-        for choice in choices:
+        for choice, output in choices.items():
             loaded.load(saved.state(choice), bn_batches)
-            scores |= evaluator.score(loaded.model, split, choice.name, whole=split == "test")
+            scores |= evaluator.score(loaded.model, split, choice.name, split == "test", output)
     return scores
 
 
@@ -112,27 +119,30 @@ def best_choice(
 
 
 def predict(saved: Saved, source: str, output: str, choice: Choice) -> Folder:
-    job, path, target = saved.job, Path(os.path.abspath(source)), Folder.at(output)
-    if not overrides(job.task_class(), "predict"):
-        raise InputError(f"The task {job.config.task.name} has no predict() method.")
+    job, path = saved.job, Path(os.path.abspath(source))
+    require_hook(job, "predict")
     if not path.exists():
         raise InputError(f"There is no file or folder {path}.")
-    if str(path) == str(target) or (target.is_local and os.path.isdir(target.path)):
+    target = _output_file(output, [str(path)])
+    with _loaded(saved, "prediction") as loaded:
+        task, model = loaded.task, loaded.model
+        loaded.load(saved.state(choice))
+        task.context.weights = choice.name
+        job.seed(Stream.EVAL, task.context)
+        with torch.no_grad(), evaluating(model), autocast(job.config.train.precision, task.context.device):
+            store_written(target, "predict", partial(task.predict, model, path))
+    return target
+
+
+def predictions_file(saved: Saved, output: str) -> Folder:
+    """For `evaluate`."""
+    require_hook(saved.job, "write_predictions", "-o: ")
+    with task_errors("while starting"):
+        return _output_file(output, list(vars(saved.job.new_task().config).values()))
+
+
+def _output_file(output: str, inputs: Sequence[object]) -> Folder:
+    target = Folder.at(output)
+    if str(target) in inputs or (target.is_local and os.path.isdir(target.path)):
         raise InputError(f"-o: {target} is the input or a folder. Name a file for the predictions.")
-    with TemporaryDirectory(prefix="raywake-") as staging:
-        written = Path(staging, target.name)
-        with _loaded(saved, "prediction") as loaded:
-            task, model = loaded.task, loaded.model
-            loaded.load(saved.state(choice))
-            task.context.weights = choice.name
-            job.seed(Stream.EVAL, task.context)
-            with (
-                torch.no_grad(),
-                evaluating(model),
-                autocast(job.config.train.precision, task.context.device),
-            ):
-                task.predict(model, path, written)
-        if not written.is_file():
-            raise InputError("The task's predict() wrote no file at the output path that it was given.")
-        target.parent.upload(written, target.name)
     return target

@@ -126,7 +126,8 @@ def _train(
         capacity, local = SharedCluster(job.config.workers, display.note), None
     display.waiting("Preparing the data")
     if start.latest is None:
-        preflight.prepare(job)
+        for note in preflight.prepare(job):
+            display.note(note)
     with TemporaryDirectory(prefix="raywake-") as assets, closing(capacity):
         datasets = preflight.ray_datasets(job, Path(assets), local, display.counted)
         cluster.start()

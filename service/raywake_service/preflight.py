@@ -17,6 +17,7 @@ from raywake.data.sharded import open_source
 from raywake.errors import InputError, suggest
 from raywake.job import Job, overrides
 from raywake.layout import ASSETS, WORK
+from raywake.mailbox import Note
 from raywake.seeds import Stream
 from raywake.task import Task
 from raywake.tracebacks import as_raywake_error
@@ -40,8 +41,15 @@ def check_job(job: Job) -> None:
         _check_metric(config, task, "checkpoint.monitor", config.monitor, "Set the monitor to null")
     for name in naming.metrics_in(config.checkpoint.name):
         _check_metric(config, task, "checkpoint.name", config.full_name(name), "Use {step} and {epoch} only")
+    if config.eval.predictions:
+        require_hook(job, "write_predictions", "eval.predictions: ")
     if not job.config.optim.is_fused:
         optimizer_class(job)
+
+
+def require_hook(job: Job, hook: str, lead: str = "") -> None:
+    if not overrides(job.task_class(), hook):
+        raise InputError(f"{lead}The task {job.config.task.name} has no {hook}() method.")
 
 
 def _check_metric(config: Config, task: Task, key: str, metric: str, fix: str) -> None:
@@ -58,8 +66,8 @@ def _check_metric(config: Config, task: Task, key: str, metric: str, fix: str) -
         raise InputError(f"{key}: this run has no metric {metric}. {hint}")
 
 
-def prepare(job: Job) -> None:
-    """Run the task's `prepare`, and store its assets in the run."""
+def prepare(job: Job) -> list[Note]:
+    """Run the task's `prepare`, and store its assets in the run. Returns what it has to say."""
     for name in (ASSETS, WORK):
         job.run.delete(name)  # of an earlier start that saved no checkpoint
     with task_errors("in prepare()"), job.surroundings(), TemporaryDirectory(prefix="raywake-") as assets:
@@ -76,6 +84,7 @@ def prepare(job: Job) -> None:
             )
         task.save_assets(Path(assets))
         (job.run / ASSETS).upload_tree(Path(assets))
+    return [Note(*note) for note in task.context._take_notes()]
 
 
 def ray_datasets(

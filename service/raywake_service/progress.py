@@ -92,7 +92,10 @@ class Display:
             self._console.print(Text(f"{head}  {tail}"))
 
     def _scores(self) -> list[tuple[str, float]]:
-        return [(name, value) for name, value in self._metrics.items() if not name.startswith("train/")]
+        """The same score of each set of weights side by side, since only the first few are shown."""
+        scores = [(name, value) for name, value in self._metrics.items() if not name.startswith("train/")]
+        order = list(dict.fromkeys(name.split("/", 2)[-1] for name, _ in scores))
+        return sorted(scores, key=lambda item: order.index(item[0].split("/", 2)[-1]))
 
     def _figures(self, event: Progress) -> str:
         forms = {

@@ -357,6 +357,7 @@ class EvalConfig(Section):
     splits: Names = ["val"]
     batch_size: PositiveInt | None = None
     limit_batches: PositiveInt | None = None
+    predictions: Annotated[str, Field(pattern=r"^\.?[A-Za-z0-9]+$")] | None = None
 
 
 class CheckpointConfig(Section):

@@ -28,6 +28,7 @@ from raywake.validation import validate
 RECIPES = {
     "language_model": "raywake.recipes.language_model.task:LanguageModel",
     "classification": "raywake.recipes.classification.task:Classification",
+    "tagging": "raywake.recipes.tagging.task:Tagging",
 }
 
 

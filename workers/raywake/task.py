@@ -46,6 +46,12 @@ class Context:
     weights: str | None = None
     _values: list[tuple[str, Any]] = field(default_factory=list, repr=False)
     _images: dict[str, Any] = field(default_factory=dict, repr=False)
+    _notes: list[tuple[str, bool]] = field(default_factory=list, repr=False)
+
+    def note(self, text: str, warning: bool = False) -> None:
+        """Tell the user something, in the terminal and the log. Of the workers, only rank 0 is heard."""
+        if self.rank == 0:
+            self._notes.append((text, warning))
 
     def log(self, name: str, value: Tensor | float) -> None:
         """Record a mean over the present batch, as `train/NAME` or `SPLIT/WEIGHTS/NAME`."""
@@ -60,6 +66,10 @@ class Context:
     def _take_values(self) -> list[tuple[str, Any]]:
         values, self._values = self._values, []
         return values
+
+    def _take_notes(self) -> list[tuple[str, bool]]:
+        notes, self._notes = self._notes, []
+        return list(dict.fromkeys(notes))
 
     def _take_images(self) -> dict[str, Any]:
         images, self._images = self._images, {}
@@ -145,6 +155,10 @@ class Task:
     def summarize(self, merged: Mapping[str, Any]) -> Mapping[str, float]:
         """The split's metrics, from the merged statistics. Runs on one worker."""
         return {name: value for name, value in merged.items() if isinstance(value, float)}
+
+    def write_predictions(self, merged: Mapping[str, Any], output: Path) -> None:
+        """Write a split's predictions from the merged statistics, for `eval.predictions` and `eval -o`."""
+        raise NotImplementedError
 
     def predict(self, model: Any, source: Path, output: Path) -> None:
         """Read `source` and write predictions to `output`. The model is in eval mode, with no gradients."""

@@ -7,11 +7,11 @@ from typing import Any
 from raywake import InputError
 
 
-def transformers() -> Any:
+def transformers(key: str = "task.model") -> Any:
     try:
         import transformers
     except ImportError:
-        raise InputError("task.model: a Hugging Face model needs `pip install transformers`.") from None
+        raise InputError(f"{key}: a Hugging Face model needs `pip install transformers`.") from None
     return transformers
 
 
@@ -25,9 +25,9 @@ def loading(problem: str) -> Iterator[None]:
         raise InputError(f"{problem}. {str(error).strip().splitlines()[0]}") from None
 
 
-def load_model(auto: Any, name: str, config: Any, pretrained: bool) -> Any:
+def load_model(auto: Any, name: str, config: Any, pretrained: bool, key: str = "task.model") -> Any:
     """In float32, from safetensors only, and without running code from the model's repository."""
-    with loading(f"task.model: the weights of {name} do not load"):
+    with loading(f"{key}: the weights of {name} do not load"):
         if not pretrained:
             return auto.from_config(config, dtype="float32")
         options = {"ignore_mismatched_sizes": True, "use_safetensors": True, "trust_remote_code": False}
@@ -47,10 +47,10 @@ def causal_config(name: str) -> Any:
     return config
 
 
-def tokenizer(name: str, required: bool) -> Any:
+def tokenizer(name: str, required: bool, key: str = "task.tokenizer") -> Any:
     """None for a model that has none, unless one is `required`."""
     try:
-        with loading(f"task.tokenizer: {name} has no tokenizer that loads"):
+        with loading(f"{key}: {name} has no tokenizer that loads"):
             found = transformers().AutoTokenizer.from_pretrained(name, trust_remote_code=False)
             if len(found) <= len(found.all_special_tokens):  # what the library makes of no files
                 raise ValueError("Its vocabulary is empty.")

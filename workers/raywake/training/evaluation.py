@@ -4,6 +4,8 @@ import operator
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
@@ -14,6 +16,7 @@ from raywake.errors import InputError
 from raywake.job import Job
 from raywake.modules import evaluating
 from raywake.seeds import Stream
+from raywake.storage import Folder
 from raywake.task import Task
 from raywake.training.losses import autocast, summed
 from raywake.training.ranks import Ranks
@@ -23,6 +26,15 @@ from raywake.training.statistics import Statistics, merge
 
 class Stopped(Exception):
     """All ranks have left an evaluation together, because the run was asked to stop."""
+
+
+def store_written(target: Folder, hook: str, write: Callable[[Path], None]) -> None:
+    """A task's hook writes a local file of the target's name, which is stored once it is whole."""
+    with TemporaryDirectory(prefix="raywake-") as staging:
+        write(written := Path(staging, target.name))
+        if not written.is_file():
+            raise InputError(f"The task's {hook}() wrote no file at the output path that it was given.")
+        target.parent.upload(written, target.name)
 
 
 @dataclass
@@ -35,8 +47,13 @@ class Evaluator:
     call: Callable[[Callable[[], None]], None] = operator.call  # runs code that uses the model
     in_step: bool = False  # whether a rank that has no batch must run a filler
 
-    def score(self, model: nn.Module, split: str, weights: str, whole: bool = False) -> dict[str, float]:
-        """Metrics named SPLIT/WEIGHTS/NAME, on every rank. `whole` sets `eval.limit_batches` aside."""
+    def score(
+        self, model: nn.Module, split: str, weights: str, whole: bool = False, output: Folder | None = None
+    ) -> dict[str, float]:
+        """Metrics named SPLIT/WEIGHTS/NAME, on every rank.
+
+        `whole` sets `eval.limit_batches` aside. `output` is a file for the task's predictions.
+        """
         context, statistics = self.task.context, Statistics()
         limit = None if whole else self.job.config.eval.limit_batches
         context.split, context.weights = split, weights
@@ -50,7 +67,7 @@ class Evaluator:
                     if any(stop()):
                         raise Stopped
             parts = self.ranks.gather(statistics.on_host())
-            metrics = self.ranks.from_first(lambda: self._summarize(merge(parts)))
+            metrics = self.ranks.from_first(lambda: self._summarize(merge(parts), output))
         finally:
             context.split = context.weights = None
         return {f"{split}/{weights}/{name}": value for name, value in metrics.items()}
@@ -70,7 +87,9 @@ class Evaluator:
         for name, value in values.items() if piece.samples else ():
             statistics.add(name, value, piece.samples, number)
 
-    def _summarize(self, merged: Mapping[str, Any]) -> dict[str, float]:
+    def _summarize(self, merged: Mapping[str, Any], output: Folder | None) -> dict[str, float]:
+        if output is not None:
+            store_written(output, "write_predictions", partial(self.task.write_predictions, merged))
         metrics = {"loss": merged["loss"], **self.task.summarize(merged)}
         if missing := [name for name in self.task.metric_names if name not in metrics]:
             raise InputError(

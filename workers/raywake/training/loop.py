@@ -12,6 +12,7 @@ import torch
 from raywake.checkpoint import files, hub
 from raywake.checkpoint.manifest import Checkpoint
 from raywake.job import Job
+from raywake.layout import PREDICTIONS
 from raywake.mailbox import Note, Outcome, Progress
 from raywake.seeds import Stream
 from raywake.task import Context, Task
@@ -157,6 +158,7 @@ class Loop:
         self.record({f"train/{name}": value for name, value in values.items()})
 
     def record(self, metrics: dict[str, float]) -> None:
+        self.pass_on_notes()
         if self.recorder:
             self.recorder.add(self.learner.step, metrics)
             self.recorder.add_images(self.learner.step, self.context._take_images())
@@ -172,8 +174,21 @@ class Loop:
         for split in filter(self.splits.size, self.config.eval.splits):
             for weights in self.config.scored_weights:
                 with self.learner.scoring(weights):
-                    scores |= self.evaluator.score(self.learner.model, split, weights)
+                    scores |= self.score_split(split, weights)
         return scores
+
+    def score_split(self, split: str, weights: str, whole: bool = False) -> dict[str, float]:
+        output = None
+        if suffix := self.config.eval.predictions:
+            name = f"step-{self.context.step:08d}-{split}-{weights}.{suffix.lstrip('.')}"
+            output = self.job.run / PREDICTIONS / name
+        scores = self.evaluator.score(self.learner.model, split, weights, whole, output)
+        self.pass_on_notes()
+        return scores
+
+    def pass_on_notes(self) -> None:
+        for note in self.context._take_notes():
+            self.host.tell(Note(*note))
 
     def validate(self) -> dict[str, float]:
         try:
@@ -204,7 +219,7 @@ class Loop:
         for weights in filter(best.weights.__contains__, self.config.scored_weights):
             self.learner.put_weights(files.load_weights(best, weights, lazy=True), best.path)
             with self.learner.scoring("base"):
-                scores |= self.evaluator.score(self.learner.model, "test", weights, whole=True)
+                scores |= self.score_split("test", weights, whole=True)
         if self.recorder:
             self.recorder.add_images(best.step, self.context._take_images())
             if "test" not in self.config.eval.splits:

@@ -14,6 +14,7 @@ from pyarrow import fs
 
 from raywake import InputError
 from raywake.recipes.classification.images import ImageFormat
+from raywake.recipes.files import resolve
 
 IMAGE_SUFFIXES = (".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp")
 SPLIT_FOLDERS = {"train", "val", "valid", "validation", "test"}
@@ -166,10 +167,6 @@ def _decode(
     hashes = np.array([zlib.crc32(pixels.tobytes()) for pixels in images])
     wanted = (hashes < selection.fraction * 2**32) == selection.held_out
     return {"image": images[wanted], "label": labels[wanted]}
-
-
-def resolve(location: str) -> tuple[fs.FileSystem, str]:
-    return fs.FileSystem.from_uri(location) if "://" in location else (fs.LocalFileSystem(), location)
 
 
 def find_parquet(location: str) -> tuple[fs.FileSystem, list[str]]:

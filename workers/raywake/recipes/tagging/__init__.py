@@ -1,0 +1,1 @@
+"""Sequence tagging with a lexicon: LEBERT (Liu et al., ACL 2021) and its two baselines."""

@@ -1,0 +1,252 @@
+"""The `tagging` recipe."""
+
+import io
+import json
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+import torch
+from pydantic import BaseModel, Field, PositiveInt, model_validator
+from torch import Tensor
+
+from raywake import Context, InputError, InputPath, Task
+from raywake.recipes.files import open_bytes, resolve
+from raywake.recipes.tagging import results
+from raywake.recipes.tagging.batches import Batch, Batcher, Sample
+from raywake.recipes.tagging.corpus import Format, Reader, Sentence, Unit, unit_of
+from raywake.recipes.tagging.encoder import PACKABLE, load_encoder, longest_input, open_encoder
+from raywake.recipes.tagging.lexicon import Lexicon, Source
+from raywake.recipes.tagging.model import Tagger
+from raywake.recipes.tagging.tags import TagSet
+from raywake.recipes.tagging.trie import Trie
+
+ASSET, ASSET_VERSION = "tagging.json", 1
+ENCODER = "encoder"  # the assets' folder for its config and tokenizer
+LEXICON = "lexicon.npz"  # in the run's work_dir: an export has the trained vectors, and needs no others
+PREDICT_TOKENS = 4096  # in a batch, with padding
+Fraction = Annotated[float, Field(ge=0, lt=1)]
+
+
+class Tagging(Task):
+    class Config(BaseModel):
+        train: InputPath
+        val: InputPath | None = None
+        test: InputPath | None = None
+        val_fraction: Fraction = 0.1
+        labels: InputPath | None = None
+        token_column: int = 0
+        tag_column: int = -1
+        vectors: InputPath | None = None
+        words: InputPath | None = None
+        scan_words: PositiveInt | None = None
+        max_words: PositiveInt = 5
+        word_width: PositiveInt = 200
+        word_joiner: str = ""
+        model: Literal["lebert", "bert_word_lstm", "bert"] = "lebert"
+        encoder: str = "google-bert/bert-base-chinese"
+        pretrained: bool = True
+        layers: PositiveInt | None = None
+        lowercase: bool = False
+        max_length: Annotated[int, Field(ge=4)] = 256
+        adapter_layers: Annotated[list[PositiveInt], Field(min_length=1)] = [1]
+        lstm_width: PositiveInt = 300
+        dropout: Fraction = 0.5
+        constrained: bool = True
+        input_format: Format = "auto"
+        unit: Unit | None = None
+
+        @model_validator(mode="after")
+        def _has_a_lexicon(self) -> Self:
+            if self.model != "bert" and not (self.vectors or self.words):
+                raise ValueError(
+                    f"{self.model} needs task.vectors=FILE or task.words=FILE; task.model=bert needs neither"
+                )
+            return self
+
+    config: Config
+    metric_names = ("f1", "precision", "recall", "accuracy")
+
+    def __init__(self, config: Config | None = None, context: Context | None = None) -> None:
+        super().__init__(config, context)
+        self._reader = Reader(self.config.token_column, self.config.tag_column)
+        self._files: dict[str, list[Sentence]] = {}
+
+    def prepare(self) -> None:
+        config = self.config
+        files = {path: self._read(path) for path in (config.train, config.val, config.test) if path}
+        self.tags = TagSet.of(config.train, files[config.train], config.labels)
+        self.unit = unit_of(files[config.train])
+        for location, sentences in files.items():
+            self.tags.check(location, sentences)
+        self.hub, self.tokenizer = open_encoder(config.encoder, config.layers)
+        if config.model == "lebert" and max(config.adapter_layers) > self.hub.num_hidden_layers:
+            raise InputError(
+                f"task.adapter_layers: the encoder's last layer is {self.hub.num_hidden_layers}."
+            )
+        self.words: list[str] = []
+        self.word_width = config.word_width
+        if config.model != "bert":
+            self._prepare_words([self._tokens(item) for sentences in files.values() for item in sentences])
+
+    def _prepare_words(self, corpus: Sequence[Sequence[str]]) -> None:
+        config = self.config
+        source = Source(config.words, config.vectors, config.scan_words, config.lowercase, config.word_joiner)
+        lexicon = source.cached(
+            corpus, Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "raywake").expanduser()
+        )
+        self.words, self.word_width = lexicon.words, lexicon.vectors.shape[1] or config.word_width
+        filesystem, path = resolve(self.context.work_dir)
+        lexicon.write(stored := io.BytesIO())
+        with filesystem.open_output_stream(f"{path}/{LEXICON}") as file:
+            file.write(stored.getbuffer())
+        known = int(lexicon.vectors.any(1).sum())
+        self.context.note(
+            f"The corpus has {len(self.words):,} words of the lexicon, {known:,} with a vector."
+        )
+
+    def save_assets(self, directory: Path) -> None:
+        fields = {"version": ASSET_VERSION, "tags": self.tags.names, "starts_inside": self.tags.starts_inside}
+        fields |= {"unit": self.unit, "word_width": self.word_width, "words": self.words}
+        (directory / ASSET).write_text(json.dumps(fields))
+        self.hub.save_pretrained(directory / ENCODER)
+        self.tokenizer.save_pretrained(directory / ENCODER)
+
+    def load_assets(self, directory: Path) -> None:
+        config, fields = self.config, json.loads((directory / ASSET).read_text())
+        if fields["version"] > ASSET_VERSION:
+            raise InputError(f"{ASSET} has format version {fields['version']}. Upgrade Raywake to read it.")
+        self.tags, self.unit = TagSet(fields["tags"], fields["starts_inside"]), config.unit or fields["unit"]
+        self.words, self.word_width = fields["words"], fields["word_width"]
+        self.hub, self.tokenizer = open_encoder(str(directory / ENCODER), None)
+        length = min(config.max_length, longest_input(self.hub, self.tokenizer))
+        trie, packs = Trie(self.words, config.word_joiner), self.hub.model_type in PACKABLE
+        self.batcher = Batcher(self.tokenizer, trie, config.max_words, length, packs)
+        self._legal = self.tags.legal_moves().to(self.context.device) if config.constrained else None
+
+    def build_model(self) -> Tagger:
+        config = self.config
+        encoder = load_encoder(config.encoder, self.hub, config.pretrained and not self.context.restoring)
+        parts = encoder, len(self.tags.names), config.dropout
+        if config.model == "lebert":
+            return Tagger(*parts, self._first_vectors(), adapter_layers=sorted(set(config.adapter_layers)))
+        if config.model == "bert_word_lstm":
+            return Tagger(*parts, self._first_vectors(), lstm_width=config.lstm_width)
+        return Tagger(*parts)
+
+    def _first_vectors(self) -> Tensor:
+        """Row 0 is for no word. One factor gives them a mean square of 1, so that rates suit any source."""
+        table = torch.randn(1 + len(self.words), self.word_width)
+        if not self.context.restoring:
+            with open_bytes(location := f"{self.context.work_dir}/{LEXICON}") as file:
+                given = torch.from_numpy(Lexicon.read(io.BytesIO(file.read()), location).vectors)
+            if (known := given.any(1)).any():
+                table[1:][known] = given[known] / given[known].double().square().mean().sqrt().item()
+        return table
+
+    def dataset(self, split: str) -> "_Samples | None":
+        return None if (sentences := self._sentences(split)) is None else _Samples(self, sentences)
+
+    def collate(self, samples: list[Sample]) -> Batch:
+        return self.batcher.collate(samples)
+
+    def loss(self, model: Tagger, batch: Batch) -> Tensor:
+        return model.head.crf(model(batch), batch.lengths, batch.tags).mean()
+
+    def evaluate(self, model: Tagger, batch: Batch) -> dict[str, Any]:
+        emissions, predicted = self._tag(model, batch)
+        return {"loss": model.head.crf(emissions, batch.lengths, batch.tags), "predicted": predicted}
+
+    def summarize(self, merged: Mapping[str, Any]) -> dict[str, float]:
+        if not any(map(self.tags.spans, merged["predicted"])):
+            where = f"At step {self.context.step} the {self.context.weights} weights"
+            self.context.note(
+                f"{where} find no entity in {self.context.split}, so they score 0.", warning=True
+            )
+        return results.scores(self.tags, self._scored(merged))
+
+    def write_predictions(self, merged: Mapping[str, Any], output: Path) -> None:
+        self._write(output, self._scored(merged))
+
+    def predict(self, model: Tagger, source: Path, output: Path) -> None:
+        sentences = self._reader.to_tag(str(source), self.config.input_format, self.unit, self.tags.numbers)
+
+        def predicted() -> Iterator[list[str]]:
+            for group in _groups(sentences):
+                batch = self.collate([self.batcher.sample(self._tokens(item)) for item in group])
+                yield from self._tag(model, Batch(*(item.to(self.context.device) for item in batch)))[1]
+
+        self._write(output, zip(sentences, predicted(), strict=True))
+
+    def _tag(self, model: Tagger, batch: Batch) -> tuple[Tensor, list[list[str]]]:
+        """In float32: in half precision, rounding would let the rest of a batch change a sentence's tags."""
+        with torch.autocast(batch.pieces.device.type, enabled=False):
+            emissions = model(batch)
+        paths = zip(
+            model.head.crf.decode(emissions, batch.lengths, self._legal).tolist(),
+            batch.lengths.tolist(),
+            strict=True,
+        )
+        return emissions, [[self.tags.names[number] for number in path[:length]] for path, length in paths]
+
+    def _write(self, output: Path, tagged: results.Tagged) -> None:
+        results.write(output, self.tags, tagged, " " if self.unit == "words" else "")
+
+    def _scored(self, merged: Mapping[str, Any]) -> results.Tagged:
+        sentences = self._sentences(self.context.split or "") or []
+        return zip(sentences, merged["predicted"], strict=False)  # eval.limit_batches leaves the last out
+
+    def _sentences(self, split: str) -> list[Sentence] | None:
+        config = self.config
+        holds_out = split in ("train", "val") and config.val is None and config.val_fraction
+        location = (
+            config.train
+            if holds_out
+            else {"train": config.train, "val": config.val, "test": config.test}.get(split)
+        )
+        if location is None:
+            return None
+        self.tags.check(location, sentences := self._read(location))
+        if not holds_out:
+            return sentences
+        count = max(1, round(len(sentences) * config.val_fraction))
+        held = {(index + 1) * len(sentences) // count - 1 for index in range(count)}
+        return [item for index, item in enumerate(sentences) if (index in held) == (split == "val")]
+
+    def _read(self, location: str) -> list[Sentence]:
+        if location not in self._files:
+            self._files[location] = self._reader.tagged(location)
+        return self._files[location]
+
+    def _tokens(self, sentence: Sentence) -> list[str]:
+        return [token.lower() for token in sentence.tokens] if self.config.lowercase else sentence.tokens
+
+    def sample(self, sentence: Sentence) -> Sample:
+        return self.batcher.sample(
+            self._tokens(sentence), [self.tags.numbers[name] for name in sentence.tags or ()]
+        )
+
+
+@dataclass
+class _Samples:
+    task: Tagging
+    sentences: Sequence[Sentence]
+
+    def __len__(self) -> int:
+        return len(self.sentences)
+
+    def __getitem__(self, index: int) -> Sample:
+        return self.task.sample(self.sentences[index])
+
+
+def _groups(sentences: Sequence[Sentence]) -> Iterator[Sequence[Sentence]]:
+    start = longest = 0
+    for index, sentence in enumerate(sentences):
+        longest = max(longest, len(sentence.tokens))
+        if index > start and (index + 1 - start) * longest > PREDICT_TOKENS:
+            yield sentences[start:index]
+            start, longest = index, len(sentence.tokens)
+    if sentences:
+        yield sentences[start:]

@@ -1,0 +1,71 @@
+"""Streams word vectors in word2vec's text format, and plain word lists."""
+
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import closing
+from itertools import islice
+
+import numpy as np
+
+from raywake.recipes.files import line_error, read_lines
+
+_HEADER = re.compile(r"\d{1,12} +(\d{1,6})", re.ASCII)
+
+
+def _entries(location: str, most: int | None) -> Iterator[tuple[int, str, str]]:
+    """Each line's number, its word and the rest. A header is given as an empty word and the width."""
+    with closing(read_lines(location)) as raw:  # type: ignore[type-var]
+        # Only spaces and tabs separate: other white space occurs in words.
+        lines = ((number, text) for number, line in raw if (text := line.replace("\t", " ").strip(" ")))
+        for number, line in islice(lines, 1):
+            if header := _HEADER.fullmatch(line):
+                yield number, "", header[1]
+            else:
+                yield number, *line.partition(" ")[::2]
+                most = most and most - 1
+        for number, line in islice(lines, most):
+            yield number, *line.partition(" ")[::2]
+
+
+def read_words(location: str, most: int | None) -> Iterator[str]:
+    """The first column of the first `most` lines."""
+    return (word for _, word, _ in _entries(location, most) if word)
+
+
+def read_vectors(location: str, most: int | None, rows: Mapping[str, int], lowercase: bool) -> np.ndarray:
+    """[words, width] for the words in `rows`, with zeros for those that the first `most` lines lack.
+
+    The first of a word's lines counts. A file of words alone gives a width of 0.
+    """
+    table, left, origin = None, dict(rows), 0
+    for number, word, rest in _entries(location, most):
+        values = rest.split()
+        if table is None:
+            table, origin = np.zeros((len(rows), len(values) if word else int(rest)), np.float32), number
+        if not word or _has_spaces(values, table.shape[1]):
+            continue
+        if len(values) != table.shape[1]:
+            found = f"{word!r:.40} has {len(values)} numbers, and line {origin} gives {table.shape[1]}"
+            raise line_error(location, number, f"{found}. All vectors must have one width")
+        if (row := left.pop(word.lower() if lowercase else word, None)) is not None:
+            table[row] = _numbers(location, number, values)
+    return np.zeros((len(rows), 0), np.float32) if table is None else table
+
+
+def _has_spaces(values: list[str], width: int) -> bool:
+    """Whether the line is that of a phrase, as GloVe's files have a few."""
+    return len(values) > width > 0 and not _is_number(values[0])
+
+
+def _is_number(text: str) -> bool:
+    try:
+        return abs(float(text)) < 1e18  # not NaN, and its square fits in float32
+    except ValueError:
+        return False
+
+
+def _numbers(location: str, number: int, values: list[str]) -> list[float]:
+    if wrong := next((value for value in values if not _is_number(value)), None):
+        fix = "Correct it; a list of words with other columns goes in task.words"
+        raise line_error(location, number, f"{wrong!r:.40} is not a finite number. {fix}")
+    return list(map(float, values))
