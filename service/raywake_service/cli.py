@@ -168,6 +168,21 @@ def predict(
     print(inference.predict(saved, source, output, saved.choose_one(weights, sigma_rel)))
 
 
+@app.command()
+def features(
+    folder: Annotated[str, typer.Argument(metavar="FOLDER", help="Pictures, in subfolders too.")],
+    output: Output,
+    backbone: Annotated[
+        str, typer.Option(metavar="NAME", help="A Hugging Face image model, by name or folder.")
+    ] = "microsoft/resnet-50",
+    grid: Annotated[int, typer.Option(min=1, max=32, metavar="N", help="Each picture gets N x N cells.")] = 3,
+) -> None:
+    """Make region features of pictures, as a TSV file for the retrieval recipe."""
+    from raywake_service import inference
+
+    print(inference.picture_features(folder, output, backbone, grid))
+
+
 def main() -> None:
     run_command(app)
 

@@ -23,7 +23,7 @@ from ray.train.v2._internal.exceptions import (
 from raywake.checkpoint import ray_store
 from raywake.errors import RaywakeError
 from raywake.job import Job
-from raywake.mailbox import ForLog, Heard, Mailbox, Note, Outcome, PeerLost, Progress
+from raywake.mailbox import ForLog, Heard, Mailbox, Note, Outcome, PeerLost, Progress, Scoring
 from raywake.training.ray_courier import POLL_SECONDS
 from raywake.training.ray_train import Assignment
 from raywake_service.capacity import Capacity, Plan
@@ -148,6 +148,8 @@ class Supervisor:
                 if isinstance(event, Progress):
                     attempt.is_training = self.signals.patient = True  # from here on there are steps to lose
                     self.display.progress(event)
+                elif isinstance(event, Scoring):
+                    self.display.counted(*event)
                 elif isinstance(event, ForLog):
                     _log(event.text)
                 elif isinstance(event, Note):

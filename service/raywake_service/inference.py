@@ -31,6 +31,7 @@ from raywake_service.cluster import Cluster
 from raywake_service.concealment import conceal
 from raywake_service.logs import output_to
 from raywake_service.preflight import require_hook, task_errors
+from raywake_service.progress import Display
 from raywake_service.saved import Choice, Saved
 from raywake_service.signals import StopSignals
 
@@ -38,7 +39,8 @@ from raywake_service.signals import StopSignals
 class _Loaded:
     """A task with its model and data, as one worker."""
 
-    def __init__(self, saved: Saved, task: Task) -> None:
+    def __init__(self, saved: Saved, task: Task, display: Display) -> None:
+        self.display = display
         self.job, self.task, self._source = _as_one_worker(saved.job), task, saved.checkpoint.path
         self.model = new_model(self.job, task)
         place(self.job, task, self.model)
@@ -74,12 +76,12 @@ def _loaded(saved: Saved, what: str) -> Iterator[_Loaded]:
     )
     with ExitStack() as stack:
         signals = stack.enter_context(StopSignals())
-        stack.enter_context(output_to(Path(os.devnull)))
+        display = stack.enter_context(Display(stack.enter_context(output_to(Path(os.devnull)))))
         stack.enter_context(Cluster(0))
         stack.callback(signals.hold)
         context = Context(saved.checkpoint.step, device=device, restoring=True)
         with task_errors(f"during {what}"), worker_task(job, context) as task:
-            yield _Loaded(saved, task)
+            yield _Loaded(saved, task, display)
     for text, warning in context._take_notes():
         print(conceal(f"{'Warning: ' * warning}{text}"), file=sys.stderr)
 
@@ -98,6 +100,7 @@ def evaluate(
         if not loaded.splits.size(split):
             raise InputError(f"--split: the task has no samples in a split named {split}.")
         evaluator = Evaluator(loaded.job, loaded.task, loaded.splits, loaded.ranks)
+        evaluator.tell = lambda event: loaded.display.counted(*event)
         for choice, output in choices.items():
             loaded.load(saved.state(choice), bn_batches)
             scores |= evaluator.score(loaded.model, split, choice.name, split == "test", output)
@@ -131,6 +134,19 @@ def predict(saved: Saved, source: str, output: str, choice: Choice) -> Folder:
         job.seed(Stream.EVAL, task.context)
         with torch.no_grad(), evaluating(model), autocast(job.config.train.precision, task.context.device):
             store_written(target, "predict", partial(task.predict, model, path))
+    return target
+
+
+def picture_features(folder: str, output: str, backbone: str, grid: int) -> Folder:
+    from raywake.recipes.retrieval.pictures import write_features
+
+    target, source = _output_file(output, []), Path(os.path.abspath(folder))
+    with StopSignals(), output_to(Path(os.devnull)) as terminal, Display(terminal) as display:
+        progress = partial(display.counted, "Making features")
+        with task_errors("while making features"):
+            store_written(
+                target, "features", lambda path: write_features(source, path, backbone, grid, progress)
+            )
     return target
 
 

@@ -29,6 +29,7 @@ RECIPES = {
     "language_model": "raywake.recipes.language_model.task:LanguageModel",
     "classification": "raywake.recipes.classification.task:Classification",
     "tagging": "raywake.recipes.tagging.task:Tagging",
+    "retrieval": "raywake.recipes.retrieval.task:Retrieval",
 }
 
 

@@ -12,6 +12,14 @@ class Progress(NamedTuple):
     metrics: dict[str, float]
 
 
+class Scoring(NamedTuple):
+    """How far a long evaluation has come."""
+
+    what: str
+    samples: int
+    share: float
+
+
 class Note(NamedTuple):
     text: str
     warning: bool = False
@@ -23,7 +31,7 @@ class ForLog(NamedTuple):
     text: str
 
 
-Event = Progress | Note | ForLog | RaywakeError
+Event = Progress | Scoring | Note | ForLog | RaywakeError
 
 
 class Outcome(NamedTuple):

@@ -8,6 +8,8 @@ import re
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
@@ -16,6 +18,8 @@ from pyarrow import fs
 from raywake import InputError
 
 BUFFER_BYTES = 2**20
+LONGEST_LINE = 2**26  # characters
+_JSON_OBJECT = re.compile(r'\s*\{\s*"[^"]+"\s*:')
 _NOT_TEXT = re.compile("[\0\ud800-\udfff]")  # a byte that does not decode is kept as a lone surrogate
 
 
@@ -40,7 +44,9 @@ def read_lines(location: str) -> Iterator[tuple[int, str]]:
         file: Any = gzip.GzipFile(fileobj=stored) if stored.peek(2).startswith(b"\x1f\x8b") else stored
         is_wide = file.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
         text = io.TextIOWrapper(file, "utf-16" if is_wide else "utf-8-sig", errors="surrogateescape")
-        for number, line in enumerate(text, 1):
+        for number, line in enumerate(iter(partial(text.readline, LONGEST_LINE), ""), 1):
+            if len(line) == LONGEST_LINE:
+                raise line_error(location, number, f"it has {LONGEST_LINE:,} characters or more. Split it")
             if not is_text(line):
                 raise line_error(location, number, "it is not UTF-8 text. Save the file as UTF-8")
             yield number, line.removesuffix("\n")
@@ -48,6 +54,11 @@ def read_lines(location: str) -> Iterator[tuple[int, str]]:
 
 def is_text(text: str) -> bool:
     return "\0" not in text if text.isascii() else not _NOT_TEXT.search(text)
+
+
+def is_json_object(line: str) -> bool:
+    """Whether it starts as one does."""
+    return bool(_JSON_OBJECT.match(line))
 
 
 def json_object(location: str, number: int, line: str) -> dict[str, Any]:
@@ -58,6 +69,19 @@ def json_object(location: str, number: int, line: str) -> dict[str, Any]:
     except (ValueError, RecursionError) as error:
         problem = f"it is not JSON ({getattr(error, 'msg', error)})"
     raise line_error(location, number, f"{problem}. Each line must be one JSON object")
+
+
+def read_asset(path: Path, version: int) -> dict[str, Any]:
+    """A JSON file that the recipe wrote itself, with this format version or an earlier one."""
+    try:
+        fields = json.loads(path.read_bytes())
+        if fields["version"] <= version:
+            return fields
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise InputError(f"assets/{path.name} is missing or damaged ({error}). Restore it.") from None
+    raise InputError(
+        f"assets/{path.name} has format version {fields['version']}. Upgrade Raywake to read it."
+    )
 
 
 def line_error(location: str, number: int, problem: str) -> InputError:

@@ -1,9 +1,14 @@
-"""A validation split out of the training shards."""
+"""A validation split out of the training data."""
 
 from raywake import InputError
 from raywake.streaming import StreamingDataset
 
 MOST_BYTES = 4 * 2**30
+
+
+def evenly(total: int, count: int) -> set[int]:
+    """`count` places below `total`, at even distances."""
+    return {(index + 1) * total // count - 1 for index in range(count)} - {-1}
 
 
 def hold_out_shards(shards: StreamingDataset, fraction: float, held_out: bool, key: str) -> StreamingDataset:

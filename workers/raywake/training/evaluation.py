@@ -1,6 +1,7 @@
 """Scores the weights that a model holds on one split, counting each sample once."""
 
 import operator
+import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -14,6 +15,7 @@ from torch import nn
 from raywake.data.shares import Piece
 from raywake.errors import InputError
 from raywake.job import Job
+from raywake.mailbox import Scoring
 from raywake.modules import evaluating
 from raywake.seeds import Stream
 from raywake.storage import Folder
@@ -22,6 +24,8 @@ from raywake.training.losses import autocast, summed
 from raywake.training.ranks import Ranks
 from raywake.training.splits import Splits
 from raywake.training.statistics import Statistics, merge
+
+REPORT_SECONDS = 2.0
 
 
 class Stopped(Exception):
@@ -46,6 +50,7 @@ class Evaluator:
     stop_requested: Callable[[], bool] = lambda: False
     call: Callable[[Callable[[], None]], None] = operator.call  # runs code that uses the model
     in_step: bool = False  # whether a rank that has no batch must run a filler
+    tell: Callable[[Scoring], None] = lambda _: None
 
     def score(
         self, model: nn.Module, split: str, weights: str, whole: bool = False, output: Folder | None = None
@@ -57,6 +62,7 @@ class Evaluator:
         context, statistics = self.task.context, Statistics()
         limit = None if whole else self.job.config.eval.limit_batches
         context.split, context.weights = split, weights
+        told = time.monotonic()
         try:
             with torch.no_grad(), evaluating(model):
                 for number, pieces in enumerate(self.splits.eval_rounds(split, limit, self.in_step)):
@@ -66,11 +72,20 @@ class Evaluator:
                         self.call(partial(self._add_batch, model, piece, batch, statistics))
                     if any(stop()):
                         raise Stopped
+                    if self.ranks.rank == 0 and time.monotonic() - told > REPORT_SECONDS:
+                        told = time.monotonic()
+                        self.tell(self._progress(split, weights, (number + 1) * self.ranks.size, limit))
             parts = self.ranks.gather(statistics.on_host())
             metrics = self.ranks.from_first(lambda: self._summarize(merge(parts), output))
         finally:
             context.split = context.weights = None
         return {f"{split}/{weights}/{name}": value for name, value in metrics.items()}
+
+    def _progress(self, split: str, weights: str, batches: int, limit: int | None) -> Scoring:
+        size, samples = self.job.config.eval_batch_size, self.splits.size(split) or 1
+        total = min(samples, limit * size) if limit else samples
+        done = min(batches * size, total)
+        return Scoring(f"Scoring the {weights} weights on {split}", done, done / total)
 
     def _add_batch(self, model: nn.Module, piece: Piece, number: int, statistics: Statistics) -> None:
         # The same draws for a batch whatever the step, the weights and the rank, so that scores compare.

@@ -63,7 +63,14 @@ class Loop:
         self.learner = cleanup.enter_context(closing(Learner(job, task, ranks, self.timeline.schedule())))
         strategy = self.learner.strategy
         self.evaluator = Evaluator(
-            job, task, self.splits, ranks, host.stop_requested, strategy.call, strategy.scores_in_step
+            job,
+            task,
+            self.splits,
+            ranks,
+            host.stop_requested,
+            strategy.call,
+            strategy.scores_in_step,
+            host.tell,
         )
         self.snapshotter = Snapshotter(job.run, self.learner, ranks)
         self.keeper = Keeper(job, self.learner, self.order, ranks, host)

@@ -9,7 +9,7 @@ from pathlib import PurePath
 from typing import Any, Literal
 
 from raywake import InputError
-from raywake.recipes.files import is_text, json_object, line_error, read_lines
+from raywake.recipes.files import is_json_object, is_text, json_object, line_error, read_lines
 
 Format = Literal["auto", "conll", "jsonl", "text"]
 Unit = Literal["characters", "words"]
@@ -25,7 +25,6 @@ _TOKENS = {
 }
 _COLUMN = re.compile(r"[^ \t]+")  # other white space, such as U+3000, may be a token
 _NO_TOKEN = re.compile(r"[ \t]*(-DOCSTART-.*|# \S+ = .*)?")
-_JSON = re.compile(r'\s*\{\s*"[^"]+"\s*:')
 
 
 @dataclass
@@ -94,7 +93,7 @@ class Reader:
 
 
 def _format_of(location: str, lines: Sequence[Line]) -> Format:
-    if _JSON.match(next((line for _, line in lines if line.strip()), "")):
+    if is_json_object(next((line for _, line in lines if line.strip()), "")):
         return "jsonl"
     return SUFFIXES.get(PurePath(location.lower().removesuffix(".gz")).suffix, "auto")
 

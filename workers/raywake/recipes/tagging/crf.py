@@ -61,7 +61,7 @@ def _log_partition(emissions: Tensor, moves: Tensor, real: Tensor) -> Tensor:
     peaks, peak = emissions.detach().amax(2), moves.detach().max()
     steps, weights = (emissions - peaks[..., None]).exp().unbind(1), (moves - peak).exp()
     inner, state = weights[:-1, :-1].contiguous(), weights[-1, :-1]
-    states, scales = [], []
+    states, scales = list[Tensor](), []
     for step in steps:
         state = (state @ inner if states else state) * step
         scales.append(state.detach().sum(1, keepdim=True))  # any constant will do, as it is multiplied back

@@ -13,11 +13,12 @@ from pydantic import BaseModel, Field, PositiveInt, model_validator
 from torch import Tensor
 
 from raywake import Context, InputError, InputPath, Task
-from raywake.recipes.files import open_bytes, resolve
+from raywake.recipes.encoders import PLAIN_BERTS, load_encoder, longest_input, open_encoder
+from raywake.recipes.files import open_bytes, read_asset, resolve
+from raywake.recipes.holdout import evenly
 from raywake.recipes.tagging import results
 from raywake.recipes.tagging.batches import Batch, Batcher, Sample
 from raywake.recipes.tagging.corpus import Format, Reader, Sentence, Unit, unit_of
-from raywake.recipes.tagging.encoder import PACKABLE, load_encoder, longest_input, open_encoder
 from raywake.recipes.tagging.lexicon import Lexicon, Source
 from raywake.recipes.tagging.model import Tagger
 from raywake.recipes.tagging.tags import TagSet
@@ -115,14 +116,12 @@ class Tagging(Task):
         self.tokenizer.save_pretrained(directory / ENCODER)
 
     def load_assets(self, directory: Path) -> None:
-        config, fields = self.config, json.loads((directory / ASSET).read_text())
-        if fields["version"] > ASSET_VERSION:
-            raise InputError(f"{ASSET} has format version {fields['version']}. Upgrade Raywake to read it.")
+        config, fields = self.config, read_asset(directory / ASSET, ASSET_VERSION)
         self.tags, self.unit = TagSet(fields["tags"], fields["starts_inside"]), config.unit or fields["unit"]
         self.words, self.word_width = fields["words"], fields["word_width"]
         self.hub, self.tokenizer = open_encoder(str(directory / ENCODER), None)
         length = min(config.max_length, longest_input(self.hub, self.tokenizer))
-        trie, packs = Trie(self.words, config.word_joiner), self.hub.model_type in PACKABLE
+        trie, packs = Trie(self.words, config.word_joiner), self.hub.model_type in PLAIN_BERTS
         self.batcher = Batcher(self.tokenizer, trie, config.max_words, length, packs)
         self._legal = self.tags.legal_moves().to(self.context.device) if config.constrained else None
 
@@ -211,8 +210,7 @@ class Tagging(Task):
         self.tags.check(location, sentences := self._read(location))
         if not holds_out:
             return sentences
-        count = max(1, round(len(sentences) * config.val_fraction))
-        held = {(index + 1) * len(sentences) // count - 1 for index in range(count)}
+        held = evenly(len(sentences), max(1, round(len(sentences) * config.val_fraction)))
         return [item for index, item in enumerate(sentences) if (index in held) == (split == "val")]
 
     def _read(self, location: str) -> list[Sentence]:

@@ -1,0 +1,76 @@
+"""A single-stream cross-encoder: one Hugging Face encoder reads a caption and an image together."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from raywake import InputError
+from raywake.recipes.encoders import PLAIN_BERTS
+from raywake.recipes.retrieval.batches import Batch
+
+_TEXT_ROWS = "input_ids", "token_type_ids", "position_ids"
+
+
+class Head(nn.Module):
+    """All that is new, so that one pattern sets its rate."""
+
+    def __init__(self, feature_width: int, embedded: int, hidden: int, dropout: float) -> None:
+        super().__init__()
+        self.features, self.locations = nn.Linear(feature_width, embedded), nn.Linear(5, embedded)
+        self.norm, self.dropout = nn.LayerNorm(embedded), nn.Dropout(dropout)
+        self.pool_text, self.pool_image = nn.Linear(hidden, hidden), nn.Linear(hidden, hidden)
+        self.score = nn.Linear(hidden, 1)
+
+    def embed(self, features: Tensor, locations: Tensor) -> Tensor:
+        return self.dropout(self.norm(self.features(features) + self.locations(locations)))
+
+    def forward(self, image: Tensor, text: Tensor) -> Tensor:
+        """In float32: in half precision many scores would tie."""
+        with torch.autocast(text.device.type, enabled=False):
+            product = self.pool_text(text.float()).relu() * self.pool_image(image.float()).relu()
+            return self.score(self.dropout(product))[:, 0]
+
+
+class _AlreadyEmbedded(nn.Module):
+    def forward(self, *inputs: Any, inputs_embeds: Tensor | None = None, **others: Any) -> Tensor:
+        return inputs[1] if inputs_embeds is None else inputs_embeds  # DistilBERT passes it by position
+
+
+class CrossEncoder(nn.Module):
+    """The encoder's embeddings are taken out of it, since regions must not get a word's position."""
+
+    def __init__(self, encoder: Any, feature_width: int, dropout: float, feature_dropout: float = 0) -> None:
+        super().__init__()
+        config = encoder.config
+        if not isinstance(getattr(encoder, "embeddings", None), nn.Module):
+            raise InputError(
+                f"task.encoder: a {config.model_type} model cannot take regions. Choose another."
+            )
+        embedded = encoder.get_input_embeddings().embedding_dim
+        self.text, self.encoder = encoder.embeddings, encoder
+        self.feature_dropout = nn.Dropout(feature_dropout)
+        self.head = Head(feature_width, embedded, config.hidden_size, dropout)
+        encoder.embeddings = _AlreadyEmbedded()
+        if config.model_type in PLAIN_BERTS:
+            encoder.encoder.layer[-1].attention.output.register_forward_pre_hook(_pooled_only)
+
+    def forward(self, batch: Batch) -> Tensor:
+        """The scores before any sigmoid, in the shape of `batch.places`."""
+        tokens = self.text(**dict(zip(_TEXT_ROWS, batch.texts, strict=False))).flatten(0, 1)
+        regions = self.head.embed(self.feature_dropout(batch.features), batch.locations)
+        table = torch.cat([torch.zeros_like(tokens[:1]), tokens, regions])
+        pooled = [
+            self.encoder(inputs_embeds=F.embedding(stream, table), attention_mask=(stream > 0).long())[0][
+                :, :2
+            ]
+            for stream in batch.streams
+        ]
+        scores = self.head(*torch.cat(pooled).unbind(1))
+        return scores.gather(0, batch.places.flatten()).view_as(batch.places)
+
+
+def _pooled_only(module: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    """After the last attention, only the two places that are pooled matter. It saves most of that layer."""
+    return tuple(item[:, :2] for item in inputs)

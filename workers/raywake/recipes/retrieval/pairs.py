@@ -1,0 +1,110 @@
+"""A split as datasets of image-caption pairs: positives with their negatives, and all pairs for scoring."""
+
+import random
+from collections.abc import Container, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from raywake.recipes.files import line_error
+from raywake.recipes.retrieval.captions import Caption, Text
+from raywake.recipes.retrieval.store import Store
+
+BLOCK = 16  # images that a caption meets in one sample of an evaluation
+
+
+def check_images(location: str, captions: Sequence[Caption], known: Container[str], features: str) -> None:
+    if unknown := next((item for item in captions if item.image not in known), None):
+        found = f"the image {unknown.image!r:.80} is not in {features}"
+        raise line_error(location, unknown.line, f"{found}. Correct its id, or add its features")
+
+
+class Texts:
+    """Distinct texts, the shortest first. Equal captions are scored once, so they tie exactly."""
+
+    def __init__(self, captions: Sequence[Caption]) -> None:
+        self.distinct = sorted(dict.fromkeys(item.text for item in captions), key=lambda text: len(text[0]))
+        numbers = {text: number for number, text in enumerate(self.distinct)}
+        self.of_captions = np.array([numbers[item.text] for item in captions])
+
+
+class Split:
+    """Its images are those that its captions name. An image's captions lie side by side."""
+
+    def __init__(self, captions: Sequence[Caption], store: Store) -> None:
+        numbers = {name: at for at, name in enumerate(dict.fromkeys(str(item.image) for item in captions))}
+        self.images, self.store = list(numbers), store
+        self.captions = sorted(captions, key=lambda item: numbers[str(item.image)])
+        self.owners = np.array([numbers[str(item.image)] for item in self.captions])
+
+    @cached_property
+    def texts(self) -> Texts:
+        return Texts(self.captions)
+
+
+class Positive(NamedTuple):
+    split: Split
+    caption: int
+    other_images: list[int]
+    other_captions: list[int]
+
+
+@dataclass
+class Positives:
+    """The loop seeds `random` for each sample, so its negatives are the same after a resume."""
+
+    split: Split
+    negative_images: int
+    negative_captions: int
+
+    def __len__(self) -> int:
+        return len(self.split.captions)
+
+    def __getitem__(self, index: int) -> Positive:
+        split, image = self.split, int(self.split.owners[index])
+        own = range(*split.owners.searchsorted([image, image + 1]))
+        images = _outside(range(image, image + 1), len(split.images), self.negative_images)
+        return Positive(split, index, images, _outside(own, len(self), self.negative_captions))
+
+
+def _outside(own: range, total: int, count: int) -> list[int]:
+    """Numbers below `total` and not in `own`. They repeat only if there are too few."""
+    others = range(total - len(own))
+    drawn = random.sample(others, count) if count <= len(others) else random.choices(others, k=count)
+    return [number + len(own) * (number >= own.start) for number in drawn]
+
+
+class Row(NamedTuple):
+    split: Split
+    text: Text
+    images: range
+
+
+@dataclass
+class AllPairs:
+    """Each distinct text against a block of images, then against the next block.
+
+    So a batch reads few images, and its texts are of like length.
+    """
+
+    split: Split
+
+    def __len__(self) -> int:
+        return len(self.split.texts.distinct) * -(-len(self.split.images) // BLOCK)
+
+    def __getitem__(self, index: int) -> Row:
+        block, text = divmod(index, len(self.split.texts.distinct))
+        images = range(len(self.split.images))[block * BLOCK :][:BLOCK]
+        return Row(self.split, self.split.texts.distinct[text], images)
+
+    def matrix(self, scores: np.ndarray) -> np.ndarray:
+        """[captions, images], from the scores of all samples in order. Those that are missing are NaN."""
+        texts, images = self.split.texts, len(self.split.images)
+        matrix = np.full((len(texts.distinct), images), np.nan, np.float32)
+        for start in range(0, images, BLOCK):
+            block = matrix[:, start : start + BLOCK]
+            given = scores[start * len(matrix) :][: block.size].reshape(-1, block.shape[1])
+            block[: len(given)] = given
+        return matrix[texts.of_captions]

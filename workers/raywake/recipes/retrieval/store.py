@@ -1,0 +1,46 @@
+"""A file of region features as shards, from which any image is read at once."""
+
+from typing import NamedTuple
+
+from pyarrow import fs
+
+from raywake.recipes.files import resolve
+from raywake.recipes.retrieval.regions import Regions, read_regions
+from raywake.streaming import ShardWriter, StreamingDataset
+
+COLUMNS = {"features": "ndarray:float32", "locations": "ndarray:float32"}
+
+
+class Converted(NamedTuple):
+    """What a run remembers of a file."""
+
+    folder: str  # a name in the run's work_dir
+    stamp: str
+    width: int
+    images: list[str]
+
+
+def stamp(location: str, max_regions: int) -> str | None:
+    """Tells whether a file is still the one that was converted, without reading it. None if it has gone."""
+    filesystem, path = resolve(location)
+    info = filesystem.get_file_info(path)
+    return None if info.type == fs.FileType.NotFound else f"{info.size} {info.mtime_ns} {max_regions}"
+
+
+def convert(location: str, parent: str, folder: str, max_regions: int, width: int | None) -> Converted:
+    """Holds a few shards in memory, whatever the file's size."""
+    images = []
+    with ShardWriter(f"{parent}/{folder}", COLUMNS) as writer:
+        for name, regions in read_regions(location, max_regions, width):
+            writer.write(regions._asdict())
+            images.append(name)
+    return Converted(folder, stamp(location, max_regions) or "", regions.features.shape[1], images)
+
+
+class Store:
+    def __init__(self, parent: str, converted: Converted) -> None:
+        self._shards = StreamingDataset(f"{parent}/{converted.folder}")
+        self.rows = {name: row for row, name in enumerate(converted.images)}
+
+    def __getitem__(self, name: str) -> Regions:
+        return Regions(**self._shards[self.rows[name]])
