@@ -16,14 +16,24 @@ _TEXT_ROWS = "input_ids", "token_type_ids", "position_ids"
 class Head(nn.Module):
     """All that is new, so that one pattern sets its rate."""
 
-    def __init__(self, feature_width: int, embedded: int, hidden: int, dropout: float) -> None:
+    mean: Tensor
+    deviation: Tensor
+
+    def __init__(self, mean: list[float], deviation: float, embedded: int, hidden: int, dropout: float) -> None:
         super().__init__()
-        self.features, self.locations = nn.Linear(feature_width, embedded), nn.Linear(5, embedded)
+        self.register_buffer("mean", torch.tensor(mean))
+        self.register_buffer("deviation", torch.tensor(deviation))
+        self.features, self.locations = nn.Linear(len(mean), embedded), nn.Linear(5, embedded)
         self.norm, self.dropout = nn.LayerNorm(embedded), nn.Dropout(dropout)
         self.pool_text, self.pool_image = nn.Linear(hidden, hidden), nn.Linear(hidden, hidden)
         self.score = nn.Linear(hidden, 1)
+        # Regions start no louder than words, and with what they show ahead of where they are.
+        nn.init.constant_(self.norm.weight, 0.3)
+        nn.init.normal_(self.locations.weight, std=0.02)
 
     def embed(self, features: Tensor, locations: Tensor) -> Tensor:
+        """Features are centred: after a ReLU, most of an image's vector is what all images share."""
+        features = (features - self.mean) / self.deviation
         return self.dropout(self.norm(self.features(features) + self.locations(locations)))
 
     def forward(self, image: Tensor, text: Tensor) -> Tensor:
@@ -41,7 +51,7 @@ class _AlreadyEmbedded(nn.Module):
 class CrossEncoder(nn.Module):
     """The encoder's embeddings are taken out of it, since regions must not get a word's position."""
 
-    def __init__(self, encoder: Any, feature_width: int, dropout: float, feature_dropout: float = 0) -> None:
+    def __init__(self, encoder: Any, mean: list[float], deviation: float, dropout: float, feature_dropout: float) -> None:
         super().__init__()
         config = encoder.config
         if not isinstance(getattr(encoder, "embeddings", None), nn.Module):
@@ -51,7 +61,7 @@ class CrossEncoder(nn.Module):
         embedded = encoder.get_input_embeddings().embedding_dim
         self.text, self.encoder = encoder.embeddings, encoder
         self.feature_dropout = nn.Dropout(feature_dropout)
-        self.head = Head(feature_width, embedded, config.hidden_size, dropout)
+        self.head = Head(mean, deviation, embedded, config.hidden_size, dropout)
         encoder.embeddings = _AlreadyEmbedded()
         if config.model_type in PLAIN_BERTS:
             encoder.encoder.layer[-1].attention.output.register_forward_pre_hook(_pooled_only)

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import numpy as np
 from pyarrow import fs
 
 from raywake.recipes.files import resolve
@@ -16,8 +17,9 @@ class Converted(NamedTuple):
 
     folder: str  # a name in the run's work_dir
     stamp: str
-    width: int
     images: list[str]
+    mean: list[float]  # of each feature
+    deviation: float  # from those means, of all features together
 
 
 def stamp(location: str, max_regions: int) -> str | None:
@@ -29,12 +31,16 @@ def stamp(location: str, max_regions: int) -> str | None:
 
 def convert(location: str, parent: str, folder: str, max_regions: int, width: int | None) -> Converted:
     """Holds a few shards in memory, whatever the file's size."""
-    images = []
+    images, moments = [], np.zeros(())
     with ShardWriter(f"{parent}/{folder}", COLUMNS) as writer:
         for name, regions in read_regions(location, max_regions, width):
             writer.write(regions._asdict())
             images.append(name)
-    return Converted(folder, stamp(location, max_regions) or "", regions.features.shape[1], images)
+            features = regions.features.astype(np.float64)
+            moments = moments + [features.mean(0), np.square(features).mean(0)]
+    mean, square = moments / len(images)
+    deviation = float(np.sqrt(max(0, (square - mean**2).mean()))) or 1.0
+    return Converted(folder, stamp(location, max_regions) or "", images, mean.tolist(), deviation)
 
 
 class Store:

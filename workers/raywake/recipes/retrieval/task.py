@@ -52,7 +52,7 @@ class Retrieval(Task):
             if (source := config.features_of(split)) not in self._converted:
                 parts = self.context.work_dir, f"{split}-regions", config.max_regions, width
                 self._converted[source] = convert(source, *parts)
-            width = self.feature_width = self._converted[source].width
+            width = self.feature_width = len(self._converted[source].mean)
             check_images(location, captions[split], set(self._converted[source].images), source)
             images = len({caption.image for caption in captions[split]})
             self.context.note(
@@ -75,7 +75,8 @@ class Retrieval(Task):
     def build_model(self) -> CrossEncoder:
         config = self.config
         encoder = load_encoder(config.encoder, self.hub, config.pretrained and not self.context.restoring)
-        return CrossEncoder(encoder, self.feature_width, config.dropout, config.feature_dropout)
+        first = next(iter(self._converted.values()))  # the training split's
+        return CrossEncoder(encoder, first.mean, first.deviation, config.dropout, config.feature_dropout)
 
     def dataset(self, split: str) -> Positives | AllPairs | None:
         if (found := self._split(split)) is None:
