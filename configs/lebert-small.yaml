@@ -3,7 +3,7 @@
 extends: lebert-weibo
 run: {dir: runs/lebert-small}
 task: {layers: 4, dropout: 0.1}
-train: {batch_size: 16, epochs: 6}
+train: {batch_size: 16, epochs: 3}
 optim:
   lr: 1.0e-4
   groups:

@@ -45,7 +45,7 @@ def make_files(folder):
     chance = random.Random(0)
     write_conll(folder / "train.conll", [sentence(chance, chance.randint(1, 4)) for _ in range(20)])
     write_conll(folder / "val.conll", [sentence(chance, parts) for parts in (1, 2, 3, 1, 2, 3, 30)])
-    lines = (f"{word} {chance.random()} {chance.random()} -1\n" for word in [*NAMES, HAN[40:42]])
+    lines = (f"{word} {chance.random()} {chance.random()} -1\n" for word in [*NAMES, HAN[2:4], HAN[40:42]])
     (folder / "vectors.txt").write_text("".join(lines), "utf-8")
     names = {"train": "train.conll", "val": "val.conll", "vectors": "vectors.txt"}
     files = {key: str(folder / name) for key, name in names.items()}
