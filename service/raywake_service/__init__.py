@@ -4,14 +4,15 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from raywake_service.jobs.client import Client, JobInfo
+    from raywake_service.jobs.client import Client
+    from raywake_service.jobs.info import JobInfo
     from raywake_service.launcher import train
     from raywake_service.runs import Run
 
 __all__ = ["Client", "JobInfo", "Run", "train"]
 
 # Imported on first use, so that `raywake --help` loads neither torch nor Ray.
-_HOMES = {"train": "launcher", "Run": "runs", "Client": "jobs.client", "JobInfo": "jobs.client"}
+_HOMES = {"train": "launcher", "Run": "runs", "Client": "jobs.client", "JobInfo": "jobs.info"}
 
 
 def __getattr__(name: str) -> Any:

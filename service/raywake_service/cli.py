@@ -11,6 +11,7 @@ import typer
 from raywake.errors import InputError, RaywakeError
 from raywake_service.concealment import conceal
 from raywake_service.jobs.cli import app as jobs_app
+from raywake_service.server.cli import app as serve_app
 from raywake_service.shards.cli import app as shard_app
 from raywake_service.signals import Interrupted
 
@@ -25,6 +26,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.add_typer(jobs_app)
+app.add_typer(serve_app)
 app.add_typer(shard_app, name="shard")
 
 RunArgument = Annotated[str, typer.Argument(metavar="RUN", help="A run's directory or URI.")]
@@ -127,7 +129,7 @@ def evaluate(
     ] = None,
 ) -> None:
     """Score a checkpoint on a split. By default, with each set of weights that it has."""
-    from raywake_service import inference, summary
+    from raywake_service import inference, summary, sweeps
     from raywake_service.saved import Saved
 
     saved = Saved.open(run, which, overrides or [])
@@ -142,6 +144,8 @@ def evaluate(
     best, metric = (
         inference.best_choice(saved.job.config, split, choices, scores) if sigma_rel else (None, "")
     )
+    if sigma_rel and not overrides:
+        sweeps.record(saved.job.run, saved.checkpoint.step, split, bool(bn_batches), scores)
     if as_json:
         _print_json(scores | ({"best_sigma_rel": best.sigma_rel} if best else {}))
     else:
@@ -181,6 +185,17 @@ def features(
     from raywake_service import inference
 
     print(inference.picture_features(folder, output, backbone, grid))
+
+
+@app.command()
+def report(
+    runs: Annotated[list[str], typer.Argument(metavar="RUN...", help="Runs' directories or URIs.")],
+    output: Output,
+) -> None:
+    """Write the pages of these runs, and their comparison, as one HTML file that needs no server."""
+    from raywake_service.pages.report import write_report
+
+    print(write_report(runs, output))
 
 
 def main() -> None:

@@ -29,26 +29,31 @@ def ready_configs() -> dict[str, Path]:
 
 
 def load_config(source: Source, overrides: Sequence[str] = ()) -> Config:
+    return _validated(*compose(source, overrides))
+
+
+def compose(source: Source, overrides: Sequence[str]) -> tuple[dict[Any, Any], str]:
+    """The keys, not yet validated, and what to call their origin in an error."""
     overrides = [overrides] if isinstance(overrides, str) and overrides else overrides
     if isinstance(source, Mapping):
         name, default_dir = "the config", {}
-        with _reported(name):
+        with reported(name):
             tree = _extended(OmegaConf.create(dict(source)), Path.cwd(), [])
     else:
         path = _find(os.fspath(source), Path.cwd())
         name, tree, default_dir = str(path), _read(path, []), {"run": {"dir": f"runs/{path.stem}"}}
-    with _reported(name):
+    with reported(name):
         tree = _merged(OmegaConf.create(default_dir), tree)
-    return _finish(tree, overrides, name)
+    return _resolved(tree, overrides, name)
 
 
 def override(config: Config, overrides: Sequence[str]) -> Config:
     """A run's stored config, which has no interpolations left, with some keys changed."""
     if not overrides:
         return config
-    with _reported("the run's config"):
+    with reported("the run's config"):
         tree = OmegaConf.create(_escaped(config.model_dump(mode="json")))
-    return _finish(tree, overrides, "the run's config")
+    return _validated(*_resolved(tree, overrides, "the run's config"))
 
 
 def _escaped(value: Any) -> Any:
@@ -59,23 +64,27 @@ def _escaped(value: Any) -> Any:
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
 
 
-def _finish(tree: DictConfig, overrides: Sequence[str], name: str) -> Config:
+def _resolved(tree: DictConfig, overrides: Sequence[str], name: str) -> tuple[dict[Any, Any], str]:
     for item in overrides:
         key, equals, text = item.partition("=")
         if not (equals and _KEY.fullmatch(key)):
             raise InputError(f"{item!r} is not an override. Write key=value, as in train.max_steps=100.")
-        with _reported(item):
+        with reported(item):
             OmegaConf.update(tree, key, _value(key, text))
-    with _reported(name):
+    with reported(name):
         keys = OmegaConf.to_container(tree, resolve=True, throw_on_missing=True)
     assert isinstance(keys, dict)
     # A section whose keys are all commented out reads as null. Only for the EMA does that mean "off".
     keys = {key: {} if value is None and key != "ema" else value for key, value in keys.items()}
+    return keys, f"{name}{' with its overrides' * bool(overrides)}"
+
+
+def _validated(keys: dict[Any, Any], origin: str) -> Config:
     remember(keys)
     try:
         return validate(Config, keys)
     except InputError as error:
-        raise InputError(f"In {name}{' with its overrides' * bool(overrides)}:\n{error}") from None
+        raise InputError(f"In {origin}:\n{error}") from None
 
 
 def _value(key: str, text: str) -> Any:
@@ -103,7 +112,7 @@ def _find(name: str, folder: Path) -> Path:
 def _read(path: Path, chain: list[Path]) -> DictConfig:
     if path in chain:
         raise InputError(f"extends goes in a circle: {' -> '.join(map(str, [*chain, path]))}.")
-    with _reported(str(path)):
+    with reported(str(path)):
         with path.open("rb") as file:
             data = file.read(MAX_BYTES + 1)
         if len(data) > MAX_BYTES:
@@ -140,7 +149,7 @@ def _merged(*trees: DictConfig) -> DictConfig:
 
 
 @contextmanager
-def _reported(name: str) -> Iterator[None]:
+def reported(name: str) -> Iterator[None]:
     """Turn the libraries' errors into ours."""
     try:
         yield

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from raywake.checkpoint import files, ray_store
-from raywake.checkpoint.manifest import Checkpoint
+from raywake.checkpoint.manifest import Checkpoint, list_checkpoints
 from raywake.checkpoint.origin import Origin
 from raywake.checkpoint.survey import Survey, require_averages
 from raywake.config import Config
@@ -87,6 +87,12 @@ def plan_start(job: Job) -> Start:
         except DamageError as error:
             survey.condemn(latest, str(error))
     return start
+
+
+def check_changes(job: Job) -> None:
+    """Raises if the config would spoil the resume of a run that is there. No checkpoint is verified."""
+    if list_checkpoints(job.run):
+        _changes(job, Record.read(job.run))
 
 
 def _first_start(job: Job, previous: Record | None) -> Start:

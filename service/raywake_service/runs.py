@@ -2,13 +2,14 @@
 
 import os
 from dataclasses import asdict, dataclass, fields
+from functools import cached_property
 from typing import Any, Literal
 
 from raywake.checkpoint.manifest import MANIFEST, Checkpoint, list_checkpoints, read_final
 from raywake.checkpoint.retention import ranked
 from raywake.config import Config
 from raywake.errors import InputError
-from raywake.history import Row, read_history
+from raywake.history import Row, last_step, read_history
 from raywake.layout import EXPORT, RECORD
 from raywake.storage import Folder
 from raywake.validation import validate
@@ -52,7 +53,16 @@ class Run:
     """
 
     def __init__(self, location: str | os.PathLike[str]) -> None:
-        self._folder = Folder.at(location)
+        self._read(Folder.at(location))
+
+    @classmethod
+    def _in(cls, folder: Folder) -> "Run":
+        """Shares the folder's connection."""
+        (run := cls.__new__(cls))._read(folder)
+        return run
+
+    def _read(self, folder: Folder) -> None:
+        self._folder = folder
         self.path = str(self._folder)
         if not self._folder.has(RECORD):
             raise InputError(f"{self.path} is not a run: it has no {RECORD}. {_hint(self._folder)}")
@@ -62,7 +72,6 @@ class Run:
             if self._record.status == "running":
                 self._record.status, self._record.error = "failed", _NO_DRIVER
         self._config = validate(Config, self._record.config)
-        self._history: list[Row] | None = None
         self.status = self._record.status
         self.checkpoints = list_checkpoints(self._folder)
 
@@ -72,14 +81,12 @@ class Run:
     @property
     def metrics(self) -> list[Row]:
         """One row for each step with metrics. A finished run's test scores are a last row."""
-        return [*self._rows(), *filter(None, [self._record.test])]
+        return [*self._rows, *filter(None, [self._record.test])]
 
     @property
     def step(self) -> int:
         """The last step that was logged or saved."""
-        return max(
-            [0, *(row["step"] for row in self._rows()[-1:]), *(item.step for item in self.checkpoints)]
-        )
+        return max([self._last_logged, *(item.step for item in self.checkpoints)])
 
     @property
     def best_step(self) -> int | None:
@@ -119,10 +126,13 @@ class Run:
             "metrics": self.metrics,
         }
 
+    @cached_property
     def _rows(self) -> list[Row]:
-        if self._history is None:
-            self._history = read_history(self._folder)
-        return self._history
+        return read_history(self._folder)
+
+    @cached_property
+    def _last_logged(self) -> int:
+        return last_step(self._folder)
 
 
 def _hint(folder: Folder) -> str:

@@ -6,9 +6,12 @@ that the attempt resumed from; what earlier attempts logged after that step was 
 
 import json
 import re
-from typing import Any
+from collections.abc import Iterator
+from contextlib import contextmanager
+from operator import index
+from typing import Any, NamedTuple
 
-from raywake.errors import InputError
+from raywake.errors import DamageError, InputError
 from raywake.layout import METRICS
 from raywake.storage import Folder, finite_json
 
@@ -19,8 +22,34 @@ _SEGMENT = re.compile(r"(\d{6})-\d{6}\.jsonl")
 Row = dict[str, Any]
 
 
-def _segments(run: Folder) -> list[re.Match[str]]:
-    return [found for name in (run / METRICS).entries() if (found := _SEGMENT.fullmatch(name))]
+class Segment(NamedTuple):
+    name: str
+    attempt: int
+    stamp: tuple[int, int | None]  # changes when the file does
+
+
+def segments(run: Folder) -> list[Segment]:
+    """In the order in which they were written."""
+    return [
+        Segment(name, int(found[1]), (info.size, info.mtime_ns))
+        for name, info in (run / METRICS).entries().items()
+        if (found := _SEGMENT.fullmatch(name))
+    ]
+
+
+@contextmanager
+def opened(run: Folder, segment: Segment) -> Iterator[tuple[int, bytes]]:
+    """The step that its attempt resumed from, and its rows. An error in the block is taken for damage."""
+    path = run / METRICS / segment.name
+    try:
+        first, _, rows = path.parent.read(path.name).partition(b"\n")
+        if (header := json.loads(first))["version"] > VERSION:
+            raise InputError(f"{path} has format version {header['version']}. Upgrade Raywake to read it.")
+        yield index(header["resumed_from"]), rows
+    except InputError:
+        raise
+    except (ValueError, LookupError, TypeError, RecursionError):
+        raise DamageError(f"{path} is damaged. Remove it to see the rest of the history.") from None
 
 
 class HistoryWriter:
@@ -28,7 +57,7 @@ class HistoryWriter:
 
     def __init__(self, run: Folder, resumed_from: int) -> None:
         self._folder = run / METRICS
-        self._attempt = max((int(found[1]) for found in _segments(run)), default=0) + 1
+        self._attempt = max((segment.attempt for segment in segments(run)), default=0) + 1
         self._header = json.dumps({"format": FORMAT, "version": VERSION, "resumed_from": resumed_from})
         self._segment = 0
         self._lines: list[str] = []  # from the start of the present segment
@@ -54,21 +83,19 @@ def read_history(run: Folder) -> list[Row]:
     """One row for each step that has metrics, in order."""
     rows: dict[int, Row] = {}
     attempt = None
-    for found in _segments(run):
-        path = run / METRICS / found[0]
-        try:
-            header, *lines = [json.loads(line) for line in (run / METRICS).read(found[0]).splitlines()]
-            if header["version"] > VERSION:
-                raise InputError(
-                    f"{path} has format version {header['version']}. Upgrade Raywake to read it."
-                )
-            if found[1] != attempt:
-                attempt = found[1]
-                rows = {step: row for step, row in rows.items() if step <= header["resumed_from"]}
-            for row in lines:
-                rows.setdefault(row["step"], {}).update(row)
-        except InputError:
-            raise
-        except (ValueError, KeyError, TypeError):
-            raise InputError(f"{path} is damaged. Remove it to see the rest of the history.") from None
+    for segment in segments(run):
+        with opened(run, segment) as (resumed_from, lines):
+            if segment.attempt != attempt:
+                attempt = segment.attempt
+                rows = {step: row for step, row in rows.items() if step <= resumed_from}
+            for row in map(json.loads, lines.splitlines()):
+                rows.setdefault(index(row["step"]), {}).update(row)
     return [rows[step] for step in sorted(rows)]
+
+
+def last_step(run: Folder) -> int:
+    """Reads only the last file."""
+    for segment in segments(run)[-1:]:
+        with opened(run, segment) as (resumed_from, lines):
+            return max([resumed_from, *(index(json.loads(line)["step"]) for line in lines.splitlines())])
+    return 0

@@ -2,6 +2,7 @@
 
 import glob
 import os
+from collections.abc import Callable
 from typing import Annotated, NamedTuple
 
 from pydantic import AfterValidator, BeforeValidator, ValidationInfo
@@ -14,6 +15,7 @@ class PathContext(NamedTuple):
     must_exist: bool = True
     typed_here: frozenset[str] = frozenset()  # keys just given on a command line: relative to where that is
     elsewhere: bool = False  # the job will run on other machines, to which absolute paths belong
+    confine: Callable[[str], None] | None = None  # raises ValueError for a path that is out of bounds
 
 
 def _text(value: object) -> object:
@@ -22,6 +24,8 @@ def _text(value: object) -> object:
 
 def _resolve(value: str, info: ValidationInfo) -> str:
     context = info.context
+    if isinstance(context, PathContext) and context.confine:
+        context.confine(value)
     if "://" in value or not isinstance(context, PathContext):
         return value
     start = os.getcwd() if info.field_name in context.typed_here else context.directory

@@ -17,6 +17,7 @@ from raywake_service.concealment import conceal, remember
 from raywake_service.jobs.bundle import Files, pack
 
 DEFAULT_ADDRESS = "http://127.0.0.1:8265"
+SERVICE_HEADER = "raywake-api"  # on each answer of `raywake serve`
 CONNECT_SECONDS, ANSWER_SECONDS = 10, 60
 _GIVE_URL = "Give the URL of the head node's dashboard, as in http://HOST:8265."
 
@@ -33,13 +34,20 @@ class NotFound(InputError):
     pass
 
 
+class IsService(InputError):
+    def __init__(self, url: str) -> None:
+        super().__init__(f"--address: {conceal(url)} is a Raywake service, not a cluster. {_GIVE_URL}")
+        self.url = url
+
+
 def configured_address() -> str | None:
     """From Ray's own variables. RAY_ADDRESS may also name what is no dashboard."""
     other = os.environ.get("RAY_ADDRESS", "")
     return os.environ.get("RAY_API_SERVER_ADDRESS") or (other if other.startswith("http") else None)
 
 
-def _url(address: str) -> str:
+def dashboard_url(address: str | None) -> str:
+    address = address or configured_address() or DEFAULT_ADDRESS
     try:
         parts = urlsplit(address if "://" in address else f"http://{address}")
         if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and address != "auto":
@@ -64,7 +72,7 @@ def _find_token() -> tuple[str | None, str]:
 
 class JobsApi(JobSubmissionClient):
     def __init__(self, address: str | None, token: str | None) -> None:
-        url = _url(address or configured_address() or DEFAULT_ADDRESS)
+        url = dashboard_url(address)
         for name in ("dashboard.modules.dashboard_sdk", "_private.runtime_env.packaging"):
             logging.getLogger(f"ray.{name}").setLevel(logging.WARNING)
         # Not the parent's, which lets RAY_ADDRESS win over the argument. The header stops its token search.
@@ -93,6 +101,8 @@ class JobsApi(JobSubmissionClient):
 
     def _version(self) -> str:
         response = self._do_request("GET", "/api/version")
+        if SERVICE_HEADER in response.headers:
+            raise IsService(self._address)
         try:
             return str(response.json()["ray_version"])
         except (ValueError, LookupError, TypeError):

@@ -21,7 +21,8 @@ app = typer.Typer(rich_markup_mode=None)
 
 _CONFIG = "A YAML file, or a ready config such as lm-tiny or digits."
 Address = Annotated[
-    str | None, typer.Option(metavar="URL", help="The cluster's dashboard; else RAY_API_SERVER_ADDRESS.")
+    str | None,
+    typer.Option(metavar="URL", help="A cluster's dashboard or a service; else RAY_API_SERVER_ADDRESS."),
 ]
 JobId = Annotated[str, typer.Argument(metavar="JOB", help="An id from `submit` or `jobs`.")]
 Overrides = Annotated[
@@ -41,22 +42,13 @@ def _connect(address: str | None) -> "Client":
     return Client(address)
 
 
-def _variables(option: str, items: Sequence[str] | None) -> dict[str, str]:
+def variables(option: str, items: Sequence[str] | None) -> dict[str, str]:
     found = {}
     for name, equals, value in (item.partition("=") for item in items or ()):
         if not equals and name not in os.environ:
             raise InputError(f"{option}: {name} is not set here. Export it first.")
         found[name] = value if equals else os.environ[name]
     return found
-
-
-def _submission(config: str | None, overrides: Any, pip: Any, env: Any, secret: Any) -> Any:
-    from raywake_service.config import load_config
-
-    keys = None if config is None else load_config(config, overrides or [])  # before torch has loaded
-    from raywake_service.jobs.submission import Submission
-
-    return Submission.of(keys, pip or [], _variables("--env", env), _variables("--secret", secret))
 
 
 def _how_to_go_on(client: "Client", job: str) -> str:
@@ -89,9 +81,22 @@ def submit(
     detach: Annotated[bool, typer.Option("--detach", "-d", help="Return once it is submitted.")] = False,
 ) -> None:
     """Train on a cluster, with the code in this directory. Prints the job's id, and follows its log."""
-    submission = _submission(config, overrides, pip, env, secret)
-    client = _connect(address)
-    print(job := client._start(submission, name).id, flush=True)
+    from raywake_service.config import load_config
+
+    parts = (
+        load_config(config, overrides or []),
+        pip or [],
+        variables("--env", env),
+        variables("--secret", secret),
+    )
+    try:
+        client = _connect(address)
+    except RaywakeError:
+        from raywake_service.jobs.submission import Submission
+
+        Submission.of(*parts)  # a fault in the job is told first, since that takes no cluster
+        raise
+    print(job := client._submit(*parts, name).id, flush=True)
     if detach:
         print(_how_to_go_on(client, job), file=sys.stderr)
     else:
@@ -159,13 +164,16 @@ def doctor(
     """Check versions, storage and resources, and say which kernel a worker would use."""
     from raywake_service.config import load_config
 
+    keys = None if config is None else load_config(config, overrides or [])
     if address is None:
-        keys = None if config is None else load_config(config, overrides or [])
         from raywake_service.checks import on_this_machine
 
         findings = on_this_machine(keys)
     else:
-        findings = _cluster_findings(address, _submission(config, overrides, pip, env, secret))
+        from raywake_service.jobs.submission import Submission
+
+        given = variables("--env", env), variables("--secret", secret)
+        findings = _cluster_findings(address, Submission.of(keys, pip or [], *given))
     all_ok = True
     for topic, ok, text in findings:
         print(f"{'ok' if ok else 'FAILED':6}  {topic:9}  {conceal(text)}", flush=True)
@@ -174,9 +182,11 @@ def doctor(
 
 
 def _cluster_findings(address: str, submission: Any) -> Iterator[Finding]:
+    from raywake_service.jobs.ray_jobs import RayJobs
+
     try:
-        client = _connect(address)
-        yield Finding("cluster", True, f"{client.address} answers, and lets this user in")
-        yield from client._examine(submission)
+        cluster = RayJobs(address, None)
+        yield Finding("cluster", True, f"{cluster.address} answers, and lets this user in")
+        yield from cluster.examine(submission)
     except RaywakeError as error:
         yield Finding("cluster", False, str(error))

@@ -61,7 +61,7 @@ def pack(
 
 def _pack_split(split: Split, texts: Sequence[Text], pairs: np.ndarray, pad: int, groups: int) -> Batch:
     """Here `pairs` numbers the images as the split does."""
-    images, pairs[..., 1].flat = np.unique(pairs[..., 1], return_inverse=True)
+    images, pairs[..., 1] = np.unique(pairs[..., 1], return_inverse=True)
     return pack(texts, [split.store[split.images[image]] for image in images], pairs, pad, groups)
 
 
@@ -84,6 +84,6 @@ def for_training(samples: Sequence[Positive], in_batch: bool, pad: int) -> Batch
         rows[0, 1 : 1 + len(sample.other_images), 1] = sample.other_images
         rows[1, 1 : 1 + len(sample.other_captions), 0] = sample.other_captions
     counted = split.owners[pairs[:, :, 1:, 0]] != pairs[:, :, 1:, 1]
-    used, pairs[..., 0].flat = np.unique(pairs[..., 0], return_inverse=True)
+    used, pairs[..., 0] = np.unique(pairs[..., 0], return_inverse=True)
     batch = _pack_split(split, [split.captions[number].text for number in used], pairs, pad, GROUPS)
     return batch._replace(counted=torch.from_numpy(counted))

@@ -19,7 +19,9 @@ class Head(nn.Module):
     mean: Tensor
     deviation: Tensor
 
-    def __init__(self, mean: list[float], deviation: float, embedded: int, hidden: int, dropout: float) -> None:
+    def __init__(
+        self, mean: list[float], deviation: float, embedded: int, hidden: int, dropout: float
+    ) -> None:
         super().__init__()
         self.register_buffer("mean", torch.tensor(mean))
         self.register_buffer("deviation", torch.tensor(deviation))
@@ -30,6 +32,10 @@ class Head(nn.Module):
         # Regions start no louder than words, and with what they show ahead of where they are.
         nn.init.constant_(self.norm.weight, 0.3)
         nn.init.normal_(self.locations.weight, std=0.02)
+        # The score starts as a measure of likeness, near the middle of the sigmoid.
+        self.pool_image.load_state_dict(self.pool_text.state_dict())
+        nn.init.constant_(self.score.weight, hidden**-0.5)
+        nn.init.constant_(self.score.bias, -0.025 * hidden**0.5)
 
     def embed(self, features: Tensor, locations: Tensor) -> Tensor:
         """Features are centred: after a ReLU, most of an image's vector is what all images share."""
@@ -51,7 +57,9 @@ class _AlreadyEmbedded(nn.Module):
 class CrossEncoder(nn.Module):
     """The encoder's embeddings are taken out of it, since regions must not get a word's position."""
 
-    def __init__(self, encoder: Any, mean: list[float], deviation: float, dropout: float, feature_dropout: float) -> None:
+    def __init__(
+        self, encoder: Any, mean: list[float], deviation: float, dropout: float, feature_dropout: float
+    ) -> None:
         super().__init__()
         config = encoder.config
         if not isinstance(getattr(encoder, "embeddings", None), nn.Module):

@@ -41,7 +41,7 @@ def recalls(scores: np.ndarray, owners: np.ndarray) -> dict[str, float]:
     for way, _, rows, right in _chunks(scores, owners):
         best = np.fmax.reduce(np.where(right, rows, -np.inf), 1, keepdims=True)
         ranks[way] += (1 + (~(rows < best) & ~right).sum(1)).tolist()
-    metrics = {}
+    metrics: dict[str, float] = {}
     for way, found in ranks.items():
         metrics |= {f"{way}_r{cut}": float(np.mean(np.array(found) <= cut)) for cut in CUTS}
         metrics[f"{way}_mean_rank"] = float(np.mean(found))

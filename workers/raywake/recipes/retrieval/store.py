@@ -37,7 +37,7 @@ def convert(location: str, parent: str, folder: str, max_regions: int, width: in
             writer.write(regions._asdict())
             images.append(name)
             features = regions.features.astype(np.float64)
-            moments = moments + [features.mean(0), np.square(features).mean(0)]
+            moments = moments + np.stack([features, features**2]).mean(1)
     mean, square = moments / len(images)
     deviation = float(np.sqrt(max(0, (square - mean**2).mean()))) or 1.0
     return Converted(folder, stamp(location, max_regions) or "", images, mean.tolist(), deviation)

@@ -29,6 +29,7 @@ from raywake.streaming import has_index
 
 ASSET, ASSET_VERSION = "retrieval.json", 1
 ENCODER = "encoder"  # the assets' folder for its config and tokenizer
+ENCODER_DROPOUTS = "hidden_dropout_prob", "attention_probs_dropout_prob", "dropout", "attention_dropout"
 MOST_HELD_OUT = 1000  # images, since scoring takes time by their square
 PREDICT_TEXTS = 8  # in a batch, each against a block of images
 
@@ -46,6 +47,7 @@ class Retrieval(Task):
     def prepare(self) -> None:
         config, width = self.config, None
         self.hub, self.tokenizer = open_encoder(config.encoder, config.layers)
+        self.hub.update({key: config.dropout for key in ENCODER_DROPOUTS if hasattr(self.hub, key)})
         files = {split: location for split in SPLITS if (location := config.captions_of(split))}
         captions = {split: self._reader.read(location) for split, location in files.items()}
         for split, location in files.items():

@@ -1,0 +1,30 @@
+"""The one HTML document that all the pages are in."""
+
+import base64
+import hashlib
+import json
+from importlib import resources
+from string import Template
+from typing import Any
+
+from raywake.storage import finite_json
+
+SCRIPTS = "elements.js", "plot.js", "views.js", "app.js"
+
+
+def document(answers: dict[str, Any] | None = None) -> str:
+    """With `answers`, by route, it asks no server. Its policy lets only its own script and style run."""
+    files = resources.files(__package__)
+    script = "\n".join((files / name).read_text("utf-8") for name in SCRIPTS)
+    style = (files / "style.css").read_text("utf-8")
+    policy = f"default-src 'none'; script-src {_hash(script)}; style-src {_hash(style)}; img-src data:"
+    return Template((files / "index.html").read_text("utf-8")).substitute(
+        policy=policy + "; base-uri 'none'; form-action 'none'" + "; connect-src 'self'" * (answers is None),
+        style=style,
+        script=script,
+        answers=json.dumps(finite_json(answers), separators=(",", ":")).replace("<", "\\u003c"),
+    )
+
+
+def _hash(text: str) -> str:
+    return f"'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"

@@ -1,0 +1,83 @@
+"""Puts the service together, and runs it."""
+
+import socket
+import sys
+from http import HTTPStatus
+from importlib import metadata
+from typing import Any
+
+import uvicorn
+from fastapi import Depends, FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import HTMLResponse
+from fastapi.security import HTTPBearer
+from pydantic import BaseModel
+
+from raywake.errors import InputError, RaywakeError
+from raywake_service.concealment import conceal
+from raywake_service.pages.document import document
+from raywake_service.server import refusals
+from raywake_service.server.desk import Desk
+from raywake_service.server.gate import Gate, problem
+from raywake_service.server.policy import Policy
+from raywake_service.server.queue import Queue
+from raywake_service.server.routes import Parts, router
+from raywake_service.server.store import Store
+
+
+class Problem(BaseModel):
+    detail: str
+
+
+def make_app(policy: Policy, queue: Queue, token: str | None) -> FastAPI:
+    app = FastAPI(
+        title="Raywake",
+        version=metadata.version("raywake"),
+        openapi_url="/v1/openapi.json",
+        docs_url=None,  # those pages load their scripts from elsewhere
+        redoc_url=None,
+        redirect_slashes=False,
+        generate_unique_id_function=lambda route: route.name,
+    )
+    app.state.parts = Parts(Desk(policy), queue, Store(policy.store, queue))
+    statuses = sorted([400, 401, 413, *refusals.STATUS.values(), refusals.OTHER_STATUS])
+    errors: Any = {
+        status: {"model": Problem, "description": HTTPStatus(status).phrase} for status in statuses
+    }
+    described = [Depends(HTTPBearer(auto_error=False))] if token else []  # the gate checks it
+    app.include_router(router, prefix="/v1", responses=errors, dependencies=described)
+    page = document()
+    app.add_route("/", lambda request: HTMLResponse(page), include_in_schema=False)
+    for kind in (RaywakeError, OSError, RequestValidationError):
+        app.add_exception_handler(kind, _explained)
+    app.add_middleware(Gate, token=token)
+    return app
+
+
+def _explained(request: Request, error: Exception) -> Response:
+    if isinstance(error, RequestValidationError):
+        lines = [f"{'.'.join(map(str, item['loc']))}: {item['msg']}." for item in error.errors()[:10]]
+        is_json = request.method == "GET" or "json" in request.headers.get("content-type", "")
+        return problem(
+            422, "\n".join(lines + ["Send JSON, with Content-Type: application/json."] * (not is_json))
+        )
+    statuses = (status for kind, status in refusals.STATUS.items() if isinstance(error, kind))
+    return problem(next(statuses, refusals.OTHER_STATUS), conceal(str(error)))
+
+
+def run_app(app: FastAPI, host: str, port: int) -> None:
+    try:
+        listener = socket.create_server(
+            (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET
+        )
+    except OSError as error:
+        raise InputError(
+            f"Cannot listen at {host}, port {port}: {error.strerror}. Change --host or --port."
+        ) from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    print(f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}", flush=True)
+    print(f"Serving the runs in {app.state.parts.store.root}. Ctrl-C ends this, and no job.", file=sys.stderr)
+    settings = uvicorn.Config(
+        app, log_level="warning", lifespan="off", ws="none", timeout_graceful_shutdown=10
+    )
+    uvicorn.Server(settings).run([listener])

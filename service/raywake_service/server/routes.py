@@ -1,0 +1,187 @@
+"""The routes under /v1."""
+
+from dataclasses import dataclass
+from typing import Annotated, Any
+from urllib.parse import quote
+
+from fastapi import APIRouter, Depends, Header, Query, Request, Response
+from fastapi.responses import StreamingResponse
+from pydantic import BaseModel
+
+from raywake.errors import InputError
+from raywake.job import RECIPES
+from raywake_service.concealment import stored
+from raywake_service.config import ready_configs
+from raywake_service.jobs.info import JobInfo
+from raywake_service.pages.curves import POINTS, Metrics, read_metrics
+from raywake_service.pages.views import Details, Kept, Log
+from raywake_service.server.desk import Changes, Desk, Order
+from raywake_service.server.downloads import weights_of
+from raywake_service.server.queue import Queue
+from raywake_service.server.refusals import Conflict, Unknown
+from raywake_service.server.store import Page, Store
+
+READING_SECONDS = 0.35  # that one request spends on the parts of a history that are new to the service
+
+
+@dataclass
+class Parts:
+    desk: Desk
+    queue: Queue
+    store: Store
+
+
+class Offer(BaseModel):
+    store: str
+    data_roots: list[str]
+    tasks: list[str]
+    configs: list[str]
+    max_workers: int
+
+
+class Valid(BaseModel):
+    config: dict[str, Any]
+
+
+class Started(BaseModel):
+    name: str
+    job: JobInfo
+
+
+async def _parts(request: Request) -> Parts:
+    return request.app.state.parts
+
+
+Service = Annotated[Parts, Depends(_parts)]
+Key = Annotated[
+    str | None,
+    Header(
+        alias="Idempotency-Key", min_length=1, max_length=255, description="A repeat starts no second job."
+    ),
+]
+_REPEATED: Any = {200: {"model": Started, "description": "An earlier request with this key started the job."}}
+_BYTES = "application/octet-stream"
+router = APIRouter()
+
+
+@router.get("/service")
+def describe_service(service: Service) -> Offer:
+    """What a config may use here."""
+    policy = service.desk.policy
+    return Offer(
+        store=str(policy.store),
+        data_roots=[*policy.data_roots],
+        tasks=[*RECIPES, *policy.tasks],
+        configs=[*ready_configs()],
+        max_workers=policy.max_workers,
+    )
+
+
+@router.post("/validate")
+def validate_config(service: Service, order: Order) -> Valid:
+    """Check what a submit would, and give the whole config. It takes no cluster."""
+    return Valid(config=stored(service.desk.checked(order)))
+
+
+@router.post("/runs", status_code=201, responses=_REPEATED)
+def submit_run(service: Service, order: Order, response: Response, key: Key = None) -> Started:
+    """Start a job. If its run exists, the job resumes it."""
+    job = service.queue.submit(lambda: service.desk.checked(order), order.job, key, order.model_dump())
+    return _started(*job, response)
+
+
+@router.post("/runs/{name}/resume", status_code=201, responses=_REPEATED)
+def resume_run(
+    service: Service, name: str, response: Response, changes: Changes | None = None, key: Key = None
+) -> Started:
+    """Start a job with the run's stored config."""
+    config, overrides = service.store.run(name)._record.config, changes.overrides if changes else []
+    job = service.queue.submit(
+        lambda: service.desk.resumed(name, config, overrides), None, key, [name, overrides]
+    )
+    return _started(*job, response)
+
+
+def _started(job: JobInfo, is_new: bool, response: Response) -> Started:
+    response.status_code = 201 if is_new else 200
+    return Started(name=str(job.run).rpartition("/")[2], job=job)
+
+
+@router.post("/runs/{name}/stop", status_code=202)
+def stop_run(service: Service, name: str) -> JobInfo:
+    """Tell its job to save after the current step, and end. This does not wait for that."""
+    path = str(service.store.folder(name))
+    if jobs := [job for job in service.queue.jobs() if job.run == path]:
+        return service.queue.stop(jobs[-1].id)
+    raise Conflict(f"The cluster has no job of the run {name}, so there is none to stop.")
+
+
+@router.get("/runs")
+def list_runs(
+    service: Service, after: str = "", contains: str = "", limit: Annotated[int, Query(ge=1, le=200)] = 50
+) -> Page:
+    """In the order of their names."""
+    return service.store.page(after, contains, limit)
+
+
+@router.get("/runs/{name}")
+def read_run(service: Service, name: str) -> Details:
+    return service.store.details(name)
+
+
+@router.get("/runs/{name}/metrics")
+def read_run_metrics(
+    service: Service, name: str, points: Annotated[int, Query(ge=4, le=10_000)] = POINTS
+) -> Metrics:
+    """A series of more than `points` keeps its ends, and the lowest and highest value of each stretch."""
+    return read_metrics(service.store.folder(name), points, READING_SECONDS)
+
+
+@router.get("/runs/{name}/logs")
+def read_run_logs(service: Service, name: str) -> list[Log]:
+    """The ends of its latest job's log, and of the latest logs in the run."""
+    return service.store.logs(name)
+
+
+@router.get("/runs/{name}/checkpoints")
+def list_checkpoints(service: Service, name: str) -> list[Kept]:
+    return service.store.details(name).checkpoints
+
+
+@router.get(
+    "/runs/{name}/checkpoints/{which}/weights/{weights}",
+    response_class=StreamingResponse,
+    responses={200: {"content": {_BYTES: {}}}},
+)
+def download_weights(service: Service, name: str, which: str, weights: str) -> Response:
+    """A safetensors file. `which` is best, last or a step; `weights` is base, ema or an average's name."""
+    run = service.store.run(name)
+    try:
+        (checkpoint := run.checkpoint(which)).weights_file(weights)
+    except InputError as error:
+        raise Unknown(str(error)) from None
+    size, chunks = weights_of(checkpoint, weights)
+    file = quote(f"{name}-{checkpoint.step}-{weights}.safetensors", safe="")
+    headers = {"content-length": str(size), "content-disposition": f"attachment; filename*=UTF-8''{file}"}
+    return StreamingResponse(chunks, headers=headers, media_type=_BYTES)
+
+
+@router.get("/jobs")
+def list_jobs(service: Service, latest: Annotated[int | None, Query(ge=1)] = None) -> list[JobInfo]:
+    """Oldest first. With `latest`, only so many, as last heard from the cluster: none if it is down."""
+    return service.queue.known()[-latest:] if latest else service.queue.jobs()
+
+
+@router.get("/jobs/{job}")
+def read_job(service: Service, job: str) -> JobInfo:
+    return service.queue.job(job)
+
+
+@router.get("/jobs/{job}/logs")
+def read_job_logs(service: Service, job: str) -> Log:
+    return Log(name=f"job {job}", text=service.queue.logs(job))
+
+
+@router.post("/jobs/{job}/stop", status_code=202)
+def stop_job(service: Service, job: str) -> JobInfo:
+    return service.queue.stop(job)
