@@ -3,5 +3,4 @@
 extends: lebert-small
 run: {dir: runs/lebert-base}
 task: {layers: null}
-train: {epochs: 4}
 optim: {lr: 6.0e-5}

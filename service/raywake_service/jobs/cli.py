@@ -82,6 +82,7 @@ def submit(
 ) -> None:
     """Train on a cluster, with the code in this directory. Prints the job's id, and follows its log."""
     from raywake_service.config import load_config
+    from raywake_service.jobs.api import Unreachable
 
     parts = (
         load_config(config, overrides or []),
@@ -91,10 +92,13 @@ def submit(
     )
     try:
         client = _connect(address)
-    except RaywakeError:
+    except Unreachable as error:
         from raywake_service.jobs.submission import Submission
 
-        Submission.of(*parts)  # a fault in the job is told first, since that takes no cluster
+        try:
+            Submission.of(*parts)  # it takes no cluster to find a fault in the job
+        except InputError as fault:
+            raise InputError(f"{fault}\n{error}") from None
         raise
     print(job := client._submit(*parts, name).id, flush=True)
     if detach:
