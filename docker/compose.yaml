@@ -1,4 +1,4 @@
-# A head, two CPU workers and S3 on one machine. docs/deploying.md has the commands.
+# A head, two CPU workers, S3 and the team service on one machine. docs/deploying.md has the commands.
 name: raywake
 
 x-s3-keys: &s3-keys
@@ -10,7 +10,7 @@ x-node: &node
   pull_policy: never
   init: true
   shm_size: 3gb  # Ray's object store, and the batches of loader workers
-  environment:
+  environment: &node-environment
     <<: *s3-keys
     AWS_ENDPOINT_URL: http://s3:8333
     AWS_EC2_METADATA_DISABLED: "true"
@@ -37,6 +37,16 @@ services:
     command: ray start --address=head:6379 --block --num-cpus=2 --object-store-memory=1000000000
     deploy: {replicas: 2}
     stop_grace_period: 40s  # on SIGTERM Ray gives its jobs 30 s of notice
+    depends_on:
+      head: {condition: service_healthy}
+
+  service:
+    <<: *node
+    command: raywake serve --host=0.0.0.0 --address=http://head:8265 --store=s3://runs/team --data-root=s3://runs/data --max-workers=4
+    environment:
+      <<: *node-environment
+      RAYWAKE_TOKEN: ${RAYWAKE_TOKEN:?make another with openssl rand -hex 32}
+    ports: ["127.0.0.1:8266:8266"]
     depends_on:
       head: {condition: service_healthy}
 

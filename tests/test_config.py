@@ -155,9 +155,12 @@ def keys_of(model):
 
 
 def test_the_docs_name_every_key():
+    recipes = {name: import_object(path, "", ".").Config for name, path in RECIPES.items()}
     pages = {
         "config.md": [Config],
-        "recipes.md": [import_object(path, "", ".").Config for path in RECIPES.values()],
+        "recipes.md": [recipes["language_model"], recipes["classification"]],
+        "tagging.md": [recipes["tagging"]],
+        "retrieval.md": [recipes["retrieval"]],
     }
     for page, models in pages.items():
         named = set(

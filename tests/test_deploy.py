@@ -10,15 +10,18 @@ import tomllib
 
 import jsonschema
 import pytest
+import typer
 import yaml
 
 from harness import REPOSITORY
 from raywake.sizes import parse_size
+from raywake_service.cli import app
 from raywake_service.config import load_config
 
 VERSION = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())["project"]["version"]
 RAY = re.search(r"(?m)^ray==(.+)$", (REPOSITORY / "constraints.txt").read_text())[1]
 KEYS = {"RAY_AUTH_TOKEN": "a-token", "AWS_ACCESS_KEY_ID": "a-name", "AWS_SECRET_ACCESS_KEY": "a-password"}
+KEYS["RAYWAKE_TOKEN"] = "another-token"
 
 
 def read(name):
@@ -86,6 +89,29 @@ def test_the_rayjobs_command_is_a_config_that_its_cluster_can_hold():
     ]
 
 
+def serve_options(command):
+    assert command[:2] == ["raywake", "serve"]
+    return typer.main.get_command(app).commands["serve"].make_context("serve", command[2:]).params
+
+
+def test_the_services_pod_has_both_tokens_from_secrets_and_finds_the_cluster():
+    deployment, service = yaml.safe_load_all((REPOSITORY / "deploy/service.yaml").read_text())
+    pod, cluster = deployment["spec"]["template"], read("raycluster.yaml")
+    (container,) = pod["spec"]["containers"]
+    options = serve_options(container["command"])
+    secrets = {item["name"]: item["valueFrom"]["secretKeyRef"]["name"] for item in container["env"]}
+    assert (
+        secrets["RAY_AUTH_TOKEN"] == cluster["spec"]["authOptions"]["secretName"] != secrets["RAYWAKE_TOKEN"]
+    )
+    assert options["address"] == f"http://{cluster['metadata']['name']}-head-svc:8265"
+    assert container["image"] == f"raywake:{VERSION}-cpu"
+    assert service["spec"] == {
+        "type": "ClusterIP",
+        "selector": pod["metadata"]["labels"],
+        "ports": [{"port": options["port"]}],
+    }
+
+
 def test_the_launchers_file_passes_rays_validation():
     from ray.autoscaler._private.util import validate_config
 
@@ -110,7 +136,10 @@ def test_compose_publishes_on_loopback_only_and_demands_its_secrets(need):
     ]
     command += ["config", "--format", "json"]
     services = json.loads(subprocess.check_output(command, env=os.environ | KEYS))["services"]
-    assert services.keys() == {"head", "worker", "s3"}
+    assert services.keys() == {"head", "worker", "s3", "service"}
+    assert serve_options(services["service"]["command"])["address"] == "http://head:8265"
+    assert services["service"]["environment"].keys() >= KEYS.keys()
+    assert "RAYWAKE_TOKEN" not in services["worker"]["environment"]
     assert {port["host_ip"] for item in services.values() for port in item.get("ports", ())} == {"127.0.0.1"}
     assert services["worker"]["image"] == services["head"]["image"] == f"raywake:{VERSION}-cpu"
     refused = subprocess.run(

@@ -18,10 +18,10 @@ const badge = (word) => html("span", { class: `badge ${word}` }, word);
 const faint = (text) => html("p", { class: "faint" }, text);
 const button = (label, onclick, more = {}) => html("button", { type: "button", onclick, ...more }, label);
 
-function table(headings, rows) {
+function table(headings, rows, scrolls = false) {
   const row = (tag) => (cells) => html("tr", {}, cells.map((cell) => html(tag, {}, cell)));
   const parts = [html("thead", {}, row("th")(headings)), html("tbody", {}, rows.map(row("td")))];
-  return html("div", { class: "table" }, html("table", {}, parts));
+  return html("div", { class: scrolls ? "table long" : "table" }, html("table", {}, parts));
 }
 
 function number(value) {

@@ -28,11 +28,14 @@ function curves(runs, wanted) {
       if (weights && !colours.includes(weights)) colours.push(weights);
       const label = [several && run, weightsName(weights)].filter(Boolean).join(" ");
       const colour = several ? index : Math.max(0, colours.indexOf(weights));
-      plots.set(title, [...(plots.get(title) ?? []), { ...series, label, colour, dashed: several && weights === "base" }]);
+      const line = { ...series, weights, label, colour, dashed: several && weights === "base" };
+      plots.set(title, [...(plots.get(title) ?? []), line]);
     }
   });
   const restarts = several ? [] : runs[0][1].restarts;
-  return html("div", { class: "plots" }, [...plots].map(([title, lines]) => plot(title, lines, restarts)));
+  const isScore = ([, lines]) => lines.some((line) => line.weights);
+  const scoresFirst = [...plots].sort((a, b) => isScore(b) - isScore(a));
+  return html("div", { class: "plots" }, scoresFirst.map(([title, lines]) => plot(title, lines, restarts)));
 }
 
 const isMain = (name) => TITLES.has(name) || (parts(name)[1] !== null && name.split("/").length === 3);
@@ -71,7 +74,7 @@ function checkpointsTable(run, download) {
     [number(item.step), " ", item.best && badge("best")],
     ...names.map((name) => number(item.metrics[name])),
     item.weights.map((name) => weights(item, name)),
-    item.path]))];
+    item.path]), true)];
 }
 
 function testTable(test) {
@@ -80,7 +83,7 @@ function testTable(test) {
   const [titles, weights] = [0, 1].map((at) => [...new Set(cells.map((cell) => cell[at]))]);
   const value = (title, name) => number(cells.find((cell) => cell[0] === title && cell[1] === name)?.[2]);
   return [heading(`Test, with the checkpoint of step ${number(test.step)}`),
-    table(["", ...weights.map(weightsName)], titles.map((title) => [title, ...weights.map((name) => value(title, name))]))];
+    table(["", ...weights.map(weightsName)], titles.map((title) => [title, ...weights.map((name) => value(title, name))]), true)];
 }
 
 function sweepPlots(sweeps, posthoc) {

@@ -42,6 +42,8 @@ def longest_input(config: Any, tokenizer: Any) -> int:
 def load_encoder(name: str, config: Any, pretrained: bool) -> nn.Module:
     """Without the pooler, which would get no gradient."""
     encoder = hub.load_model(hub.transformers().AutoModel, name, config, pretrained, "task.encoder")
-    if getattr(encoder, "pooler", None) is not None and config.model_type != "squeezebert":  # it insists
+    if (
+        getattr(encoder, "pooler", None) is not None and config.model_type != "squeezebert"
+    ):  # it always calls it
         encoder.pooler = None
     return encoder

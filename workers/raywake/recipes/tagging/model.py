@@ -17,7 +17,7 @@ SPREAD = 0.02  # of new weights, as in BERT
 
 
 class WordAttention(nn.Module):
-    """Equations 6 to 8 of the paper: the words that cover a token, projected and weighed."""
+    """The words that cover a token, projected and weighed."""
 
     def __init__(self, word_width: int, width: int) -> None:
         super().__init__()
@@ -46,7 +46,7 @@ class LexiconAdapter(nn.Module):
 class BiLSTM(nn.Module):
     """Two LSTMs on padded input, the second on each sentence reversed in place.
 
-    That equals one bidirectional LSTM on a packed sequence, which a CPU runs several times as slowly.
+    That equals one bidirectional LSTM on a packed sequence, without the packing.
     """
 
     def __init__(self, inputs: int, width: int) -> None:

@@ -14,7 +14,7 @@ class Match(NamedTuple):
 class Trie:
     """A trie laid flat: the words are sorted, so a node is the place where those with its prefix begin.
 
-    That takes no memory beyond the words, where a dict for each node would take some ten times as much.
+    That takes no memory beyond the words.
     """
 
     def __init__(self, words: Iterable[str], joiner: str = "") -> None:
