@@ -1,6 +1,6 @@
 """Follows the manual's commands, each page in a directory of its own, with trainings cut to a few steps.
 
-Only stand-ins are put in: a folder for the bucket, tiny models for the named ones, and this cluster's address.
+Stand-ins are put in: a folder for the bucket, tiny models for the named ones, and this cluster's address.
 RAYWAKE_BIN names the `bin` of another install, such as a wheel's.
 """
 
@@ -25,7 +25,7 @@ from harness import REPOSITORY
 from many_nodes import ManyNodes, free_port
 from raywake.streaming import ShardWriter
 from shards import picture
-from test_classification import tiny_backbone
+from test_retrieval import tiny_backbone
 from test_tagging import make_files
 
 pytestmark = pytest.mark.ray

@@ -25,7 +25,7 @@ def page(need):
             [],
             [],
         )
-        expect.set_options(timeout=30_000)
+        expect.set_options(timeout=15_000)
         tab.on("pageerror", lambda error: faults.append(error))
         tab.on("dialog", lambda dialog: (faults.append(dialog.message), dialog.dismiss()))
         tab.on("console", lambda line: "Content Security Policy" in line.text and faults.append(line.text))
@@ -40,7 +40,7 @@ def store(tmp_path):
     train(tmp_path / "store" / ODD_NAME, "Regression", f"task.file={MARKUP}", "optim.lr=0.02", "task.test=5")
     (logs := tmp_path / "store" / ODD_NAME / "logs").mkdir()
     (logs / "1.log").write_text(f"</script><!--{MARKUP}\n")
-    train(tmp_path / "store/plain", "Regression", *PLAIN, stop_at=4)
+    train(tmp_path / "store/plain", "Regression", *PLAIN, stop_at=6)
     return tmp_path / "store"
 
 

@@ -1,9 +1,11 @@
 """A run in storage: its record, checkpoints and metric history."""
 
 import os
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass
 from functools import cached_property
 from typing import Any, Literal
+
+from pydantic import TypeAdapter, ValidationError
 
 from raywake.checkpoint.manifest import MANIFEST, Checkpoint, list_checkpoints, read_final
 from raywake.checkpoint.retention import ranked
@@ -27,20 +29,24 @@ class Record:
     status: Status
     config: dict[str, Any]
     directory: str  # where the run was started: its relative paths and its task's module are there
-    test: Row | None = None
+    test: dict[str, int | float | None] | None = None
     error: str | None = None
     mark: str = ""  # new for each command, so that a worker can tell this record from a stale copy
 
     @classmethod
     def read(cls, folder: Folder) -> "Record":
-        stored: dict[str, Any] = {"mark": ""} | folder.read_record(RECORD, FORMAT, VERSION)
         try:
-            return cls(**{field.name: stored[field.name] for field in fields(cls)})
-        except KeyError as error:
-            raise InputError(f"{folder / RECORD} is damaged: it has no {error}.") from None
+            return _RECORD.validate_python(folder.read_record(RECORD, FORMAT, VERSION))
+        except ValidationError as error:
+            raise InputError(
+                f"{folder / RECORD} is damaged: it has no valid {error.errors()[0]['loc'][0]!r}."
+            ) from None
 
     def write(self, folder: Folder) -> None:
         folder.write_record(RECORD, FORMAT, VERSION, asdict(self))
+
+
+_RECORD = TypeAdapter(Record)
 
 
 class Run:

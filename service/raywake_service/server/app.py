@@ -50,6 +50,7 @@ def make_app(policy: Policy, queue: Queue, token: str | None) -> FastAPI:
     app.add_route("/", lambda request: HTMLResponse(page), include_in_schema=False)
     for kind in (RaywakeError, OSError, RequestValidationError):
         app.add_exception_handler(kind, _explained)
+    app.add_exception_handler(405, _wrong_method)
     app.add_middleware(Gate, token=token)
     return app
 
@@ -63,6 +64,14 @@ def _explained(request: Request, error: Exception) -> Response:
         )
     statuses = (status for kind, status in refusals.STATUS.items() if isinstance(error, kind))
     return problem(next(statuses, refusals.OTHER_STATUS), conceal(str(error)))
+
+
+def _wrong_method(request: Request, error: Exception) -> Response:
+    """Starlette would name the methods of the path's first route only."""
+    path, routes = request.scope["path"].removeprefix("/v1"), list[Any](router.routes)
+    methods = [method for route in routes if route.path_regex.match(path) for method in route.methods]
+    allowed = ", ".join(methods or ["GET", "HEAD"])
+    return problem(405, f"This route takes {allowed}.", {"allow": allowed})
 
 
 def run_app(app: FastAPI, host: str, port: int) -> None:

@@ -64,6 +64,9 @@ class Checkpoint:
                 raise DamageError(f"{folder / MANIFEST} is damaged: it has no valid {name!r}.")
         if not all(PLAIN_NAME.fullmatch(name) and _is_entry(item) for name, item in record["files"].items()):
             raise DamageError(f"{folder / MANIFEST} is damaged: its list of files is not valid.")
+        named = all(isinstance(name, str) and PLAIN_NAME.fullmatch(name) for name in record["weights"])
+        if not (named and all(isinstance(score, int | float | None) for score in record["metrics"].values())):
+            raise DamageError(f"{folder / MANIFEST} is damaged: its weights or its scores are not valid.")
         saved_as = record.get("name", step_name(record["step"]))
         found = cls(folder, name=saved_as, **{name: record[name] for name in kinds})
         sealed = "name" in record or "sha256" in record  # both are optional, but they come together
