@@ -331,3 +331,13 @@ def test_the_emoji_set_reads_as_its_notes_describe(tmp_path, files, need):
         (200, 393),
     ]
     assert splits[2].store[splits[2].images[0]].features.shape == (10, 512)
+
+
+def test_files_with_every_cell_in_quotes_read_the_same(tmp_path, files):
+    plain = by_hand(tmp_path / "plain", **files).dataset("val").split
+    for path in (tmp_path / "data").glob("dev.*"):
+        text = (gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()).decode()
+        path.write_text("".join('"' + row.replace("\t", '"\t"') + '"\n' for row in text.splitlines()))
+    quoted = by_hand(tmp_path / "quoted", **files).dataset("val").split
+    assert quoted.captions == plain.captions
+    assert np.array_equal(quoted.store["dev3"].features, plain.store["dev3"].features)

@@ -104,6 +104,8 @@ def test_large_files_are_cut_without_losing_or_repeating_a_row(tmp_path, monkeyp
         ("a.jsonl", b'{"a": 1}\n{"a": \n', "a.jsonl, line 2: expected one JSON object"),
         ("a.json", b"[1]", "a.json, line 1: expected one JSON object"),
         ("a.csv", b"a,b\n1,2\n3\n", "a.csv, line 3: it has 1 cells"),
+        ("a.csv", b"a\n1\n2\nn/a\n", "line 4: the column a has 'n/a'"),
+        ("a.csv", b"a;b\r1;1,5\r", "line 2: the column b has '1,5'"),
         ("a.csv", b"a,a\n1,2\n", "a name of its own"),
         ("a.txt", b"fine\ncaf\xe9\n", "a.txt, line 2: this is not a line of UTF-8"),
         ("a.txt", b"", "a.txt has no rows"),
@@ -111,7 +113,7 @@ def test_large_files_are_cut_without_losing_or_repeating_a_row(tmp_path, monkeyp
         ("a.png", b"text", "Cannot read the image"),
         ("a.xyz", b"text", "Cannot tell one format"),
     ],
-    ids=range(9),
+    ids=range(11),
 )
 def test_bad_input_is_named_before_ray_starts(cli, tmp_path, name, data, message):
     (tmp_path / name).write_bytes(data)
@@ -172,3 +174,9 @@ class TestOnRay:
         assert json.loads(cli("shard", "cat", tmp_path / "out", "--start", 1)[1])["image"]["width"] == 3
         rows = sorted(read_files(tmp_path / "in").take_all(), key=lambda row: row["label"])
         assert summary(rows[1]["image"]) == summary(np.full((2, 3, 3), [0, 0, 255], np.uint8))
+
+
+@pytest.mark.parametrize("text", [b"a,b\r1,x y\r2,z", b"a,b,\n1,x y,\n2,z,\n", b'a, b\n1, "x y"\n2, z\n'])
+def test_a_csv_file_as_people_save_it_gives_the_same_rows(tmp_path, text):
+    (tmp_path / "a.csv").write_bytes(text)
+    assert converted(tmp_path / "a.csv")[1] == [{"a": 1, "b": "x y"}, {"a": 2, "b": "z"}]

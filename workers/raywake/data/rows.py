@@ -27,6 +27,8 @@ Where = Callable[[], str]  # worked out only for an error
 # A leading zero or sign, as in a postcode or a telephone number, makes it text.
 _INTEGER = re.compile(r"0|-?[1-9]\d{0,17}", re.ASCII)
 _NUMBER = re.compile(r"-?((0|[1-9]\d{0,17})(\.\d*)?|\.\d+)([eE][-+]?\d+)?|-?inf|nan|", re.ASCII | re.I)
+_CODE = re.compile(r"[+0]\d+|\d{19,}")
+_AS_WRITTEN = re.compile(r"-?(\d{1,3}([.,'\s]\d{3})+|\d+)([.,\uff0e]\d+)?")  # a number in some country's way
 
 
 @dataclass(frozen=True)
@@ -47,7 +49,7 @@ class RowReader:
                 values = [row.get(name, "").strip() for row in rows]
                 if all(map(_INTEGER.fullmatch, values)):
                     cells[name] = to_integer
-                elif any(values) and all(map(_NUMBER.fullmatch, values)):
+                elif _are_numbers(list(filter(None, values))):
                     cells[name] = to_number
         return cls(inputs.format, reader.classes, {**cells, **given})
 
@@ -82,17 +84,20 @@ class RowReader:
         first = next(lines, "")
         delimiter = "\t" if source.suffix == ".tsv" else max(",;\t", key=re.sub('"[^"]*"', "", first).count)
         csv.field_size_limit(2**31 - 1)
-        table = csv.reader(chain([first], lines), delimiter=delimiter, strict=True)
+        spaced = first.count(f"{delimiter} ") == first.count(delimiter) > 0
+        table = csv.reader(chain([first], lines), delimiter=delimiter, skipinitialspace=spaced, strict=True)
 
         def where(line: int) -> str:
             return f"{source.file}, line {line}"
 
         try:
             names = [name.strip() for name in next(dropwhile(_is_blank, table), [])]
+            while names and not names[-1]:  # after a delimiter at the line's end
+                names.pop()
             if not all(names) or len(set(names)) < len(names):
                 raise ValueError(f"the first line must give each column a name of its own; got {names}")
             for cells in table:
-                if len(cells) != len(names) and not _is_blank(cells):
+                if (len(cells) < len(names) and not _is_blank(cells)) or not _is_blank(cells[len(names) :]):
                     raise ValueError(f"it has {len(cells)} cells, and the first line has {len(names)}")
                 if not _is_blank(cells):
                     yield dict(map(self._cell, names, cells)), partial(where, table.line_num)
@@ -119,6 +124,12 @@ def to_number(text: str) -> float:
     if not _NUMBER.fullmatch(text.strip()):
         raise ValueError("its type is a number")
     return float(text.strip() or "nan")
+
+
+def _are_numbers(values: Sequence[str]) -> bool:
+    """If most look so, one such as "n/a" or "1,5" is an error, and does not turn the column into text."""
+    like = sum(bool(_NUMBER.fullmatch(value) or _AS_WRITTEN.fullmatch(value)) for value in values)
+    return 2 * like > len(values) and not any(map(_CODE.fullmatch, values))
 
 
 def _is_blank(cells: Sequence[str]) -> bool:
@@ -181,10 +192,12 @@ def _opened(source: Source) -> Iterator[io.BufferedReader]:
 def _lines(source: Source) -> Iterator[tuple[str, Where]]:
     """Those that start in the source's span, with their ends."""
 
-    def where(offset: int) -> str:
+    def where(offset: int, further: int) -> str:
         with _opened(source) as again:
             sizes = (min(BUFFER_BYTES, offset - at) for at in range(0, offset, BUFFER_BYTES))
-            return f"{source.file}, line " + str(1 + sum(again.read(size).count(b"\n") for size in sizes))
+            return f"{source.file}, line " + str(
+                1 + further + sum(again.read(size).count(b"\n") for size in sizes)
+            )
 
     with _opened(source) as file:
         if offset := source.span.start if source.span else 0:
@@ -192,12 +205,13 @@ def _lines(source: Source) -> Iterator[tuple[str, Where]]:
         for line in file:
             if source.span and offset >= source.span.stop:
                 return
-            try:
-                text = line.removeprefix(codecs.BOM_UTF8).decode()
-                if "\0" in text or (not text.endswith("\n") and "\r" in text.rstrip()):
-                    raise ValueError
-            except ValueError:
-                fix = "Save the file as UTF-8, with Unix or Windows line ends"
-                raise InputError(f"{where(offset)}: this is not a line of UTF-8 text. {fix}.") from None
-            yield text, partial(where, offset)
+            # A file with old Macs' line ends comes as one line.
+            for further, part in enumerate([line] if line.endswith(b"\n") else line.splitlines(True)):
+                try:
+                    if "\0" in (text := part.removeprefix(codecs.BOM_UTF8).decode()):
+                        raise ValueError
+                except ValueError:
+                    problem = "this is not a line of UTF-8 text. Save the file as UTF-8."
+                    raise InputError(f"{where(offset, further)}: {problem}") from None
+                yield text, partial(where, offset, further)
             offset += len(line)

@@ -52,6 +52,13 @@ def read_lines(location: str) -> Iterator[tuple[int, str]]:
             yield number, line.removesuffix("\n")
 
 
+def unquoted(cells: list[str]) -> list[str]:
+    """A row of a TSV file, without the quotes that some writers put around every cell."""
+    if all(len(cell) > 1 and cell[0] == cell[-1] == '"' for cell in cells):
+        return [cell[1:-1].replace('""', '"') for cell in cells]
+    return cells
+
+
 def is_text(text: str) -> bool:
     return "\0" not in text if text.isascii() else not _NOT_TEXT.search(text)
 

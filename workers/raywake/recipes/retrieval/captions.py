@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from raywake import InputError
-from raywake.recipes.files import is_json_object, is_text, json_object, line_error, read_lines
+from raywake.recipes.files import is_json_object, is_text, json_object, line_error, read_lines, unquoted
 
 # Rows of one length: token ids and, where the file gives them, sentence ids and position ids.
 Text = tuple[tuple[int, ...], ...]
@@ -88,7 +88,8 @@ def _from_columns(line: str) -> _Entry:
     image, tab, words = line.strip(" ").partition("\t")
     if not tab or "\t" in words.strip():
         raise ValueError("it does not have two columns. Give an image id, a tab and a caption")
-    return image.strip(), words.strip()
+    image, words = unquoted([image.strip(), words.strip()])
+    return image, words
 
 
 def _from_json(record: dict[str, Any]) -> list[_Entry]:

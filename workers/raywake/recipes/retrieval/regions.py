@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from raywake import InputError
-from raywake.recipes.files import line_error, read_lines
+from raywake.recipes.files import line_error, read_lines, unquoted
 
 WHOLE_IMAGE = (0, 0, 1, 1, 1)
 _COLUMNS = "image id, width, height, number of boxes, boxes, features and class probabilities"
@@ -52,10 +52,12 @@ def read_regions(location: str, most: int, width: int | None = None) -> Iterator
 
 
 def _parse(line: str, most: int) -> tuple[str, Regions]:
-    cells = [cell.strip(" ") for cell in line.rstrip("\t ").split("\t")]
+    cells = unquoted([cell.strip(" ") for cell in line.rstrip("\t ").split("\t")])
     if len(cells) not in (6, 7) or not cells[0]:
         raise ValueError(f"it has {len(cells)} columns. Give {_COLUMNS}, with tabs between them")
-    if not _SIZES.match(line) or not all(1 <= float(cell) < 1e9 for cell in cells[1:4]):
+    if not _SIZES.match("\t".join([*cells[:4], ""])) or not all(
+        1 <= float(cell) < 1e9 for cell in cells[1:4]
+    ):
         raise ValueError(f"width, height and number of boxes must be numbers above 0, not {cells[1:4]!r:.60}")
     width, height, count = (float(cell) for cell in cells[1:4])
     boxes, features, *_ = (
