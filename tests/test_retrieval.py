@@ -273,7 +273,8 @@ def test_eval_shows_progress_and_takes_other_files(tmp_path, files, cli, monkeyp
 
 
 def tiny_backbone(folder, kind):
-    sizes = {"embedding_size": 8, "hidden_sizes": [8, 16], "depths": [1, 1]}
+    # With 8 channels, torch's backward of a strided 1x1 convolution crashes on a channels-last batch.
+    sizes = {"embedding_size": 16, "hidden_sizes": [16, 16], "depths": [1, 1]}
     if kind == "vit":
         sizes = {"hidden_size": 12, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8}
     config = transformers.AutoConfig.for_model(kind, image_size=64, **sizes)
