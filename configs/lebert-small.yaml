@@ -8,6 +8,7 @@ optim:
   lr: 1.0e-4
   groups:
     - {match: "head.crf.*", lr: 1.0e-2}
+    - {match: "head.adapters.*", lr: 1.0e-4}
     - {match: "head.*", lr: 1.0e-3}
 ema: {decay: 0.98}
 checkpoint: {keep: 1}

@@ -5,6 +5,7 @@ task:
   encoder: sentence-transformers/all-MiniLM-L6-v2
   layers: 2
   negatives: batch
+  sigmoid: false
   dropout: 0
   feature_dropout: 0.2
 workers: {count: 1}

@@ -32,10 +32,12 @@ class Head(nn.Module):
         # Regions start no louder than words, and with what they show ahead of where they are.
         nn.init.constant_(self.norm.weight, 0.3)
         nn.init.normal_(self.locations.weight, std=0.02)
-        # The score starts as a measure of likeness, near the middle of the sigmoid.
+
+    def start_as_likeness(self) -> None:
+        """Not for use with a sigmoid: wrong pairs would be pushed down to the bias, and tie there."""
         self.pool_image.load_state_dict(self.pool_text.state_dict())
-        nn.init.constant_(self.score.weight, hidden**-0.5)
-        nn.init.constant_(self.score.bias, -0.025 * hidden**0.5)
+        nn.init.constant_(self.score.weight, self.score.in_features**-0.5)
+        nn.init.constant_(self.score.bias, -0.025 * self.score.in_features**0.5)
 
     def embed(self, features: Tensor, locations: Tensor) -> Tensor:
         """Features are centred: after a ReLU, most of an image's vector is what all images share."""

@@ -78,7 +78,10 @@ class Retrieval(Task):
         config = self.config
         encoder = load_encoder(config.encoder, self.hub, config.pretrained and not self.context.restoring)
         first = next(iter(self._converted.values()))  # the training split's
-        return CrossEncoder(encoder, first.mean, first.deviation, config.dropout, config.feature_dropout)
+        model = CrossEncoder(encoder, first.mean, first.deviation, config.dropout, config.feature_dropout)
+        if not config.sigmoid:
+            model.head.start_as_likeness()
+        return model
 
     def dataset(self, split: str) -> Positives | AllPairs | None:
         if (found := self._split(split)) is None:
