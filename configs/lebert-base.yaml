@@ -3,4 +3,4 @@
 extends: lebert-small
 run: {dir: runs/lebert-base}
 task: {layers: null}
-optim: {lr: 6.0e-5}
+optim: {lr: 8.0e-5}

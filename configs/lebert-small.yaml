@@ -8,7 +8,6 @@ optim:
   lr: 1.0e-4
   groups:
     - {match: "head.crf.*", lr: 1.0e-2}
-    - {match: "head.adapters.*", lr: 1.0e-4}
-    - {match: "head.*", lr: 1.0e-3}
+    - {match: "head.[el]*", lr: 1.0e-3}  # `emit`, and any `lstm`
 ema: {decay: 0.98}
 checkpoint: {keep: 1}

@@ -38,6 +38,8 @@ class LexiconAdapter(nn.Module):
         super().__init__()
         self.attention = WordAttention(word_width, width)
         self.dropout, self.norm = nn.Dropout(dropout), nn.LayerNorm(width, eps=1e-12)
+        for part in self.attention.project[-1].parameters():  # so that the later layers get what they know
+            nn.init.normal_(part, std=SPREAD / 10)
 
     def forward(self, hidden: Tensor, vectors: Tensor, matches: Tensor) -> Tensor:
         return self.norm(self.dropout(hidden + self.attention(hidden, vectors, matches)))
