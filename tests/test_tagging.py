@@ -12,6 +12,8 @@ from encoders import HAN, tiny_encoder
 from harness import assert_same_weights, column, train, weights
 from raywake import Context, InputError
 from raywake.recipes.tagging.task import Tagging
+from raywake.training.optimizer import parameter_groups
+from raywake_service.config import load_config
 
 NAMES = {HAN[0:2]: "PER", HAN[2:5]: "LOC", HAN[5]: "PER", HAN[6:8]: "ORG"}
 OTHERS = HAN[10:30]
@@ -100,6 +102,26 @@ def test_validation_counts_entities_beyond_the_maximum_length_as_seqeval_does(ex
     ]
     assert column(run, "val/ema/f1")[60] == pytest.approx(f1_score(gold, found))
     assert f1_score([gold[-1][-40:]], [found[-1][-40:]]) > 0.7
+
+
+def test_an_empty_line_or_record_keeps_its_place_in_the_output(exported, cli, tmp_path):
+    texts = [HAN[:2], "", HAN[2:5]]
+    for name, lines in {"in.txt": texts, "in.jsonl": [json.dumps({"text": text}) for text in texts]}.items():
+        (tmp_path / name).write_text("\n".join(lines), "utf-8")
+        assert cli("predict", exported[0].path, tmp_path / name, "-o", output := tmp_path / "o.jsonl")[0] == 0
+        assert [len(json.loads(line)["label"]) for line in output.read_text("utf-8").splitlines()] == [
+            2,
+            0,
+            3,
+        ]
+
+
+@pytest.mark.parametrize("model", ["lebert", "bert_word_lstm", "bert"])
+@pytest.mark.parametrize("config", ["lebert-small", "lebert-weibo"])
+def test_the_ready_configs_rates_fit_each_model(tmp_path, files, config, model):
+    task, built = by_hand(tmp_path, **files, model=model)
+    groups = parameter_groups(load_config(config).optim, task, built)
+    assert sum(len(group["params"]) for group in groups) == len(list(built.parameters()))
 
 
 def test_an_export_tags_new_text_and_a_sentence_does_not_depend_on_the_others(exported, cli, tmp_path):

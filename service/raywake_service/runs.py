@@ -1,6 +1,7 @@
 """A run in storage: its record, checkpoints and metric history."""
 
 import os
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from typing import Any, Literal
@@ -29,7 +30,7 @@ class Record:
     status: Status
     config: dict[str, Any]
     directory: str  # where the run was started: its relative paths and its task's module are there
-    test: dict[str, int | float | None] | None = None
+    test: Mapping[str, int | float | None] | None = None
     error: str | None = None
     mark: str = ""  # new for each command, so that a worker can tell this record from a stale copy
 
@@ -87,7 +88,7 @@ class Run:
     @property
     def metrics(self) -> list[Row]:
         """One row for each step with metrics. A finished run's test scores are a last row."""
-        return [*self._rows, *filter(None, [self._record.test])]
+        return [*self._rows, *map(dict, filter(None, [self._record.test]))]
 
     @property
     def step(self) -> int:

@@ -62,7 +62,7 @@ def print_run(run: Run) -> None:
     if run._record.error:
         say(run._record.error, "red")
     test = run._record.test
-    if validated := [row for row in run.metrics if row is not test and _scores(row)]:
+    if validated := [row for row in run._rows if _scores(row)]:
         say(f"\nValidation at step {validated[-1]['step']}", "bold")
         print_scores(_scores(validated[-1]))
     if test:

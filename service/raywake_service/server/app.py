@@ -57,6 +57,10 @@ def make_app(policy: Policy, queue: Queue, token: str | None) -> FastAPI:
 
 def _explained(request: Request, error: Exception) -> Response:
     if isinstance(error, RequestValidationError):
+        if (first := error.errors()[0])["type"] == "json_invalid":
+            return problem(
+                400, f"The body is not JSON, at character {first['loc'][-1]}: {first['ctx']['error']}."
+            )
         lines = [f"{'.'.join(map(str, item['loc']))}: {item['msg']}." for item in error.errors()[:10]]
         is_json = request.method == "GET" or "json" in request.headers.get("content-type", "")
         return problem(

@@ -133,13 +133,8 @@ def _texts(value: Any, key: str) -> Iterator[tuple[str, str]]:
 
 def _hub_keys(config: Config) -> dict[str, str]:
     keys = (config.task.model_extra or {}) if config.task.name in RECIPES else {}
-    built_in = (
-        None,
-        "transformer",
-        "convnet",
-        *["lebert", "bert_word_lstm", "bert"] * (config.task.name == "tagging"),
-    )
-    return {key: str(keys[key]) for key in HUB_KEYS if keys.get(key) not in built_in}
+    folders = ["encoder"] if config.task.name == "tagging" else HUB_KEYS  # its `model` is one of three words
+    return {key: str(keys[key]) for key in folders if keys.get(key) not in (None, "transformer", "convnet")}
 
 
 @cache

@@ -67,7 +67,7 @@ class Store:
 
     def run(self, name: str) -> Run:
         if not (folder := self.folder(name)).has(RECORD):
-            raise Conflict(f"The run {name} has stored nothing: it has not started.")
+            raise Conflict(f"The run {name} never started, so its config is not stored. Submit it again.")
         return Run._in(folder)
 
     def logs(self, name: str) -> list[Log]:

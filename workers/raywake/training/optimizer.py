@@ -1,5 +1,6 @@
 """Builds a run's optimizer from the task's groups and the config's name patterns."""
 
+import re
 from collections.abc import Callable, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
@@ -47,6 +48,10 @@ def build_optimizer(
         raise InputError(f"optim: {config.name} refuses its arguments: {error}") from None
 
 
+def _stem(name: str) -> str:
+    return re.sub(r"^([^.]*\.[^.]*\.).*", r"\1*", name)
+
+
 def parameter_groups(config: OptimConfig, task: Task, model: nn.Module) -> list[dict[str, Any]]:
     """The task's groups, each split by the first of the config's patterns that a parameter's name matches."""
     names = trainable(model)
@@ -56,7 +61,7 @@ def parameter_groups(config: OptimConfig, task: Task, model: nn.Module) -> list[
     for number, rule in enumerate(config.groups):
         for pattern in rule.match:
             if not any(fnmatchcase(name, pattern) for name in every_name):
-                hint = suggest(pattern, every_name[:40])
+                hint = suggest(pattern, dict.fromkeys(_stem(name) for name in every_name))
                 raise InputError(
                     f"optim.groups.{number}.match: no trainable parameter matches {pattern}. {hint}"
                 )

@@ -65,7 +65,7 @@ class Reader:
             return list(_json_lines(location, lines, unit))
         if form == "conll":
             return list(self._columns(location, lines, needs_tags=False))
-        return [_split(line, number, unit) for number, line in lines if line.strip()]
+        return [_split(line, number, unit) for number, line in lines]
 
     def _columns(self, location: str, lines: Sequence[Line], needs_tags: bool) -> Iterator[Sentence]:
         widths = Counter(len(_COLUMN.findall(line)) for _, line in lines if not _NO_TOKEN.fullmatch(line))
@@ -130,7 +130,7 @@ def _json_lines(location: str, lines: Sequence[Line], unit: Unit | None) -> Iter
         else:
             sentence = Sentence(list(text), tags, [number] * len(text))
         sentence.extra = record
-        if sentence.tokens:
+        if sentence.tokens or unit:  # in prediction, it keeps its place
             yield sentence
 
 

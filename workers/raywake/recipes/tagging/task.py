@@ -173,11 +173,12 @@ class Tagging(Task):
         sentences = self._reader.to_tag(str(source), self.config.input_format, self.unit, self.tags.numbers)
 
         def predicted() -> Iterator[list[str]]:
-            for group in _groups(sentences):
+            for group in _groups([item for item in sentences if item.tokens]):
                 batch = self.collate([self.batcher.sample(self._tokens(item)) for item in group])
                 yield from self._tag(model, Batch(*(item.to(self.context.device) for item in batch)))[1]
 
-        self._write(output, zip(sentences, predicted(), strict=True))
+        found = predicted()
+        self._write(output, ((item, next(found) if item.tokens else []) for item in sentences))
 
     def _tag(self, model: Tagger, batch: Batch) -> tuple[Tensor, list[list[str]]]:
         """In float32: in half precision, rounding would let the rest of a batch change a sentence's tags."""
