@@ -68,7 +68,9 @@ class ManyNodes:
                 stderr=log,
                 text=True,
             )
-        self.add(num_cpus=0, include_dashboard=True, dashboard_port=self.port)
+        # By default the agent that runs jobs has a fixed port, which a second cluster would find taken.
+        ports = {"dashboard_port": self.port, "dashboard_agent_listen_port": free_port()}
+        self.add(num_cpus=0, include_dashboard=True, **ports)
 
     def add(self, own_folder=None, **options):
         """Returns the node's id. Where the others have `own_folder`, it has an empty one of its own."""
