@@ -1,4 +1,4 @@
-"""From a request to a checked config in the store, and from that to a job."""
+"""From a request to a checked config whose run is in the store."""
 
 import secrets
 import threading

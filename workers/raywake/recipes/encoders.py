@@ -42,8 +42,7 @@ def longest_input(config: Any, tokenizer: Any) -> int:
 def load_encoder(name: str, config: Any, pretrained: bool) -> nn.Module:
     """Without the pooler, which would get no gradient."""
     encoder = hub.load_model(hub.transformers().AutoModel, name, config, pretrained, "task.encoder")
-    if (
-        getattr(encoder, "pooler", None) is not None and config.model_type != "squeezebert"
-    ):  # it always calls it
+    # SqueezeBERT calls its pooler without looking whether it has one.
+    if getattr(encoder, "pooler", None) is not None and config.model_type != "squeezebert":
         encoder.pooler = None
     return encoder

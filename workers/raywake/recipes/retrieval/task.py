@@ -54,7 +54,7 @@ class Retrieval(Task):
             if (source := config.features_of(split)) not in self._converted:
                 parts = self.context.work_dir, f"{split}-regions", config.max_regions, width
                 self._converted[source] = convert(source, *parts)
-            width = self.feature_width = len(self._converted[source].mean)
+            width = len(self._converted[source].mean)
             check_images(location, captions[split], set(self._converted[source].images), source)
             images = len({caption.image for caption in captions[split]})
             self.context.note(
@@ -63,21 +63,20 @@ class Retrieval(Task):
 
     def save_assets(self, directory: Path) -> None:
         converted = {location: item._asdict() for location, item in self._converted.items()}
-        fields = {"version": ASSET_VERSION, "feature_width": self.feature_width, "converted": converted}
+        fields = {"version": ASSET_VERSION, "converted": converted}
         (directory / ASSET).write_text(json.dumps(fields))
         self.hub.save_pretrained(directory / ENCODER)
         self.tokenizer.save_pretrained(directory / ENCODER)
 
     def load_assets(self, directory: Path) -> None:
         fields = read_asset(directory / ASSET, ASSET_VERSION)
-        self.feature_width = fields["feature_width"]
         self._converted = {location: Converted(**item) for location, item in fields["converted"].items()}
         self.hub, self.tokenizer = open_encoder(str(directory / ENCODER), None)
 
     def build_model(self) -> CrossEncoder:
         config = self.config
         encoder = load_encoder(config.encoder, self.hub, config.pretrained and not self.context.restoring)
-        first = next(iter(self._converted.values()))  # the training split's
+        first = self._trained_on
         model = CrossEncoder(encoder, first.mean, first.deviation, config.dropout, config.feature_dropout)
         if not config.sigmoid:
             model.head.start_as_likeness()
@@ -204,6 +203,14 @@ class Retrieval(Task):
         return Store(
             self._scratch.name, convert(location, self._scratch.name, folder, most, self.feature_width)
         )
+
+    @property
+    def _trained_on(self) -> Converted:
+        return next(iter(self._converted.values()))
+
+    @property
+    def feature_width(self) -> int:
+        return len(self._trained_on.mean)
 
     @cached_property
     def _scratch(self) -> TemporaryDirectory[str]:
