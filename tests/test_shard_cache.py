@@ -8,6 +8,7 @@ import subprocess
 import sys
 import threading
 import time
+from pathlib import Path
 
 import pytest
 from torch.utils.data import DataLoader
@@ -16,6 +17,7 @@ from harness import PROCESSES
 from raywake import InputError, RaywakeError
 from raywake.data import Loader
 from raywake.streaming import StreamingDataset
+from raywake.streaming.cache import Cache, entry_name
 from shards import (
     EMPTY_BYTES,
     SAMPLE_BYTES,
@@ -189,7 +191,19 @@ def test_a_reader_that_dies_or_freezes_in_mid_download_blocks_nobody(tmp_path, s
     finally:
         victim.kill()
         over.set()
-    assert not list(tmp_path.glob("cache/*/*.part"))
+    eventually(lambda: not list(tmp_path.glob("cache/*/*.part")))  # the look-ahead may be ending a download
+
+
+def test_the_look_ahead_does_not_queue_behind_a_download(tmp_path):
+    cache, found = Cache(tmp_path, None, stall_seconds=1), []
+    name = entry_name("address", "version")
+
+    def chunks():
+        found.append(cache.hold(name, 3, lambda: [b"two"], urgent=False))
+        yield b"one"
+
+    cache.hold(name, 3, chunks, urgent=True).close()
+    assert (found, Path(cache.path(name)).read_bytes()) == ([None], b"one")
 
 
 def test_a_process_exits_cleanly_while_shards_are_on_their_way(tmp_path):

@@ -47,7 +47,8 @@ class Cache:
     def hold(self, name: str, size: int, chunks: Callable[[], Chunks], urgent: bool) -> Lock | None:
         """The entry's file, made of `chunks` if it is missing. While it is locked, others are evicted first.
 
-        With no room but that of locked files, an urgent call evicts those, and another returns None.
+        An urgent call waits for another's download, and evicts locked files if there is no other room.
+        Any other returns None then: by the time it could go on, the entry may have been used and evicted.
         """
         whole, part = self.path(name), os.path.join(self.directory, f"{name}.part")
         while True:
@@ -55,7 +56,7 @@ class Cache:
                 if held := self._find(whole, size):
                     return held
                 # Waiting takes no lock, which a process that is then suspended would keep.
-                if not (coming := self._is_coming(part)):
+                if not self._is_coming(part):
                     with self._exclusive():
                         coming = self._is_coming(part) or os.path.exists(whole)
                         # Another waiter's look at a dead part can make it seem alive for a moment.
@@ -64,7 +65,7 @@ class Cache:
                             os.ftruncate(held.descriptor, size)
             if held and self._fill(held, chunks, whole):
                 return held
-            if not (coming or urgent):
+            if not urgent:
                 return None
             time.sleep(POLL_SECONDS)
 

@@ -98,7 +98,7 @@ class Prefetcher:
             with suppress(RaywakeError):
                 done, held = self._shelf.prepare(number)
             if not done:
-                time.sleep(PAUSE_SECONDS)  # for room, which another process may make
+                time.sleep(PAUSE_SECONDS)  # for room, or for another's download of it
             with self._lock:
                 self._taken.remove(number)
                 wanted = done and self._first_use.pop(number, None) is not None

@@ -72,7 +72,7 @@ class Shelf(dict[int, Mapped]):
         )
 
     def prepare(self, number: int) -> tuple[bool, Lock | None]:
-        """Do that work, unless the cache has no room. Gives a lock that keeps the shard there, if need be."""
+        """Do that work, unless it means waiting. Gives a lock that keeps the shard there, if need be."""
         fetcher = self.fetchers[number]
         if not (entry := self._entry(number)):
             return True, None
