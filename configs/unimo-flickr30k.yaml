@@ -1,4 +1,5 @@
 # Retrieval on Flickr30k as UNIMO is fine-tuned for it (Li et al., ACL 2021). It is meant for 8 GPUs.
+# The batch size, the warm-up's length, the margin and the scale are not checked against the authors' own.
 # Add task.data=DIR. To start from a checkpoint in place of RoBERTa's weights, add init.weights=RUN.
 run: {dir: runs/unimo-flickr30k}
 task:

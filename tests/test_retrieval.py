@@ -21,7 +21,7 @@ from harness import REPOSITORY, assert_same_weights, train
 from raywake import Context, InputError
 from raywake.recipes.retrieval import ranking
 from raywake.recipes.retrieval.loss import circle_loss
-from raywake.recipes.retrieval.regions import read_regions
+from raywake.recipes.retrieval.regions import looks_like_features, read_regions
 from raywake.recipes.retrieval.task import Retrieval
 from raywake.training import evaluation
 
@@ -342,3 +342,5 @@ def test_files_with_every_cell_in_quotes_read_the_same(tmp_path, files):
     quoted = by_hand(tmp_path / "quoted", **files).dataset("val").split
     assert quoted.captions == plain.captions
     assert np.array_equal(quoted.store["dev3"].features, plain.store["dev3"].features)
+    kinds = {path.name.split(".")[1]: looks_like_features(str(path)) for path in tmp_path.glob("data/dev.*")}
+    assert kinds == {"captions": False, "features": True}

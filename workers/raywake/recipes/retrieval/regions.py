@@ -24,7 +24,7 @@ class Regions(NamedTuple):
 
 
 def looks_like_features(location: str) -> bool:
-    first = next((line for _, line in read_lines(location) if line.strip()), "")
+    first = "\t".join(_cells(next((line for _, line in read_lines(location) if line.strip()), "")))
     return bool(_SIZES.match(first) or _HEADER.fullmatch(first))
 
 
@@ -33,7 +33,7 @@ def read_regions(location: str, most: int, width: int | None = None) -> Iterator
     seen: dict[str, int] = {}
     wanted = f"the model takes {width}"
     for number, line in read_lines(location):
-        if not line.strip() or (not seen and _HEADER.fullmatch(line)):
+        if not line.strip() or (not seen and _HEADER.fullmatch("\t".join(_cells(line)))):
             continue
         try:
             name, regions = _parse(line, most)
@@ -51,8 +51,12 @@ def read_regions(location: str, most: int, width: int | None = None) -> Iterator
         raise InputError(f"{location} holds no image.")
 
 
+def _cells(line: str) -> list[str]:
+    return unquoted([cell.strip(" ") for cell in line.rstrip("\t ").split("\t")])
+
+
 def _parse(line: str, most: int) -> tuple[str, Regions]:
-    cells = unquoted([cell.strip(" ") for cell in line.rstrip("\t ").split("\t")])
+    cells = _cells(line)
     if len(cells) not in (6, 7) or not cells[0]:
         raise ValueError(f"it has {len(cells)} columns. Give {_COLUMNS}, with tabs between them")
     if not _SIZES.match("\t".join([*cells[:4], ""])) or not all(
