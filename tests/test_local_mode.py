@@ -13,6 +13,7 @@ from contextlib import suppress
 
 import psutil
 import pytest
+from ray._private.ray_constants import DEFAULT_DASHBOARD_AGENT_LISTEN_PORT
 
 from harness import REPOSITORY, TESTS, column, config_for
 from raywake_service import Run
@@ -51,9 +52,7 @@ class Command:
                 self.family.update(self.process.children(recursive=True))
             for process in (self.process, *self.family) if turn % 20 == 19 else ():  # this is slow
                 with suppress(psutil.Error):
-                    self.listening.update(
-                        item.laddr.ip for item in process.net_connections() if not item.raddr
-                    )
+                    self.listening.update(item.laddr for item in process.net_connections() if not item.raddr)
             time.sleep(1)
 
     def finish(self):
@@ -81,7 +80,8 @@ def test_lm_tiny_reaches_its_loss_and_keeps_to_itself(tmp_path):
         assert len(command.family) > 5
         assert not command.left_behind()
     assert command.listening
-    assert command.listening <= set(LOOPBACK)
+    assert {item.ip for item in command.listening} <= set(LOOPBACK)
+    assert DEFAULT_DASHBOARD_AGENT_LISTEN_PORT not in {item.port for item in command.listening}
     assert not list(command.home.iterdir())
 
     run = Run(tmp_path / "runs/lm-tiny")
