@@ -9,13 +9,18 @@ from raywake.checkpoint.manifest import MANIFEST
 from raywake.checkpoint.tensors import encode
 from raywake.errors import InputError
 from raywake.layout import ASSETS, CHECKPOINTS, EXPORT, FINAL, RECORD, SNAPSHOTS
-from raywake.storage import Folder
+from raywake.storage import Bytes, Folder
 from raywake_service.concealment import stored
 from raywake_service.saved import EXPORT_FORMAT, EXPORT_VERSION, Choice, Saved
 
 
 def is_one_file(target: Folder) -> bool:
     return target.name.endswith(".safetensors")
+
+
+def as_one_file(state: dict[str, Any]) -> list[Bytes]:
+    """Plain safetensors, so without any extra state that is not a tensor."""
+    return list(encode({key: item for key, item in state.items() if isinstance(item, Tensor)}))
 
 
 def export(saved: Saved, choice: Choice, output: str, bn_batches: int | None) -> Folder:
@@ -33,8 +38,7 @@ def export(saved: Saved, choice: Choice, output: str, bn_batches: int | None) ->
 
         state = with_new_statistics(saved, state, bn_batches)
     if one_file:
-        tensors = {key: item for key, item in state.items() if isinstance(item, Tensor)}
-        target.parent.write(target.name, *encode(tensors))
+        target.parent.write(target.name, *as_one_file(state))
     else:
         known = {} if bn_batches else saved.checkpoint.metrics
         scores = {name: value for name, value in known.items() if name.split("/")[1] == choice.name}

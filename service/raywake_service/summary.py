@@ -63,7 +63,7 @@ def print_run(run: Run) -> None:
         say(run._record.error, "red")
     test = run._record.test
     if validated := [row for row in run._rows if _scores(row)]:
-        say(f"\nValidation at step {validated[-1]['step']}", "bold")
+        say(f"\nScores at step {validated[-1]['step']}", "bold")
         print_scores(_scores(validated[-1]))
     if test:
         say(f"\nTest with the best checkpoint, of step {test['step']}", "bold")

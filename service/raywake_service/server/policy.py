@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import cache
+from itertools import chain
 from typing import Any
 
 import torch
@@ -99,25 +100,21 @@ class Policy:
     def _outside(self, path: str) -> str | None:
         """What is wrong with it, if anything."""
         roots = [*self.data_roots, str(self.store)]
-        if "://" in path:  # a query could name another server, and an escape could hide a step up
-            plain, places = not re.search(r"[?#%@\\]", path), [(path, root) for root in roots]
+        if ".." in path.split("/"):
+            allowed = False
+        elif "://" in path:  # a query could name another server, and an escape could hide a step up
+            allowed = not re.search(r"[?#%@\\]", path) and _is_inside(path, roots)
         else:
-            plain = os.path.isabs(path)
-            places = [(os.path.realpath(path), os.path.realpath(root)) for root in roots if "://" not in root]
-        inside = any(f"{place}/".startswith(f"{root.rstrip('/')}/") for place, root in places)
-        if plain and inside and ".." not in path.split("/") and self._matches_are_inside(path):
+            real = [os.path.realpath(root) for root in roots if "://" not in root]
+            places = chain([path], glob.iglob(path, recursive=True))  # a match may be a link
+            allowed = os.path.isabs(path) and all(_is_inside(os.path.realpath(item), real) for item in places)
+        if allowed:
             return None
         return f"{path} is not a place that this service reads. Give a full path in {' or '.join(roots)}"
 
-    def _matches_are_inside(self, path: str) -> bool:
-        if "://" in path or not glob.has_magic(path):
-            return True
-        roots = tuple(
-            f"{os.path.realpath(root).rstrip('/')}/" for root in (*self.data_roots, str(self.store))
-        )
-        return all(
-            f"{os.path.realpath(found)}/".startswith(roots) for found in glob.iglob(path, recursive=True)
-        )
+
+def _is_inside(path: str, roots: Sequence[str]) -> bool:
+    return any(f"{path}/".startswith(f"{root.rstrip('/')}/") for root in roots)
 
 
 def _texts(value: Any, key: str) -> Iterator[tuple[str, str]]:
