@@ -9,7 +9,7 @@ demo: setup
 
 # Two files at a time, since starting Ray keeps only one core busy.
 test: setup
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile --durations 10
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder --durations 10
 
 test-gpu: setup
 	$(BIN)/python -m pytest -m gpu

@@ -1,6 +1,7 @@
 """The docs' examples, as they are written."""
 
 import re
+from textwrap import indent
 
 import pytest
 
@@ -9,6 +10,11 @@ from harness import REPOSITORY, train
 
 def python_blocks(page):
     return re.findall(r"```python\n(.*?)```", (REPOSITORY / page).read_text(), re.DOTALL)
+
+
+def final_loss(folder, task):
+    settings = "train.max_steps=300 train.batch_size=32 eval.every=300 checkpoint.every=null optim.lr=0.02"
+    return train(folder / "run", task, *settings.split(), directory=folder).metrics[-1]["test/ema/loss"]
 
 
 @pytest.mark.parametrize("page", ["docs/ema.md", "docs/data.md", "docs/shards.md"])
@@ -25,12 +31,21 @@ def test_library_examples_run(page, tmp_path, monkeypatch):
 )
 def test_example_tasks_learn(tmp_path, page, task):
     (tmp_path / f"{task.partition(':')[0]}.py").write_text(python_blocks(page)[0])
-    settings = (
-        "train.max_steps=300",
-        "train.batch_size=32",
-        "eval.every=300",
-        "checkpoint.every=null",
-        "optim.lr=0.02",
-    )
-    run = train(tmp_path / "run", task, *settings, directory=tmp_path)
-    assert run.metrics[-1]["test/ema/loss"] < 0.2
+    assert final_loss(tmp_path, task) < 0.2
+
+
+def test_the_model_on_the_meta_device_trains(tmp_path):
+    methods = indent(python_blocks("docs/scaling.md")[0], "    ")
+    (tmp_path / "on_meta.py").write_text(f"""{python_blocks("README.md")[0]}
+
+class MyModel(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Linear(8, 1))
+
+    def forward(self, x):
+        return self.layers(x)
+
+class Large(MyTask):
+{methods}""")
+    assert final_loss(tmp_path, "on_meta:Large") < 0.2

@@ -115,7 +115,12 @@ def test_readme(home, nodes):
 
 
 def test_clusters(home, nodes):
-    assert "finished at step 2" in follow("docs/clusters.md", home, env=nodes.env)
+    call = blocks("docs/clusters.md", "python")[0].replace(', pip=["einops"]', "")  # tests download nothing
+    call = call.replace('"run.dir=s3://bucket/run"', f'"run.dir={home}/called", *{SHORT.format(2).split()}')
+    (home / "call.py").write_text("token = 'a-token'\n" + call.replace("http://127.0.0.1:8265", nodes.url))
+    log = follow("docs/clusters.md", home, after="python call.py", env=nodes.env)
+    assert "bucket/run: finished at step 2" in log
+    assert log.endswith("\n0 2\n")
 
 
 def test_service(home, nodes):
