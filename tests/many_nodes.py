@@ -57,6 +57,8 @@ class ManyNodes:
         (folder / "ray_bootstrap_config.yaml").write_text("{}")  # or Ray looks for cloud metadata
         env |= {"HOME": str(folder), "RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": self.token}
         env |= {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
+        # Nothing reads Ray's metrics here, and each node would spend time on them.
+        env |= {"RAY_enable_metrics_collection": "0", "REPORTER_UPDATE_INTERVAL_MS": "3600000"}
         env["RAY_TMPDIR"] = self._temporary.name
         with (folder / "log").open("w") as log:
             self._keeper = psutil.Popen(

@@ -147,6 +147,7 @@ def test_sigterm_to_the_whole_group_in_a_long_validation_saves_the_step_without_
     (tmp_path / "job.yaml").write_text(json.dumps(config_for("run", "Endless")))
     with Command(tmp_path, "train", "job.yaml") as command:
         command.watch(until=(tmp_path / "validating").exists)
+        command.watch(until=lambda: "samples/s" in command.errors.read_text())  # the driver knows of a step
         os.killpg(command.process.pid, signal.SIGTERM)  # as `timeout` does
         status, _, err = command.finish()
         assert status == 143, err

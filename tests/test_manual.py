@@ -109,25 +109,6 @@ def test_every_page_with_commands_is_followed():
     }
 
 
-def test_readme(home, nodes):
-    log = follow("README.md", home, stand_ins={"http://HEAD:8265": nodes.url}, env=nodes.env)
-    assert log.count(": finished at step 2") == 5
-
-
-def test_clusters(home, nodes):
-    call = blocks("docs/clusters.md", "python")[0].replace(', pip=["einops"]', "")  # tests download nothing
-    call = call.replace('"run.dir=s3://bucket/run"', f'"run.dir={home}/called", *{SHORT.format(2).split()}')
-    (home / "call.py").write_text("token = 'a-token'\n" + call.replace("http://127.0.0.1:8265", nodes.url))
-    log = follow("docs/clusters.md", home, after="python call.py", env=nodes.env)
-    assert "bucket/run: finished at step 2" in log
-    assert log.endswith("\n0 2\n")
-
-
-def test_service(home, nodes):
-    stand_ins = {"http://127.0.0.1:8265": f"{nodes.url} --port 8266", "8266": free_port()}
-    assert '"status":"finished"' in follow("docs/service.md", home, stand_ins=stand_ins, env=nodes.env)
-
-
 def test_checkpoints_and_the_python_call(home):
     torch.save(torch.nn.Linear(8, 1).state_dict(), home / "model.pt")
     call = blocks("docs/runs.md", "python")[0].replace(
@@ -190,3 +171,23 @@ def test_retrieval(home):
         "docs/retrieval.md", home, more=f"task.encoder={tiny_encoder(home / 'encoder')}", stand_ins=stand_ins
     )
     assert len(json.loads((home / "images.jsonl").read_text())["images"]) == 10
+
+
+# These come last, so that their cluster does not idle beside the others.
+def test_readme(home, nodes):
+    log = follow("README.md", home, stand_ins={"http://HEAD:8265": nodes.url}, env=nodes.env)
+    assert log.count(": finished at step 2") == 5
+
+
+def test_clusters(home, nodes):
+    call = blocks("docs/clusters.md", "python")[0].replace(', pip=["einops"]', "")  # tests download nothing
+    call = call.replace('"run.dir=s3://bucket/run"', f'"run.dir={home}/called", *{SHORT.format(2).split()}')
+    (home / "call.py").write_text("token = 'a-token'\n" + call.replace("http://127.0.0.1:8265", nodes.url))
+    log = follow("docs/clusters.md", home, after="python call.py", env=nodes.env)
+    assert "bucket/run: finished at step 2" in log
+    assert log.endswith("\n0 2\n")
+
+
+def test_service(home, nodes):
+    stand_ins = {"http://127.0.0.1:8265": f"{nodes.url} --port 8266", "8266": free_port()}
+    assert '"status":"finished"' in follow("docs/service.md", home, stand_ins=stand_ins, env=nodes.env)
