@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import queue
+import re
 import sys
 import tempfile
 from dataclasses import replace
@@ -174,3 +175,8 @@ def assert_same_weights(a, b, **tolerance):
         torch.testing.assert_close(
             weights(a, name), weights(b, name), **(tolerance or {"rtol": 0, "atol": 0})
         )
+
+
+def blocks(page, language):
+    """The code of a page of the manual."""
+    return re.findall(rf"```{language}\n(.*?)```", (REPOSITORY / page).read_text(), re.DOTALL)

@@ -1,15 +1,10 @@
 """The docs' examples, as they are written."""
 
-import re
 from textwrap import indent
 
 import pytest
 
-from harness import REPOSITORY, train
-
-
-def python_blocks(page):
-    return re.findall(r"```python\n(.*?)```", (REPOSITORY / page).read_text(), re.DOTALL)
+from harness import blocks, train
 
 
 def final_loss(folder, task):
@@ -20,9 +15,9 @@ def final_loss(folder, task):
 @pytest.mark.parametrize("page", ["docs/ema.md", "docs/data.md", "docs/shards.md"])
 def test_library_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    blocks, names = python_blocks(page), {}
-    assert blocks
-    for block in blocks:
+    examples, names = blocks(page, "python"), {}
+    assert examples
+    for block in examples:
         exec(block, names if page == "docs/data.md" else {})
 
 
@@ -30,13 +25,13 @@ def test_library_examples_run(page, tmp_path, monkeypatch):
     ("page", "task"), [("README.md", "my_module:MyTask"), ("docs/tasks.md", "classify:Signs")]
 )
 def test_example_tasks_learn(tmp_path, page, task):
-    (tmp_path / f"{task.partition(':')[0]}.py").write_text(python_blocks(page)[0])
+    (tmp_path / f"{task.partition(':')[0]}.py").write_text(blocks(page, "python")[0])
     assert final_loss(tmp_path, task) < 0.2
 
 
 def test_the_model_on_the_meta_device_trains(tmp_path):
-    methods = indent(python_blocks("docs/scaling.md")[0], "    ")
-    (tmp_path / "on_meta.py").write_text(f"""{python_blocks("README.md")[0]}
+    methods = indent(blocks("docs/scaling.md", "python")[0], "    ")
+    (tmp_path / "on_meta.py").write_text(f"""{blocks("README.md", "python")[0]}
 
 class MyModel(torch.nn.Module):
     def __init__(self):

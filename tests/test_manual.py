@@ -21,7 +21,7 @@ import torch
 import transformers
 
 from encoders import HAN, tiny_encoder
-from harness import REPOSITORY
+from harness import REPOSITORY, blocks
 from many_nodes import ManyNodes, free_port
 from raywake.streaming import ShardWriter
 from shards import picture
@@ -34,10 +34,6 @@ NOT_RUN = re.compile(
     r"(make|source|benchmarks/\S+) |export RAY_(AUTH_TOKEN|API)"
 )  # CI, or this test, does that
 SHORT = "train.max_steps={} workers.count=1 eval.limit_batches=2"
-
-
-def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", (REPOSITORY / page).read_text(), re.DOTALL)
 
 
 def shortened(line, more):
