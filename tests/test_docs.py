@@ -7,9 +7,9 @@ import pytest
 from harness import blocks, train
 
 
-def final_loss(folder, task):
+def final_scores(folder, task):
     settings = "train.max_steps=300 train.batch_size=32 eval.every=300 checkpoint.every=null optim.lr=0.02"
-    return train(folder / "run", task, *settings.split(), directory=folder).metrics[-1]["test/ema/loss"]
+    return train(folder / "run", task, *settings.split(), directory=folder).metrics[-1]
 
 
 @pytest.mark.parametrize("page", ["docs/ema.md", "docs/data.md", "docs/shards.md"])
@@ -26,7 +26,7 @@ def test_library_examples_run(page, tmp_path, monkeypatch):
 )
 def test_example_tasks_learn(tmp_path, page, task):
     (tmp_path / f"{task.partition(':')[0]}.py").write_text(blocks(page, "python")[0])
-    assert final_loss(tmp_path, task) < 0.2
+    assert final_scores(tmp_path, task)["test/ema/loss"] < 0.2
 
 
 def test_the_model_on_the_meta_device_trains(tmp_path):
@@ -43,4 +43,16 @@ class MyModel(torch.nn.Module):
 
 class Large(MyTask):
 {methods}""")
-    assert final_loss(tmp_path, "on_meta:Large") < 0.2
+    assert final_scores(tmp_path, "on_meta:Large")["test/ema/loss"] < 0.2
+
+
+def test_the_fragments_for_a_counted_loss_and_a_summed_metric_work(tmp_path):
+    whole, loss, metric = blocks("docs/tasks.md", "python")
+    (tmp_path / "fragments.py").write_text(f"""{whole}
+
+class Counted(Signs):
+    def loss(self, model, batch):
+        logits, targets = model(batch["x"]), batch["y"]
+{indent(loss, "        ")}
+{indent(metric, "    ")}""")
+    assert final_scores(tmp_path, "fragments:Counted")["test/ema/f1"] > 0.9
