@@ -190,15 +190,27 @@ def plain_score(task, model, ids, regions):
     """One pair through an encoder that is as Hugging Face made it, with the text before the regions."""
     encoder = transformers.AutoModel.from_pretrained(task.config.encoder).eval()
     embedded = model.head.embed(*map(torch.tensor, regions))[None]
-    encoder.embeddings.register_forward_hook(lambda *parts: torch.cat([parts[2], embedded], 1))
+    last_alone = encoder.encoder.layer[0] if task.config.joint_layers == 1 else encoder.embeddings
+    last_alone.register_forward_hook(lambda *parts: torch.cat([parts[2], embedded], 1))
     hidden = encoder(torch.tensor([ids]))[0][0]
-    pooled = model.head.pool_text(hidden[0]).relu() * model.head.pool_image(hidden[len(ids)]).relu()
+    text = hidden[: len(ids)].mean(0) if task.config.pooling == "mean" else hidden[0]
+    pooled = model.head.pool_text(text).relu() * model.head.pool_image(hidden[len(ids)]).relu()
     return model.head.score(pooled)[0]
 
 
-@pytest.mark.parametrize("kind", ["bert", "roberta", "electra", "distilbert"])
-def test_all_pairs_are_scored_as_the_plain_encoder_scores_each(tmp_path, files, kind):
-    task = by_hand(tmp_path, **files | {"encoder": str(tiny_encoder(tmp_path / kind, kind, WORDS))})
+@pytest.mark.parametrize(
+    ("kind", "joint_layers", "pooling"),
+    [
+        *((kind, None, "first") for kind in ("bert", "roberta", "electra", "distilbert")),
+        ("bert", 1, "mean"),
+        ("roberta", 1, "first"),
+        ("electra", 1, "mean"),
+        ("distilbert", 3, "mean"),
+    ],
+)
+def test_all_pairs_are_scored_as_the_plain_encoder_scores_each(tmp_path, files, kind, joint_layers, pooling):
+    files["encoder"] = str(tiny_encoder(tmp_path / kind, kind, WORDS))
+    task = by_hand(tmp_path, **files, joint_layers=joint_layers, pooling=pooling)
     model, rows = task.build_model().eval(), task.dataset("val")
     with torch.no_grad():
         scores = [
@@ -212,6 +224,12 @@ def test_all_pairs_are_scored_as_the_plain_encoder_scores_each(tmp_path, files, 
                 task, model, split.captions[caption].text[0], split.store[split.images[image]]
             )
             assert matrix[caption, image] == pytest.approx(wanted.item(), abs=1e-5)
+
+
+def test_an_encoder_whose_layers_cannot_be_parted_is_refused(tmp_path, files):
+    files["encoder"] = str(tiny_encoder(tmp_path / "other", "distilbert", WORDS))
+    with pytest.raises(InputError, match=r"task\.joint_layers: .* distilbert .* Set it to null"):
+        by_hand(tmp_path, **files, joint_layers=1)
 
 
 @given(st.lists(st.integers(1, 4), min_size=1, max_size=14), st.integers(1, 30))
@@ -247,8 +265,9 @@ def test_a_resume_is_exact_and_scores_are_the_same_at_any_worker_count(tmp_path,
     assert [three[name] for name in names] == [whole.metrics[-2][name] for name in names]
 
 
-def test_it_trains_sharded_with_activation_checkpointing(tmp_path, files):
-    settings = *keys(files), "optim.name=sgd", "task.negatives=batch", "train.batch_size=3"
+@pytest.mark.parametrize("form", [{}, {"joint_layers": 1, "pooling": "mean"}], ids=["joint", "late"])
+def test_it_trains_sharded_with_activation_checkpointing(tmp_path, files, form):
+    settings = *keys(files | form), "optim.name=sgd", "task.negatives=batch", "train.batch_size=3"
     plain = train(tmp_path / "plain", "retrieval", *settings, workers=2)
     sharded = "workers.strategy=fsdp", "workers.activation_checkpointing=true"
     run = train(tmp_path / "sharded", "retrieval", *settings, *sharded, workers=2)

@@ -18,6 +18,7 @@ GROUPS = 3
 
 class Batch(NamedTuple):
     texts: Tensor  # [1 or 3, texts, longest]
+    words: Tensor  # [texts, longest]: false for padding
     features: Tensor  # [regions, width], of all images
     locations: Tensor
     streams: list[Tensor]  # each [pairs, longest]: 0 for padding, else 1 + a place in the tokens and regions
@@ -56,7 +57,8 @@ def pack(
         streams.append(torch.from_numpy(stream * (at < lengths)))
     features, locations = (torch.from_numpy(np.concatenate(part)) for part in zip(*images, strict=True))
     wanted = torch.from_numpy(order.argsort()[places].reshape(pairs.shape[:-1]))
-    return Batch(torch.from_numpy(ids), features, locations, streams, wanted, torch.empty(0))
+    real = torch.from_numpy(np.arange(words.max()) < words[:, None])
+    return Batch(torch.from_numpy(ids), real, features, locations, streams, wanted, torch.empty(0))
 
 
 def _pack_split(split: Split, texts: Sequence[Text], pairs: np.ndarray, pad: int, groups: int) -> Batch:

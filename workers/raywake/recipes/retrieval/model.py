@@ -1,5 +1,6 @@
 """A single-stream cross-encoder: one Hugging Face encoder reads a caption and an image together."""
 
+import copy
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 from raywake import InputError
 from raywake.recipes.encoders import PLAIN_BERTS
 from raywake.recipes.retrieval.batches import Batch
+from raywake.recipes.retrieval.settings import Settings
 
 _TEXT_ROWS = "input_ids", "token_type_ids", "position_ids"
 
@@ -33,8 +35,14 @@ class Head(nn.Module):
         nn.init.constant_(self.norm.weight, 0.3)
         nn.init.normal_(self.locations.weight, std=0.02)
 
-    def start_as_likeness(self) -> None:
-        """Not for use with a sigmoid: wrong pairs would be pushed down to the bias, and tie there."""
+    def start_as_likeness(self, unmixed: bool) -> None:
+        """Not for use with a sigmoid: wrong pairs would be pushed down to the bias, and tie there.
+
+        `unmixed` passes both vectors on as they are, which keeps what a sentence encoder has learnt.
+        """
+        if unmixed:
+            nn.init.eye_(self.pool_text.weight)
+            nn.init.zeros_(self.pool_text.bias)
         self.pool_image.load_state_dict(self.pool_text.state_dict())
         nn.init.constant_(self.score.weight, self.score.in_features**-0.5)
         nn.init.constant_(self.score.bias, -0.025 * self.score.in_features**0.5)
@@ -59,36 +67,63 @@ class _AlreadyEmbedded(nn.Module):
 class CrossEncoder(nn.Module):
     """The encoder's embeddings are taken out of it, since regions must not get a word's position."""
 
-    def __init__(
-        self, encoder: Any, mean: list[float], deviation: float, dropout: float, feature_dropout: float
-    ) -> None:
+    def __init__(self, encoder: Any, mean: list[float], deviation: float, settings: Settings) -> None:
         super().__init__()
         config = encoder.config
         if not isinstance(getattr(encoder, "embeddings", None), nn.Module):
             raise InputError(
                 f"task.encoder: a {config.model_type} model cannot take regions. Choose another."
             )
-        embedded = encoder.get_input_embeddings().embedding_dim
-        self.text, self.encoder = encoder.embeddings, encoder
-        self.feature_dropout = nn.Dropout(feature_dropout)
-        self.head = Head(mean, deviation, embedded, config.hidden_size, dropout)
+        self.text_layers = count_text_layers(config, settings.joint_layers)
+        self.by_mean = settings.pooling == "mean"
+        embedded = config.hidden_size if self.text_layers else encoder.get_input_embeddings().embedding_dim
+        self.text = _take_first(encoder, self.text_layers) if self.text_layers else encoder.embeddings
+        self.encoder = encoder
+        self.feature_dropout = nn.Dropout(settings.feature_dropout)
+        self.head = Head(mean, deviation, embedded, config.hidden_size, settings.dropout)
+        if not settings.sigmoid:
+            self.head.start_as_likeness(unmixed=self.by_mean)
         encoder.embeddings = _AlreadyEmbedded()
-        if config.model_type in PLAIN_BERTS:
+        if config.model_type in PLAIN_BERTS and not self.by_mean:
             encoder.encoder.layer[-1].attention.output.register_forward_pre_hook(_pooled_only)
 
     def forward(self, batch: Batch) -> Tensor:
         """The scores before any sigmoid, in the shape of `batch.places`."""
-        tokens = self.text(**dict(zip(_TEXT_ROWS, batch.texts, strict=False))).flatten(0, 1)
+        texts = dict(zip(_TEXT_ROWS, batch.texts, strict=False))
+        tokens = self.text(**texts, attention_mask=batch.words)[0] if self.text_layers else self.text(**texts)
+        tokens = tokens.flatten(0, 1)
         regions = self.head.embed(self.feature_dropout(batch.features), batch.locations)
         table = torch.cat([torch.zeros_like(tokens[:1]), tokens, regions])
-        pooled = [
-            self.encoder(inputs_embeds=F.embedding(stream, table), attention_mask=(stream > 0).long())[0][
-                :, :2
-            ]
-            for stream in batch.streams
-        ]
+        pooled = [self._pool(table, stream, len(tokens)) for stream in batch.streams]
         scores = self.head(*torch.cat(pooled).unbind(1))
         return scores.gather(0, batch.places.flatten()).view_as(batch.places)
+
+    def _pool(self, table: Tensor, stream: Tensor, last_token: int) -> Tensor:
+        """[pairs, 2, hidden]: the image, then the text."""
+        hidden = self.encoder(inputs_embeds=F.embedding(stream, table), attention_mask=(stream > 0).long())[0]
+        if not self.by_mean:
+            return hidden[:, :2]
+        of_text = ((stream > 0) & (stream <= last_token))[..., None]
+        return torch.stack([hidden[:, 0], (hidden * of_text).sum(1) / of_text.sum(1)], 1)
+
+
+def count_text_layers(config: Any, joint_layers: int | None) -> int:
+    """How many of the encoder's layers read a caption without an image."""
+    count = max(config.num_hidden_layers - joint_layers, 0) if joint_layers else 0
+    if count and config.model_type not in PLAIN_BERTS:
+        raise InputError(
+            f"task.joint_layers: the layers of a {config.model_type} model cannot be parted. Set it to null."
+        )
+    return count
+
+
+def _take_first(encoder: Any, count: int) -> nn.Module:
+    """Moves the first layers into an encoder of their own."""
+    first = copy.deepcopy(encoder)
+    del first.encoder.layer[count:], encoder.encoder.layer[:count]
+    if hasattr(encoder, "embeddings_project"):  # ELECTRA's, which `first` has applied
+        del encoder.embeddings_project
+    return first
 
 
 def _pooled_only(module: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:

@@ -24,6 +24,8 @@ class Settings(BaseModel):
     encoder: str = "FacebookAI/roberta-base"
     pretrained: bool = True
     layers: PositiveInt | None = None
+    joint_layers: PositiveInt | None = None
+    pooling: Literal["first", "mean"] = "first"
     dropout: Fraction = 0.1
     feature_dropout: Fraction = 0.0
     sigmoid: bool = True

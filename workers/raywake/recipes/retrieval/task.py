@@ -20,7 +20,7 @@ from raywake.recipes.retrieval import batches, ranking
 from raywake.recipes.retrieval.batches import Batch
 from raywake.recipes.retrieval.captions import Caption, Reader
 from raywake.recipes.retrieval.loss import circle_loss
-from raywake.recipes.retrieval.model import CrossEncoder
+from raywake.recipes.retrieval.model import CrossEncoder, count_text_layers
 from raywake.recipes.retrieval.pairs import BLOCK, AllPairs, Positives, Row, Split, Texts, check_images
 from raywake.recipes.retrieval.regions import looks_like_features, read_regions
 from raywake.recipes.retrieval.settings import SPLITS, Settings
@@ -47,6 +47,7 @@ class Retrieval(Task):
     def prepare(self) -> None:
         config, width = self.config, None
         self.hub, self.tokenizer = open_encoder(config.encoder, config.layers)
+        count_text_layers(self.hub, config.joint_layers)  # to refuse before workers start
         self.hub.update({key: config.dropout for key in ENCODER_DROPOUTS if hasattr(self.hub, key)})
         files = {split: location for split in SPLITS if (location := config.captions_of(split))}
         captions = {split: self._reader.read(location) for split, location in files.items()}
@@ -76,11 +77,7 @@ class Retrieval(Task):
     def build_model(self) -> CrossEncoder:
         config = self.config
         encoder = load_encoder(config.encoder, self.hub, config.pretrained and not self.context.restoring)
-        first = self._trained_on
-        model = CrossEncoder(encoder, first.mean, first.deviation, config.dropout, config.feature_dropout)
-        if not config.sigmoid:
-            model.head.start_as_likeness()
-        return model
+        return CrossEncoder(encoder, self._trained_on.mean, self._trained_on.deviation, config)
 
     def dataset(self, split: str) -> Positives | AllPairs | None:
         if (found := self._split(split)) is None:
