@@ -198,6 +198,17 @@ def test_in_a_batch_each_token_gets_what_the_encoder_gives_its_first_piece(tmp_p
     assert all(part.grad.any() for part in model.head.parameters())
 
 
+@pytest.mark.parametrize("lowercase", [False, True])
+def test_only_with_lower_casing_does_a_word_get_its_vector_in_another_case(tmp_path, files, lowercase):
+    write_conll(tmp_path / "train.conll", [[("Ox", "S-PER"), ("sat", "O")]])
+    write_conll(tmp_path / "val.conll", [[("Ox", "S-PER")], [("ox", "S-PER")]])
+    (tmp_path / "vectors.txt").write_text("Ox 1 -1 1\n")  # of mean square 1, so scaling keeps it
+    task, model = by_hand(tmp_path, **files, lowercase=lowercase)
+    vectors, val = model.head.words.weight.tolist(), task.dataset("val")
+    upper, lower = (vectors[val[number].words[0, 0]] == [1, -1, 1] for number in (0, 1))
+    assert (upper, lower) == (True, lowercase)
+
+
 @pytest.mark.parametrize(
     ("setting", "problem"),
     [
