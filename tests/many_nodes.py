@@ -7,13 +7,8 @@ Raywake's dependencies, and neither Raywake nor the S3 credentials.
 import json
 import os
 import secrets
-import shlex
-import socket
 import subprocess
-import sys
 import sysconfig
-import time
-import uuid
 import venv
 from contextlib import suppress
 from pathlib import Path
@@ -21,10 +16,8 @@ from tempfile import TemporaryDirectory
 
 import psutil
 
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as taken:
-        return taken.getsockname()[1]
+import node_keeper
+from ports import reserved_port
 
 
 def bare_python(folder):
@@ -35,17 +28,11 @@ def bare_python(folder):
     return folder / "bin/python"
 
 
-def kill_family(parent):
-    for process in [parent, *parent.children(recursive=True)]:
-        with suppress(psutil.Error):
-            process.kill()
-
-
 class ManyNodes:
     def __init__(self, folder):
         self.token, self.port, self._temporary = (
             secrets.token_hex(16),
-            free_port(),
+            reserved_port(),
             TemporaryDirectory(dir="/tmp"),
         )
         self.url, self.logs = (
@@ -62,7 +49,7 @@ class ManyNodes:
         env["RAY_TMPDIR"] = self._temporary.name
         with (folder / "log").open("w") as log:
             self._keeper = psutil.Popen(
-                [bare_python(folder / "venv"), "-P", __file__],
+                [bare_python(folder / "venv"), "-P", node_keeper.__file__],
                 cwd=folder,
                 env=env,
                 stdin=subprocess.PIPE,
@@ -71,7 +58,7 @@ class ManyNodes:
                 text=True,
             )
         # By default the agent that runs jobs has a fixed port, which a second cluster would find taken.
-        ports = {"dashboard_port": self.port, "dashboard_agent_listen_port": free_port()}
+        ports = {"dashboard_port": self.port, "dashboard_agent_listen_port": reserved_port()}
         self.add(num_cpus=0, include_dashboard=True, **ports)
 
     def add(self, own_folder=None, **options):
@@ -92,55 +79,7 @@ class ManyNodes:
         return self
 
     def __exit__(self, *error):
-        kill_family(self._keeper)
+        node_keeper.kill_family(self._keeper)
         self._keeper.communicate()
         with suppress(OSError):
             self._temporary.cleanup()
-
-
-class Keeper:
-    def __init__(self):
-        from ray.cluster_utils import Cluster
-
-        self.cluster, self.nodes = Cluster(enable_token_auth=True), {}
-
-    def add(self, own_folder, options):
-        from ray._private import services
-
-        start = services.ConsolePopen
-        if own_folder:
-            mount = f'mount -t tmpfs none {shlex.quote(own_folder)} && exec "$@"'
-            wrapper = ["unshare", "--mount", "sh", "-c", mount, "-"]
-            services.ConsolePopen = lambda command, **more: start([*wrapper, *command], **more)
-        try:
-            files = (
-                f"files-{uuid.uuid4().hex[:8]}"  # as on a machine of its own, or pip installs would collide
-            )
-            node = self.cluster.add_node(object_store_memory=2**27, runtime_env_dir_name=files, **options)
-        finally:
-            services.ConsolePopen = start
-        self.nodes[node.node_id] = node
-        return node.node_id
-
-    def kill(self, node):
-        """All its processes at once, as when a machine goes."""
-        if node not in self.nodes:
-            return
-        raylet = self.nodes[node].all_processes["raylet"][0].process
-        with suppress(psutil.Error):  # a drained node ends by itself
-            kill_family(psutil.Process(raylet.pid))
-        self.cluster.worker_nodes.remove(self.nodes.pop(node))
-
-    def give_notice(self, node):
-        from ray._raylet import GcsClient
-        from ray.core.generated.autoscaler_pb2 import DRAIN_NODE_REASON_PREEMPTION
-
-        deadline = round((time.time() + 120) * 1000)
-        gcs = GcsClient(address=self.cluster.address)
-        assert gcs.drain_node(node, DRAIN_NODE_REASON_PREEMPTION, "a test", deadline)[0]
-
-
-if __name__ == "__main__":
-    keeper = Keeper()
-    for name, *arguments in map(json.loads, sys.stdin):
-        print("=" + json.dumps(getattr(keeper, name)(*arguments)), flush=True)

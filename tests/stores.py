@@ -6,24 +6,18 @@ import socketserver
 import subprocess
 import threading
 import time
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from tempfile import TemporaryDirectory
 
 from pyarrow import fs
+
+from ports import reserved_port
 
 BUCKET = "runs"
 _REQUEST = re.compile(rb"(GET|PUT|POST|HEAD|DELETE) (/\S*) HTTP/1\.1\r\n")
 _UNAVAILABLE = b"HTTP/1.1 503 Service Unavailable\r\nContent-Length: 0\r\nConnection: close\r\n\r\n"
 
-
-def _free_ports(count):
-    with ExitStack() as stack:
-        return [
-            stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)
-        ]
-
-
-GATEWAY_PORT, S3_PORT, *_OTHER_PORTS = _free_ports(9)
+GATEWAY_PORT, S3_PORT = reserved_port(), reserved_port()
 ENVIRONMENT = {
     "AWS_ACCESS_KEY_ID": "test",
     "AWS_SECRET_ACCESS_KEY": "testsecret",
@@ -36,7 +30,7 @@ ENVIRONMENT = {
 @contextmanager
 def seaweed(folder):
     names = [f"{part}.port{kind}" for part in ("master", "volume", "filer") for kind in ("", ".grpc")]
-    ports = dict(zip([*names, "s3.port.grpc"], _OTHER_PORTS, strict=True)) | {"s3.port": S3_PORT}
+    ports = {name: reserved_port() for name in [*names, "s3.port.grpc"]} | {"s3.port": S3_PORT}
     with TemporaryDirectory() as sockets, (folder / "log").open("w") as log:
         options = ports | {
             **{"dir": folder, "ip": "127.0.0.1", "ip.bind": "127.0.0.1", "s3": "true", "s3.port.iceberg": 0},

@@ -22,7 +22,8 @@ import transformers
 
 from encoders import HAN, tiny_encoder
 from harness import REPOSITORY, blocks
-from many_nodes import ManyNodes, free_port
+from many_nodes import ManyNodes
+from ports import reserved_port
 from raywake.streaming import ShardWriter
 from shards import picture
 from test_retrieval import tiny_backbone
@@ -185,5 +186,5 @@ def test_clusters(home, nodes):
 
 
 def test_service(home, nodes):
-    stand_ins = {"http://127.0.0.1:8265": f"{nodes.url} --port 8266", "8266": free_port()}
+    stand_ins = {"http://127.0.0.1:8265": f"{nodes.url} --port 8266", "8266": reserved_port()}
     assert '"status":"finished"' in follow("docs/service.md", home, stand_ins=stand_ins, env=nodes.env)
