@@ -149,6 +149,14 @@ def test_a_missing_twin_is_an_error_that_names_the_way_on(cli, runs, last, tmp_p
     torch.testing.assert_close(weights(run, "ema")["0.weight"], 0.8 * before + 0.2 * after)
 
 
+def test_pruning_spares_a_checkpoint_that_has_lost_its_twin(last, tmp_path):
+    (last / EMA_FILE).unlink()
+    before, settings = contents(last), (LONGER, "checkpoint.keep=1", "ema.restart_if_missing=true")
+    run = train(tmp_path / "run", "Noisy", *settings, prune=True)
+    assert contents(tmp_path / "run/damaged/step-00000006") == before
+    assert ("has lost model-EMA.safetensors" in run.notes, steps(run)[-1]) == (True, 9)
+
+
 def test_a_twin_is_not_needed_with_the_ema_off_and_can_be_added_later(last, tmp_path):
     (last / EMA_FILE).unlink()
     assert steps(train(tmp_path / "run", "Noisy", LONGER, "ema=null")) == [3, 6, 9]

@@ -17,6 +17,7 @@ from pyarrow import fs
 
 from raywake.checkpoint import directories
 from raywake.checkpoint.manifest import MANIFEST, Checkpoint
+from raywake.checkpoint.survey import lost_averages
 from raywake.errors import RaywakeError
 from raywake.layout import CHECKPOINTS
 from raywake.retries import Patience
@@ -73,8 +74,11 @@ class _Handler(fs.FileSystemHandler):
         """The run is there already."""
 
     def delete_dir(self, path: str) -> None:
+        """One that has lost a twin has lost its score too. It stays, for a `Survey` to set aside."""
         with suppress(FileNotFoundError):
-            directories.remove(Checkpoint.read(self._at(path)))
+            checkpoint = Checkpoint.read(self._at(path))
+            if not lost_averages(checkpoint, checkpoint.folder.entries()):
+                directories.remove(checkpoint)
 
     def open_input_stream(self, path: str) -> pa.NativeFile:
         file = self._at(path)
