@@ -247,6 +247,31 @@ def test_recalls_equal_a_sort_that_puts_right_answers_last_among_ties(counts, le
     assert found["mean_r1"] == (found["text_to_image_r1"] + found["image_to_text_r1"]) / 2
 
 
+def test_equal_images_tie_however_their_scores_were_rounded(tmp_path, files):
+    """The last block of images is shorter, and torch rounds its scores otherwise."""
+    same = "".join(line(f"test{n}", np.ones((2, 6))) for n in range(17)) + line("test17", np.eye(6))
+    (tmp_path / "data/test.features.tsv.gz").write_bytes(gzip.compress(same.encode()))
+    (tmp_path / "data/test.captions.tsv").write_text("".join(f"test{n}\tred\n" for n in range(18)))
+    task = by_hand(tmp_path, **files)
+    task.context.split = "test"
+    found = task.summarize({"scores": [torch.tensor([0.5] * 16 + [0.5000001, 0.1])]})
+    assert found["text_to_image_r10"] == 0
+    assert found["text_to_image_mean_rank"] == pytest.approx((17 * 17 + 18) / 18)
+
+
+def test_it_says_how_many_images_it_holds_out(tmp_path, files):
+    (tmp_path / "data/dev.captions.tsv").unlink()
+    task = by_hand(tmp_path, **files, val_fraction=0.25)
+    assert "24 captions of 12 images, of which 3 images are held out" in task.context._take_notes()[0][0]
+    assert len(task.dataset("val").split.images) == 3
+
+
+@pytest.mark.parametrize("name", ["absent/", "/no/such/folder"])
+def test_a_missing_encoder_folder_is_named(tmp_path, files, name):
+    with pytest.raises(InputError, match=f"task.encoder: {name} .* There is no such folder"):
+        by_hand(tmp_path, **files | {"encoder": name})
+
+
 def test_scores_that_are_not_numbers_rank_last():
     found = ranking.recalls(np.full((3, 3), np.nan, np.float32), np.arange(3))
     assert (found["mean_r1"], found["text_to_image_mean_rank"]) == (0, 3)

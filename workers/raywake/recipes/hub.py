@@ -22,7 +22,10 @@ def loading(problem: str) -> Iterator[None]:
     except InputError:
         raise
     except (OSError, ValueError, ImportError) as error:
-        raise InputError(f"{problem}. {str(error).strip().splitlines()[0]}") from None
+        reason = str(error).strip().splitlines()[0]
+        if reason.startswith("Repo id"):  # the library takes any path that is no folder for a name
+            reason = "There is no such folder, and no model can have that name."
+        raise InputError(f"{problem}. {reason}") from None
 
 
 def load_model(auto: Any, name: str, config: Any, pretrained: bool, key: str = "task.model") -> Any:

@@ -43,6 +43,13 @@ class Split:
     def texts(self) -> Texts:
         return Texts(self.captions)
 
+    @cached_property
+    def first_equals(self) -> np.ndarray:
+        """For each image, the first one with the same regions."""
+        firsts, repeats = dict[str, int](), self.store.repeats
+        originals = (repeats.get(name, name) for name in self.images)
+        return np.array([firsts.setdefault(name, at) for at, name in enumerate(originals)], np.int64)
+
 
 class Positive(NamedTuple):
     split: Split
@@ -100,11 +107,14 @@ class AllPairs:
         return Row(self.split, self.split.texts.distinct[text], images)
 
     def matrix(self, scores: np.ndarray) -> np.ndarray:
-        """[captions, images], from the scores of all samples in order. Those that are missing are NaN."""
+        """[captions, images], from the scores of all samples in order. Those that are missing are NaN.
+
+        Equal images get the same scores. Their own can differ in rounding, which would break a tie.
+        """
         texts, images = self.split.texts, len(self.split.images)
         matrix = np.full((len(texts.distinct), images), np.nan, np.float32)
         for start in range(0, images, BLOCK):
             block = matrix[:, start : start + BLOCK]
             given = scores[start * len(matrix) :][: block.size].reshape(-1, block.shape[1])
             block[: len(given)] = given
-        return matrix[texts.of_captions]
+        return matrix[np.ix_(texts.of_captions, self.split.first_equals)]

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
+import xxhash
 from pyarrow import fs
 
 from raywake.recipes.files import resolve
@@ -20,6 +21,7 @@ class Converted(NamedTuple):
     images: list[str]
     mean: list[float]  # of each feature
     deviation: float  # from those means, of all features together
+    repeats: dict[str, str]  # for an image whose regions equal an earlier one's, the first of them
 
 
 def stamp(location: str, max_regions: int) -> str | None:
@@ -31,22 +33,27 @@ def stamp(location: str, max_regions: int) -> str | None:
 
 def convert(location: str, parent: str, folder: str, max_regions: int, width: int | None) -> Converted:
     """Holds a few shards in memory, whatever the file's size."""
-    images, moments = [], np.zeros(())
+    firsts, originals, moments = dict[bytes, str](), dict[str, str](), np.zeros(())
     with ShardWriter(f"{parent}/{folder}", COLUMNS) as writer:
         for name, regions in read_regions(location, max_regions, width):
             writer.write(regions._asdict())
-            images.append(name)
+            digest = xxhash.xxh3_128_digest(b"".join(part.tobytes() for part in regions))
+            originals[name] = firsts.setdefault(digest, name)
             features = regions.features.astype(np.float64)
             moments = moments + np.stack([features, features**2]).mean(1)
-    mean, square = moments / len(images)
+    mean, square = moments / len(originals)
     deviation = float(np.sqrt(max(0, (square - mean**2).mean()))) or 1.0
-    return Converted(folder, stamp(location, max_regions) or "", images, mean.tolist(), deviation)
+    repeats = {name: first for name, first in originals.items() if name != first}
+    return Converted(
+        folder, stamp(location, max_regions) or "", list(originals), mean.tolist(), deviation, repeats
+    )
 
 
 class Store:
     def __init__(self, parent: str, converted: Converted) -> None:
         self._shards = StreamingDataset(f"{parent}/{converted.folder}")
         self.rows = {name: row for row, name in enumerate(converted.images)}
+        self.repeats = converted.repeats
 
     def __getitem__(self, name: str) -> Regions:
         return Regions(**self._shards[self.rows[name]])

@@ -58,9 +58,10 @@ class Retrieval(Task):
             width = len(self._converted[source].mean)
             check_images(location, captions[split], set(self._converted[source].images), source)
             images = len({caption.image for caption in captions[split]})
-            self.context.note(
-                f"The {split} split has {len(captions[split]):,} captions of {images:,} images."
-            )
+            size = f"The {split} split has {len(captions[split]):,} captions of {images:,} images"
+            if split == "train" and self._holds_out:
+                size += f", of which {self._count_held_out(images):,} images are held out for validation"
+            self.context.note(f"{size}.")
 
     def save_assets(self, directory: Path) -> None:
         converted = {location: item._asdict() for location, item in self._converted.items()}
@@ -170,7 +171,7 @@ class Retrieval(Task):
 
     def _read_split(self, name: str) -> Split | None:
         config = self.config
-        holds_out = name in ("train", "val") and config.val_fraction and not config.captions_of("val")
+        holds_out = name in ("train", "val") and self._holds_out
         origin = "train" if holds_out else name
         if (location := config.captions_of(origin)) is None:
             return None
@@ -179,10 +180,16 @@ class Retrieval(Task):
         check_images(location, captions, store.rows, features)
         if holds_out:
             images = list(dict.fromkeys(caption.image for caption in captions))
-            count = min(max(2, round(len(images) * config.val_fraction)), MOST_HELD_OUT)
-            held = {images[index] for index in evenly(len(images), count)}
+            held = {images[index] for index in evenly(len(images), self._count_held_out(len(images)))}
             captions = [caption for caption in captions if (caption.image in held) == (name == "val")]
         return Split(captions, store)
+
+    @property
+    def _holds_out(self) -> bool:
+        return bool(self.config.val_fraction) and not self.config.captions_of("val")
+
+    def _count_held_out(self, images: int) -> int:
+        return min(max(2, round(images * self.config.val_fraction)), MOST_HELD_OUT)
 
     def _store(self, location: str) -> Store:
         """Training keeps to the run's shards. `eval` may be given other files, or have only an export."""
