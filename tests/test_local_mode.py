@@ -166,3 +166,46 @@ def test_sigterm_during_start_up_leaves_nothing_behind(tmp_path):
         assert not command.left_behind()
     assert "Traceback" not in err
     assert json.loads((tmp_path / "runs/lm-tiny/run.json").read_text())["status"] == "stopped"
+
+
+UNSTEADY = """
+import itertools
+from ray._private.node import Node
+import tasks
+
+start, tries = Node.start_raylet, itertools.count()
+
+def start_then_fail(*arguments, **options):
+    start(*arguments, **options)
+    if next(tries) < FAILURES:
+        raise Exception("The current node timed out during startup.")
+
+Node.start_raylet = start_then_fail
+
+class Talks(tasks.Regression):
+    def setup(self):
+        print("a word from the task")
+"""
+
+
+def train_on_unsteady_ray(folder, failures):
+    shutil.copy(TESTS / "tasks.py", folder)
+    (folder / "unsteady.py").write_text(UNSTEADY.replace("FAILURES", str(failures)))
+    (folder / "job.yaml").write_text(json.dumps(config_for("run", "unsteady:Talks")))
+    with Command(folder, "train", "job.yaml", "workers.count=1") as command:
+        status, _, err = command.finish()
+        assert not command.left_behind()
+    assert "Traceback" not in err
+    return status, err
+
+
+def test_a_ray_that_does_not_start_gets_a_second_try_and_a_print_is_logged_once(tmp_path):
+    status, err = train_on_unsteady_ray(tmp_path, failures=1)
+    assert status == 0, err
+    (log,) = tmp_path.glob("run/logs/*")
+    assert len(re.findall(r"pid=\d+\) a word from the task", log.read_text())) == 1
+
+
+def test_a_ray_that_never_starts_gets_one_message(tmp_path):
+    status, err = train_on_unsteady_ray(tmp_path, failures=2)
+    assert (status, "Error: Ray did not start on this machine in two tries" in err) == (1, True)

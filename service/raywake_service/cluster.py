@@ -18,7 +18,7 @@ from urllib.parse import urlsplit
 
 import psutil
 
-from raywake.errors import InputError
+from raywake.errors import InputError, RaywakeError
 from raywake_service import forks
 from raywake_service.processes import descendants, end_processes, environment, local_gpus, usable_cores
 
@@ -45,6 +45,7 @@ _TUNED = {
     # The driver sees to notices of preemption, and asks for workers only when there is room for them.
     "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
     "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "20",
+    "RAY_TRAIN_ENABLE_PRINT_PATCH": "0",  # with it, the log has all that a task prints twice
     "RAY_DATA_DISABLE_PROGRESS_BARS": "1",
     "RAY_COLOR_PREFIX": "0",
     # The newer Parquet reader starts an actor for each pass, which costs seconds at every epoch.
@@ -169,29 +170,40 @@ class Cluster:
         # Ray asks the cloud metadata addresses where it is, whatever its settings, unless this file is in
         # its home. So its daemons get a home of their own, and the workers get the user's back.
         Path(self.scratch, "ray_bootstrap_config.yaml").write_text("{}")
-        for_workers = {"HOME": os.path.expanduser("~")}
-        before = descendants()
         self._cleanup.callback(self._stop_private)
-        try:
-            with (
-                environment({"HOME": self.scratch, "PYTHONUSERBASE": site.getuserbase()}),
-                _replaced(services, "ConsolePopen", _DAEMON),
-                _replaced(parameter, "RayParams", _ON_FREE_PORTS),
-                _replaced(Node, "start_monitor", _left_out),  # the autoscaler
-                _replaced(Node, "start_api_server", _left_out),  # without a dashboard, only usage statistics
-            ):
-                self._init(
-                    address="local",
-                    num_cpus=self._workers
-                    + max(2, usable_cores()),  # Ray Data needs some beside the workers'
-                    num_gpus=local_gpus(),
-                    include_dashboard=False,
-                    logging_level=logging.WARNING,
-                    runtime_env={"env_vars": for_workers},
-                    _temp_dir=self.scratch,
-                )
-        finally:
-            self._started |= descendants() - before
+        for _ in range(2):  # Ray gives its agents 15 seconds, which a busy machine or a cold disk can exceed
+            before = descendants()
+            try:
+                return self._init_private(self.scratch)
+            except Exception as error:  # Ray raises no narrower kind
+                problem = " ".join(str(error).split()).rstrip(".")
+                ray.shutdown()
+                end_processes(descendants() - before)
+            finally:
+                self._started |= descendants() - before
+        raise RaywakeError(
+            f"Ray did not start on this machine in two tries: {problem}. "
+            "The machine may be too busy. Run the same command again."
+        )
+
+    def _init_private(self, scratch: str) -> None:
+        for_workers = {"HOME": os.path.expanduser("~")}
+        with (
+            environment({"HOME": scratch, "PYTHONUSERBASE": site.getuserbase()}),
+            _replaced(services, "ConsolePopen", _DAEMON),
+            _replaced(parameter, "RayParams", _ON_FREE_PORTS),
+            _replaced(Node, "start_monitor", _left_out),  # the autoscaler
+            _replaced(Node, "start_api_server", _left_out),  # without a dashboard, only usage statistics
+        ):
+            self._init(
+                address="local",
+                num_cpus=self._workers + max(2, usable_cores()),  # Ray Data needs some beside the workers'
+                num_gpus=local_gpus(),
+                include_dashboard=False,
+                logging_level=logging.WARNING,
+                runtime_env={"env_vars": for_workers},
+                _temp_dir=scratch,
+            )
 
     def _stop_private(self) -> None:
         family = {child for item in self._started if item.is_running() for child in item.children(True)}
