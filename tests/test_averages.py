@@ -85,6 +85,7 @@ def test_a_decay_too_slow_for_the_run_is_warned_of_before_training(tmp_path):
             {"decay": 0.98, "start_step": 480},
             "67% of it will still be the starting weights. Try ema.decay=0.5.",
         ),
+        ({"decay": 0.98, "start_step": 495}, "Try ema.decay=0.1."),
         ({"decay": 0.5, "every": 600}, "Try ema.every=1."),
         ({"decay": 0.5, "start_step": 500}, "only a copy."),
     ],

@@ -80,6 +80,7 @@ def test_the_services_pages_ask_for_the_token_and_follow_a_run(page, store, cli)
         run = train(store / "plain", "Regression", *PLAIN)
         assert cli("eval", run.path, "--sigma-rel", "0.05,0.1,0.2")[0] == 0
         expect(figure(page, "val loss, by sigma_rel").locator("circle")).to_have_count(3)
+        expect(figure(page, "val loss, by sigma_rel").locator("figcaption")).to_contain_text("at 0.2")
         expect(page.locator("h1")).to_contain_text("plain finished")
         expect(figure(page, "Training loss").locator("line.restart")).to_have_count(1)
         best = page.get_by_role("row", name=f"{run.best_step} best")

@@ -126,6 +126,12 @@ def test_no_config_reaches_other_code_files_or_variables(service, place, given, 
     assert not (place / "imported").exists()
 
 
+def test_a_pattern_that_meets_a_link_is_told_so(service, place):
+    assert (
+        "matches a link that leads out of" in check(service, place, "lm-tiny", "task.files=HERE/data/*").text
+    )
+
+
 LAUGHS = "a0: &a0 [x, x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}, *a{n}]\n" for n in range(40))
 
 

@@ -143,7 +143,7 @@ class Supervisor:
             if self.signals.received and not told:
                 told = True
                 again = " Ctrl-C again ends it at once." * (self.signals.received == signal.SIGINT)
-                self.display.note(Note(f"Stopping after this step, with a checkpoint.{again}"))
+                self.display.note(Note(f"Stopping, with a checkpoint.{again}"))
             for event in self._ask(attempt.mailbox.collect, told or attempt.is_pausing):
                 if isinstance(event, Progress):
                     attempt.is_training = self.signals.patient = True  # from here on there are steps to lose

@@ -39,7 +39,7 @@ function plot(title, lines, restarts = [], across = "step") {
     const picks = lines.map((line) => nearest(line.steps, step ?? line.steps.at(-1)));
     legend.replaceChildren(...lines.map((line, at) => html("span", { class: `c${line.colour % 8}` },
       `${line.dashed ? "╌" : "━"} ${line.label} ${number(line.values[picks[at]])}`,
-      step != null && ` at ${number(line.steps[picks[at]])}`)));
+      (step != null || across !== "step") && ` at ${number(line.steps[picks[at]])}`)));
     cursor.replaceChildren(...(step != null && x.holds(step) ? [upright("cursor", x.place(step))] : []));
   };
   const picture = svg("svg", {

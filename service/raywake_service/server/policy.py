@@ -7,7 +7,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import cache
-from itertools import chain
 from typing import Any
 
 import torch
@@ -106,8 +105,10 @@ class Policy:
             allowed = not re.search(r"[?#%@\\]", path) and _is_inside(path, roots)
         else:
             real = [os.path.realpath(root) for root in roots if "://" not in root]
-            places = chain([path], glob.iglob(path, recursive=True))  # a match may be a link
-            allowed = os.path.isabs(path) and all(_is_inside(os.path.realpath(item), real) for item in places)
+            if allowed := os.path.isabs(path) and _is_inside(os.path.realpath(path), real):
+                matches = map(os.path.realpath, glob.iglob(path, recursive=True))
+                if not all(_is_inside(match, real) for match in matches):
+                    return f"{path} matches a link that leads out of the data roots. Narrow the pattern"
         if allowed:
             return None
         return f"{path} is not a place that this service reads. Give a full path in {' or '.join(roots)}"

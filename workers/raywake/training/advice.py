@@ -66,7 +66,7 @@ def too_slow(key: str, average: AverageConfig, steps: int, batch_size: int) -> s
     if left <= TOO_MUCH_LEFT:
         return None
     length = steps - average.start_step
-    share = float(f"{min(1, TIME_CONSTANTS / length):.1g}")
+    share = float(f"{min(0.9, TIME_CONSTANTS / length):.1g}")
     if average.every > length:
         fix = f"{key}.every=1"
     elif average.half_life is not None:

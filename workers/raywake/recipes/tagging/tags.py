@@ -103,7 +103,7 @@ class TagSet:
         for sentence in sentences:
             for name, number in zip(sentence.tags or (), sentence.lines, strict=True):
                 if name not in self.numbers:
-                    fix = "Correct it, or list all the tags in a file and train with task.labels=FILE"
+                    fix = "Correct it, or train with a task.labels file that lists it and all other tags"
                     raise line_error(location, number, f"the tag {name!r:.60} is unknown. {fix}")
 
     def spans(self, names: Iterable[str]) -> list[Span]:
