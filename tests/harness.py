@@ -22,7 +22,7 @@ from raywake.storage import Folder
 from raywake.tracebacks import as_raywake_error
 from raywake.training import loop
 from raywake_service import Run, preflight
-from raywake_service.config import load_config
+from raywake_service.config import load_config, ready_configs
 from raywake_service.resume import plan_start
 from raywake_service.runs import Record
 
@@ -104,7 +104,9 @@ def on_ranks(size, function, *arguments):
 
 
 def config_for(run_dir, task):
-    """A short run of one of the tasks in tasks.py, or of a task's full name."""
+    """A short run of one of the tasks in tasks.py, or of a task's full name; or a ready config as it is."""
+    if task in ready_configs():
+        return {"extends": task, "run": {"dir": str(run_dir)}}
     return {
         "run": {"dir": str(run_dir)},
         "task": {"name": f"tasks:{task}" if task[0].isupper() else task},

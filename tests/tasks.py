@@ -493,6 +493,28 @@ def jitter(row):
     return row | {"x": torch.from_numpy(row["x"]) + 5 + 0.1 * (torch.randn(4) + np.random.randn())}
 
 
+class FromImages(raywake.Task):
+    """Tells the folders of `file` apart by their images' mean colour."""
+
+    Config = Regression.Config
+    metric_names = ("accuracy",)
+
+    def build_model(self):
+        return nn.Linear(3, 2)
+
+    def dataset(self, split):
+        def colour(row):
+            return {"x": np.float32(row["image"].mean((0, 1)) / 255), "y": row["label"]}
+
+        return None if split == "test" else read_files(self.config.file).map(colour)
+
+    def loss(self, model, batch):
+        return F.cross_entropy(model(batch["x"]), batch["y"])
+
+    def evaluate(self, model, batch):
+        return {"accuracy": model(batch["x"]).argmax(1) == batch["y"]}
+
+
 class FromFiles(Counted):
     """Reads `file`/SPLIT.* through Ray Data. Notes each training row, and is killed once, at step `at`."""
 

@@ -54,6 +54,14 @@ def test_an_image_folder_from_training_to_predictions(cli, tmp_path, folder):
     ] * 20
 
 
+def test_an_asset_of_a_newer_version_or_a_damaged_one_is_named(tmp_path):
+    task = Classification(Classification.Config(train="images"))
+    for text, problem in {'{"version": 2}': "has format version 2", "{": "is missing or damaged"}.items():
+        (tmp_path / "classification.json").write_text(text)
+        with pytest.raises(InputError, match=f"assets/classification.json {problem}"):
+            task.load_assets(tmp_path)
+
+
 FORMS = {
     "bytes": lambda images: pa.array(map(png, images)),
     "hugging face": lambda images: pa.array({"bytes": png(image), "path": None} for image in images),

@@ -14,6 +14,7 @@ from harness import assert_same_weights, config_for
 from raywake.data.ray_shards import StoredRows, write_rows
 from raywake.storage import Folder
 from raywake_service import train
+from shards import picture
 from tasks import points
 from test_evaluation import assert_exact
 
@@ -52,6 +53,15 @@ def test_a_stream_that_loses_a_worker_in_mid_epoch_trains_on_each_row_once(tmp_p
     assert (tmp_path / "data/died").exists()
     assert sorted(trained(tmp_path / "data")[:37]) == list(range(37))
     assert_exact(run, run.metrics[-1], "val", 11)
+
+
+def test_a_folder_of_images_streams_into_training(tmp_path):
+    for number, colour in enumerate(["red", "blue"] * 4):
+        (tmp_path / "images" / colour).mkdir(parents=True, exist_ok=True)
+        (tmp_path / "images" / colour / f"{number}.png").write_bytes(picture(colour, (2, 2 + number)))
+    settings = f"task.file={tmp_path}/images", "workers.count=1", "optim.lr=0.5", "train.max_steps=3"
+    run = train(config_for(tmp_path / "run", "FromImages"), settings)
+    assert (run.metrics[-1]["val/base/accuracy"], run.metrics[-1]["val/base/loss"] < 0.2) == (1, True)
 
 
 def test_the_pipeline_runs_once_into_shards_which_resume_exactly_in_one_order(tmp_path, cli):

@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from encoders import tiny_encoder
-from harness import REPOSITORY, assert_same_weights, train
+from harness import REPOSITORY, assert_same_weights, column, train
 from raywake import Context, InputError
 from raywake.recipes.retrieval import ranking
 from raywake.recipes.retrieval.loss import circle_loss
@@ -297,6 +297,20 @@ def test_it_trains_sharded_with_activation_checkpointing(tmp_path, files, form):
     sharded = "workers.strategy=fsdp", "workers.activation_checkpointing=true"
     run = train(tmp_path / "sharded", "retrieval", *settings, *sharded, workers=2)
     assert_same_weights(plain, run, rtol=1e-3, atol=1e-4)
+
+
+def test_the_papers_config_trains_in_fp16_and_drops_its_rate_twice(tmp_path, files):
+    small = (
+        "data.loader_workers=0",
+        "optim.warmup=2",
+        "eval.every=40ep",
+        "checkpoint.every=null",
+        "log.every=1",
+    )
+    run = train(tmp_path / "run", "unimo-flickr30k", *keys(files), *small)
+    rates = column(run, "train/lr")  # an epoch is one step here
+    assert [rates[step] for step in (24, 25, 32, 33, 40)] == pytest.approx([5e-6, 5e-7, 5e-7, 5e-8, 5e-8])
+    assert math.isfinite(run.checkpoint("best").metrics["val/ema/mean_r1"])
 
 
 def test_eval_shows_progress_and_takes_other_files(tmp_path, files, cli, monkeypatch):

@@ -1,8 +1,10 @@
 """`raywake shard`, and the files that it reads."""
 
 import gzip
+import io
 import json
 import math
+import re
 from datetime import date
 
 import numpy as np
@@ -17,6 +19,7 @@ from raywake.data.conversion import Conversion
 from raywake.streaming import ShardWriter, StreamingDataset
 from raywake.streaming.decoding import Decoder
 from raywake.streaming.packing import Packer
+from raywake_service.progress import Display
 from shards import picture, served, summary, write
 
 
@@ -133,6 +136,19 @@ def test_cat_info_and_verify(cli, tmp_path):
             assert facts["stored_bytes"] == sum(path.stat().st_size for path in tmp_path.glob("s/shard*"))
             assert "zstd" in cli("shard", "info", place)[1]
             assert cli("shard", "verify", place)[:2] == (0, "25 samples in 3 shards are sound.\n")
+
+
+def test_in_a_terminal_the_bar_fills_with_the_share_that_is_done(monkeypatch):
+    for name, value in {
+        "TTY_COMPATIBLE": "1",
+        "TTY_INTERACTIVE": "1",
+        "TERM": "xterm",
+        "NO_COLOR": "1",
+    }.items():
+        monkeypatch.setenv(name, value)
+    with Display(terminal := io.StringIO()) as display:
+        display.counted("Writing shards", 1200, 0.25)
+    assert re.search(r"(?<!━)━{10} +Writing shards: 1,200 samples, 25%", terminal.getvalue())
 
 
 @pytest.mark.ray

@@ -157,6 +157,12 @@ def test_a_model_that_finds_no_entity_scores_0_and_says_so(tmp_path, files):
     assert "At step 6 the base weights find no entity in val" in run.notes
 
 
+def test_it_says_how_many_sentences_it_holds_out(tmp_path, files):
+    task, _ = by_hand(tmp_path, **files | {"val": None, "val_fraction": 0.25})
+    assert [len(task.dataset(split)) for split in ("train", "val")] == [15, 5]
+    assert "5 of the 20 sentences are held out" in str(task.context._take_notes())
+
+
 def test_a_resume_is_exact_and_scores_are_the_same_at_any_worker_count(tmp_path, files):
     whole = train(tmp_path / "whole", "tagging", *keys(files), "eval.batch_size=2")
     train(tmp_path / "cut", "tagging", *keys(files), stop_at=2)

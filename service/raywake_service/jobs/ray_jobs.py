@@ -109,6 +109,7 @@ class RayJobs:
         what = "is the same as here" if there.has_this_raywake else "will be sent with each job"
         lacking = f", and pip will install {', '.join(there.lacking())}" * bool(there.lacking())
         yield Finding("raywake", True, f"{what}{lacking}")
+        print("Checking the nodes, which first install any packages that they lack.", file=sys.stderr)
         arguments = submission.arguments("doctor", there, self._api.upload)
         yield from (Finding(*item) for item in self._report(arguments, math.inf))
 

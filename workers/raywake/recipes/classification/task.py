@@ -27,6 +27,7 @@ from raywake.recipes.classification.sources import (
     image_files,
     open_source,
 )
+from raywake.recipes.files import read_asset
 from raywake.streaming import has_index
 
 ASSET, ASSET_VERSION = "classification.json", 1
@@ -81,9 +82,7 @@ class Classification(Task):
             self.hub.save_pretrained(directory)
 
     def load_assets(self, directory: Path) -> None:
-        fields = json.loads((directory / ASSET).read_text())
-        if fields["version"] > ASSET_VERSION:
-            raise InputError(f"{ASSET} has format version {fields['version']}. Upgrade Raywake to read it.")
+        fields = read_asset(directory / ASSET, ASSET_VERSION)
         self.classes, self.image = fields["classes"], ImageFormat(**fields["image"])
         self.mean, self.std, self._assets = fields["mean"], fields["std"], directory
 

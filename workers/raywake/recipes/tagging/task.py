@@ -82,6 +82,11 @@ class Tagging(Task):
         self.unit = unit_of(files[config.train])
         for location, sentences in files.items():
             self.tags.check(location, sentences)
+        if config.val is None and config.val_fraction:
+            held, total = len(self._sentences("val") or ()), len(files[config.train])
+            self.context.note(
+                f"Without task.val, {held:,} of the {total:,} sentences are held out for validation."
+            )
         self.hub, self.tokenizer = open_encoder(config.encoder, config.layers)
         if config.model == "lebert" and max(config.adapter_layers) > self.hub.num_hidden_layers:
             raise InputError(
