@@ -107,6 +107,7 @@ def test_refusals(cli, run, tmp_path, arguments, message):
         ("import raywake_service.summary", "torch ray"),
         ("import raywake.optim, raywake.data; raywake.EMA", "ray pydantic omegaconf"),
         ("import raywake.training.loop", "ray raywake_service"),
+        ("import raywake_service.launcher, raywake_service.inference", "torch._dynamo ray.train"),
         ("import raywake.recipes.classification.sources", "torch"),
     ],
 )

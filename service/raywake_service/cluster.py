@@ -25,7 +25,7 @@ from raywake_service.processes import descendants, end_processes, environment, l
 # Read at import. Without a dashboard, Ray would log this line once a second.
 with environment({"RAY_DEDUP_LOGS_SKIP_REGEX": "Failed to query Ray Train Controller"}):
     import ray
-    from ray._private import parameter, ray_constants, services, utils
+    from ray._private import ray_constants, services, utils
     from ray._private.node import Node
 
 _TOKEN = secrets.token_hex(32)  # Ray reads its token once in a process
@@ -34,8 +34,6 @@ _LONGEST_TEMP_DIR = 20  # Ray adds some 80 characters to it for its sockets, who
 # A SIGTERM to our process group, as from `timeout`, must leave Ray the time to save. Only on Linux do its
 # daemons die with their parent from any group.
 _DAEMON = partial(services.ConsolePopen, process_group=0 if sys.platform == "linux" else None)
-# Ray's agent would take a fixed port, without which a cluster on this machine cannot run jobs.
-_ON_FREE_PORTS = partial(parameter.RayParams, dashboard_agent_listen_port=0)
 
 _FOR_TRAINING = ["raywake.training.ray_train", "torch._dynamo"]  # optimizers and DDP import the second
 
@@ -191,7 +189,9 @@ class Cluster:
         with (
             environment({"HOME": scratch, "PYTHONUSERBASE": site.getuserbase()}),
             _replaced(services, "ConsolePopen", _DAEMON),
-            _replaced(parameter, "RayParams", _ON_FREE_PORTS),
+            # So the agent is the minimal one. The full one starts slowly, and takes a fixed port without
+            # which a cluster on this machine cannot run jobs.
+            _replaced(utils, "get_dashboard_dependency_error", ImportError),
             _replaced(Node, "start_monitor", _left_out),  # the autoscaler
             _replaced(Node, "start_api_server", _left_out),  # without a dashboard, only usage statistics
         ):
