@@ -117,10 +117,13 @@ def kernel(request, monkeypatch, need):
 def pytest_collection_modifyitems(config, items):
     """Files that use Ray are slow, and go first, so that quick ones fill the end of a parallel run.
 
+    Among them, those that share a Ray go last, since it takes processor time even when idle.
+
     Without a GPU, tests that need one are left out, so that they do not bury the skips that matter.
     """
     slow = {item.path for item in items if item.get_closest_marker("ray")}
-    items.sort(key=lambda item: item.path not in slow)
+    sharing = {item.path for item in items if "cluster" in item.fixturenames}
+    items.sort(key=lambda item: (item.path not in slow, item.path in sharing))
     if not torch.cuda.is_available() and "gpu" not in config.option.markexpr:
         config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("gpu")])
         items[:] = [item for item in items if not item.get_closest_marker("gpu")]
