@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import uuid
@@ -10,6 +11,7 @@ from hypothesis import settings
 
 import stores
 
+gc.set_threshold(20_000)  # as in the command
 os.environ.update(stores.ENVIRONMENT)  # before any process starts, and so that no test reaches a real account
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
@@ -33,9 +35,9 @@ def _own_cache(monkeypatch, tmp_path_factory):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.getbasetemp() / "cache"))
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def cluster():
-    """One private Ray, which `raywake_service.train` finds connected."""
+    """A private Ray, which `raywake_service.train` finds connected. Left idle, it would slow other files."""
     from raywake_service.cluster import Cluster
     from raywake_service.processes import environment
 
@@ -117,13 +119,10 @@ def kernel(request, monkeypatch, need):
 def pytest_collection_modifyitems(config, items):
     """Files that use Ray are slow, and go first, so that quick ones fill the end of a parallel run.
 
-    Among them, those that share a Ray go last, since it takes processor time even when idle.
-
     Without a GPU, tests that need one are left out, so that they do not bury the skips that matter.
     """
     slow = {item.path for item in items if item.get_closest_marker("ray")}
-    sharing = {item.path for item in items if "cluster" in item.fixturenames}
-    items.sort(key=lambda item: (item.path not in slow, item.path in sharing))
+    items.sort(key=lambda item: item.path not in slow)
     if not torch.cuda.is_available() and "gpu" not in config.option.markexpr:
         config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("gpu")])
         items[:] = [item for item in items if not item.get_closest_marker("gpu")]

@@ -32,7 +32,11 @@ REPOSITORY = TESTS.parent
 # Forked from a server that has done the imports, a rank starts in milliseconds.
 PROCESSES = multiprocessing.get_context("forkserver")
 PROCESSES.set_forkserver_preload(
-    ["torch._dynamo", "raywake.training.parallel.fsdp", "raywake.training.loop", "raywake_service.preflight"]
+    [
+        *("pytest", "hypothesis.strategies", "torch._dynamo", "transformers.modeling_utils"),
+        *("raywake.training.parallel.fsdp", "raywake.training.loop", "raywake.training.board"),
+        *("raywake_service.config", "raywake_service.preflight", "raywake_service.resume"),
+    ]
 )
 
 

@@ -25,6 +25,7 @@ def bare_python(folder):
     venv.create(folder, symlinks=True)
     packages = sysconfig.get_path("purelib", vars={"base": str(folder)})
     Path(packages, "parent.pth").write_text(sysconfig.get_path("purelib"))
+    Path(packages, "quicker_imports.pth").write_text("import gc; gc.set_threshold(20_000)")
     return folder / "bin/python"
 
 
