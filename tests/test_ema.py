@@ -84,14 +84,13 @@ def test_applied_is_undone_exactly_even_by_an_exception():
     assert not torch.equal(base["1.running_mean"], average["1.running_mean"])
 
 
-def test_an_average_of_bf16_weights_moves(kernel):
-    steps = 100 if kernel == "triton" else 1000  # the interpreter is slow
+def test_an_average_of_bf16_weights_moves():
     model = nn.ParameterList([torch.ones(100, dtype=torch.bfloat16)])
     ema = EMA(model, 0.9999)
     shift(model, 0.5)
-    for _ in range(steps):
+    for _ in range(1000):
         ema.update()
-    assert ema.weights()["0"].tolist() == pytest.approx([1.5 - 0.5 * 0.9999**steps] * 100, abs=2e-5)
+    assert ema.weights()["0"].tolist() == pytest.approx([1.5 - 0.5 * 0.9999**1000] * 100, abs=2e-5)
 
 
 @pytest.mark.parametrize("buffers", ["average", "copy"])

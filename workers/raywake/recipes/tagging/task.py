@@ -82,8 +82,8 @@ class Tagging(Task):
         self.unit = unit_of(files[config.train])
         for location, sentences in files.items():
             self.tags.check(location, sentences)
-        if config.val is None and config.val_fraction:
-            held, total = len(self._sentences("val") or ()), len(files[config.train])
+        if self._holds_out:
+            held = self._count_held_out(total := len(files[config.train]))
             self.context.note(
                 f"Without task.val, {held:,} of the {total:,} sentences are held out for validation."
             )
@@ -205,7 +205,7 @@ class Tagging(Task):
 
     def _sentences(self, split: str) -> list[Sentence] | None:
         config = self.config
-        holds_out = split in ("train", "val") and config.val is None and config.val_fraction
+        holds_out = split in ("train", "val") and self._holds_out
         location = (
             config.train
             if holds_out
@@ -216,8 +216,15 @@ class Tagging(Task):
         self.tags.check(location, sentences := self._read(location))
         if not holds_out:
             return sentences
-        held = evenly(len(sentences), max(1, round(len(sentences) * config.val_fraction)))
+        held = evenly(len(sentences), self._count_held_out(len(sentences)))
         return [item for index, item in enumerate(sentences) if (index in held) == (split == "val")]
+
+    @property
+    def _holds_out(self) -> bool:
+        return self.config.val is None and bool(self.config.val_fraction)
+
+    def _count_held_out(self, sentences: int) -> int:
+        return max(1, round(sentences * self.config.val_fraction))
 
     def _read(self, location: str) -> list[Sentence]:
         if location not in self._files:

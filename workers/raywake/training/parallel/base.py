@@ -13,7 +13,6 @@ from raywake.task import Loss, Task
 from raywake.training.building import adapt, new_model, place
 from raywake.training.losses import summed
 from raywake.training.parallel.holdings import Whole
-from raywake.training.parallel.sync_norm import SyncNorm
 from raywake.training.ranks import Ranks
 
 T = TypeVar("T")
@@ -47,6 +46,8 @@ class Strategy:
         self.model = new_model(job, task)
         self._norm = None
         if self._config.sync_batchnorm and ranks.size > 1:
+            from raywake.training.parallel.sync_norm import SyncNorm  # late: it imports torch's compiler
+
             self._norm, self.trains_in_step = SyncNorm(self.model), True
         adapt(self._config, task, self.model)
         self._around: nn.Module = Around(self.model)

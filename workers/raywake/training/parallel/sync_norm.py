@@ -20,7 +20,6 @@ class SyncNorm:
 
     def __init__(self, model: nn.Module) -> None:
         self.counts = True
-        forward = torch.compiler.disable(self._forward)  # not as a decorator: it imports the whole compiler
         for name, layer in model.named_modules():
             if isinstance(layer, _BatchNorm) and not isinstance(layer, nn.SyncBatchNorm):
                 if type(layer).forward is not _BatchNorm.forward:
@@ -28,8 +27,9 @@ class SyncNorm:
                         f"workers.sync_batchnorm: {name} is a {type(layer).__name__}, with a forward of its "
                         "own. Use torch's BatchNorm layers, or turn this off."
                     )
-                layer.forward = partial(forward, layer)  # type: ignore[method-assign]
+                layer.forward = partial(self._forward, layer)  # type: ignore[method-assign]
 
+    @torch.compiler.disable
     def _forward(self, layer: Any, x: Tensor) -> Tensor:
         if not layer.training:
             return _BatchNorm.forward(layer, x)
