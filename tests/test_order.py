@@ -12,10 +12,11 @@ from hypothesis import strategies as st
 
 from raywake import InputError
 from raywake.data import Loader
-from raywake.data.batches import collate, to_device
+from raywake.data.batches import collate
 from raywake.data.order import SampleOrder
 from raywake.data.permutation import permute
-from raywake.data.shares import even_shares
+from raywake.data.shares import Cut, Piece, even_shares
+from raywake.data.transfer import on_device
 from tasks import Jittered, points
 
 
@@ -149,6 +150,7 @@ def test_columns_stack_where_they_can():
 
 def test_nested_batches_move_to_the_device():
     pair = namedtuple("pair", "x names")
-    moved = to_device({"a": [pair(torch.ones(1), ["n"])]}, torch.device("meta"))
+    piece = Piece({"a": [pair(torch.ones(1), ["n"])]}, Cut(0, 1))
+    [[(moved, _)]] = on_device([[piece]], torch.device("meta"))
     assert moved["a"][0].x.is_meta
     assert moved["a"][0].names == ["n"]

@@ -1,13 +1,10 @@
-"""Making a batch of samples, and moving it to a device."""
+"""Makes a batch of samples."""
 
-import copy
-import dataclasses
-from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 from torch.utils.data import default_collate
 
 from raywake.errors import InputError
@@ -47,33 +44,3 @@ def collate_columns(columns: Mapping[str, Any]) -> dict[str, Any]:
         return values if isinstance(values[0], str | bytes | list | tuple | dict) else collate(values)
 
     return {name: stack(values) for name, values in columns.items()}
-
-
-def map_leaves(batch: Any, change: Callable[[Any], Any]) -> Any:
-    """A batch of the same form, with whatever is no container changed."""
-    if isinstance(batch, Mapping):
-        changed = copy.copy(batch) if isinstance(batch, MutableMapping) else {}
-        changed.update({key: map_leaves(value, change) for key, value in batch.items()})
-        return changed
-    if isinstance(batch, tuple | list):
-        items = [map_leaves(item, change) for item in batch]
-        return type(batch)(*items) if hasattr(batch, "_fields") else type(batch)(items)
-    if dataclasses.is_dataclass(batch) and not isinstance(batch, type):
-        names = [field.name for field in dataclasses.fields(batch) if field.init]
-        return dataclasses.replace(
-            batch, **{name: map_leaves(getattr(batch, name), change) for name in names}
-        )
-    return change(batch)
-
-
-def to_device(batch: Any, device: torch.device) -> Any:
-    """A copy to a GPU goes through pinned memory, and so does not make the host wait."""
-
-    def move(item: Any) -> Any:
-        if not isinstance(item, Tensor):
-            return item.to(device) if hasattr(item, "to") else item
-        if device.type == "cuda" and item.is_cpu and item.layout == torch.strided:
-            item = item.contiguous().pin_memory()
-        return item.to(device, non_blocking=True)
-
-    return batch if device.type == "cpu" else map_leaves(batch, move)

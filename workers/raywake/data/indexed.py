@@ -1,5 +1,6 @@
 """Reads any sized, indexable dataset, in this process or in loader workers."""
 
+import gc
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing
 from typing import Any, NamedTuple
@@ -61,6 +62,11 @@ def _unchanged(item: Any) -> Any:
     return item
 
 
+def _start_worker(number: int) -> None:
+    """A forked worker inherits the parent's garbage. If it collected a GPU tensor, CUDA would abort it."""
+    gc.freeze()
+
+
 def is_indexable(dataset: Any) -> bool:
     return hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
 
@@ -83,6 +89,7 @@ class IndexedSource:
             sampler=self._feed,
             num_workers=workers,
             collate_fn=_unchanged,
+            worker_init_fn=_start_worker,
             prefetch_factor=WORKER_BATCHES if workers else None,
             persistent_workers=persistent and workers > 0,
             generator=torch.Generator(),  # or starting the workers would draw from the global generator
