@@ -1,8 +1,10 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+GPU_PYTHON_VERSION ?= 3.12
+GPU_BUNDLE ?= dist/raywake-gpu-check.tar.gz
 
-.PHONY: demo test test-gpu lint setup pins
+.PHONY: demo test test-gpu gpu-check gpu-bundle lint setup pins
 
 demo: setup
 	$(BIN)/raywake train lm-tiny
@@ -13,6 +15,19 @@ test: setup
 
 test-gpu: setup
 	$(BIN)/python -m pytest -m gpu
+
+# In an unpacked bundle it uses the machine's own torch, and installs nothing outside the folder.
+ifneq ($(wildcard wheels/raywake-*.whl),)
+gpu-check:
+	$(PYTHON) -m pip install --quiet --no-index --no-deps --upgrade --target site wheels/*.whl
+	PYTHONPATH=$(CURDIR)/site $(PYTHON) benchmarks/gpu/check.py $(ARGS)
+else
+gpu-check: setup
+	$(BIN)/python benchmarks/gpu/check.py $(ARGS)
+endif
+
+gpu-bundle: setup
+	benchmarks/gpu/bundle $(BIN)/python $(GPU_PYTHON_VERSION) $(GPU_BUNDLE)
 
 lint: setup
 	$(BIN)/ruff check .

@@ -2,8 +2,7 @@
 # For your own Parquet files or image folder, add task.train=PATH.
 run: {dir: runs/digits}
 task: {name: classification}
-workers: {count: 2}
-train: {batch_size: 64, epochs: 10}
+train: {batch_size: 64, epochs: 10, precision: auto}
 optim: {lr: 3.0e-3, schedule: cosine, warmup: 0.5ep}
 ema: {decay: 0.98, warmup: ratio}
 eval: {every: 1ep}

@@ -11,7 +11,7 @@ task:
   word_width: 200
   dropout: 0.5
 workers: {count: 1}
-train: {batch_size: 4, epochs: 20}
+train: {batch_size: 4, epochs: 20, precision: auto}
 optim:
   lr: 1.0e-5
   weight_decay: 0

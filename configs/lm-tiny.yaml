@@ -2,8 +2,7 @@
 # For your own text, add task.files=PATH.
 run: {dir: runs/lm-tiny}
 task: {name: language_model}
-workers: {count: 2}
-train: {batch_size: 32, max_steps: 1500}
+train: {batch_size: 32, max_steps: 1500, precision: auto}
 optim: {lr: 3.0e-3, warmup: 30}
 ema: {decay: 0.99, warmup: ratio}
 eval: {every: 250, batch_size: 64, limit_batches: 16}

@@ -11,7 +11,7 @@ task:
   dropout: 0
   feature_dropout: 0.3
 workers: {count: 1}
-train: {batch_size: 8, epochs: 2}
+train: {batch_size: 8, epochs: 2, precision: auto}
 optim:
   lr: 5.0e-5
   weight_decay: 0.5

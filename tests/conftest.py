@@ -111,9 +111,16 @@ def kernel(request, monkeypatch, need):
         monkeypatch.setattr(dispatch, "fused_kernel", lambda *_: triton.TritonKernel)
     else:
         device = "cuda"
+        for algorithm in dispatch.Algorithm:  # or these tests would pass on the fallback
+            assert dispatch.checked_triton(torch.device("cuda", 0), 1, algorithm)
     torch.set_default_device(device if device == "cuda" else None)
     yield request.param
     torch.set_default_device(None)
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
 
 
 def pytest_collection_modifyitems(config, items):

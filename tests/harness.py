@@ -23,7 +23,7 @@ from raywake.tracebacks import as_raywake_error
 from raywake.training import loop
 from raywake_service import Run, preflight
 from raywake_service.config import load_config, ready_configs
-from raywake_service.resume import plan_start
+from raywake_service.resume import plan_start, with_stored_settings
 from raywake_service.runs import Record
 
 TESTS = Path(__file__).parent
@@ -43,9 +43,9 @@ PROCESSES.set_forkserver_preload(
 class PlainHost:
     """Asks to stop from the `stop_at`-th time that it is asked. Prunes only if it is given a job."""
 
-    def __init__(self, stop_at=None, job=None):
+    def __init__(self, stop_at=None, job=None, device="cpu"):
         self.job, self.listed = job, []
-        self.device, self.streams, self.events = torch.device("cpu"), {}, []
+        self.device, self.streams, self.events = torch.device(device), {}, []
         self.stop_at, self.asked = stop_at, 0
 
     def register(self, checkpoints):
@@ -123,8 +123,8 @@ def config_for(run_dir, task):
     }
 
 
-def train_here(job, stop_at, prune=False):
-    host = PlainHost(stop_at, job if prune else None)
+def train_here(job, stop_at, prune=False, device="cpu"):
+    host = PlainHost(stop_at, job if prune else None, device)
     return loop.train(job, host), [event.text for event in host.events if isinstance(event, Note)]
 
 
@@ -133,16 +133,26 @@ def make_job(run_dir, task, *overrides, directory=TESTS):
     return Job(config, PathContext(str(directory)), Folder.at(run_dir))
 
 
-def train(run_dir, task, *overrides, workers=1, stop_at=None, prune=False, apart=False, directory=TESTS):
+def train(
+    run_dir,
+    task,
+    *overrides,
+    workers=1,
+    stop_at=None,
+    prune=False,
+    apart=False,
+    directory=TESTS,
+    device="cpu",
+):
     """The run, with what it told the user as `notes`. One worker runs in this process, unless `apart`."""
     job = make_job(run_dir, task, f"workers.count={workers}", *overrides, directory=directory)
-    start = plan_start(job)
+    start = plan_start(job := with_stored_settings(job))
     job = replace(job, origin=start.origin)
     record = Record("failed", job.config.model_dump(mode="json"), job.paths.directory)
     record.write(job.run)
     if start.latest is None:
         preflight.prepare(job)
-    arguments = job, stop_at, prune
+    arguments = job, stop_at, prune, device
     here = workers == 1 and not apart
     outcome, notes = train_here(*arguments) if here else on_ranks(workers, train_here, *arguments)[0]
     record.status, record.test = "finished" if outcome.finished else "stopped", outcome.test

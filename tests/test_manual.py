@@ -26,8 +26,8 @@ from many_nodes import ManyNodes
 from ports import reserved_port
 from raywake.streaming import ShardWriter
 from shards import picture
+from tagging_files import make_files
 from test_retrieval import tiny_backbone
-from test_tagging import make_files
 
 pytestmark = pytest.mark.ray
 BIN = os.environ.get("RAYWAKE_BIN") or Path(sys.executable).parent

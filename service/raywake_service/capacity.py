@@ -50,7 +50,10 @@ class OneMachine:
     """A private Ray, which declares as many CPUs as its workers need."""
 
     def __init__(self, workers: WorkersConfig) -> None:
-        self._workers, self._gpus, cores = workers, local_gpus(), usable_cores()
+        self._gpus, cores = local_gpus(), usable_cores()
+        if workers.count == "auto" and self._gpus and workers.gpu is not False:
+            workers = workers.model_copy(update={"count": self._gpus})
+        self._workers = workers
         gpu = workers.gpu is True or (workers.gpu == "auto" and self._gpus >= workers.fewest)
         if gpu and self._gpus < workers.fewest:
             here = Node("", "", {"GPU": self._gpus}, {}, workers.labels)

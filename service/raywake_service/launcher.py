@@ -27,7 +27,7 @@ from raywake_service.config import Source, load_config
 from raywake_service.logs import output_to
 from raywake_service.progress import Display
 from raywake_service.pruning import lower_keep, prune
-from raywake_service.resume import Start, plan_start
+from raywake_service.resume import Start, plan_start, with_stored_settings
 from raywake_service.runs import Record, Run
 from raywake_service.signals import Interrupted, StopSignals
 
@@ -51,6 +51,9 @@ def train(config: Source, overrides: Sequence[str] = (), *, address: str | None 
 
 def launch(keys: Config, address: str | None) -> Run:
     job = Job(keys, PathContext(os.getcwd()), Folder.at(keys.run.dir))
+    with _storage_errors(job):
+        job = with_stored_settings(job)
+    keys = job.config
     cluster = Cluster(keys.workers.most, address)
     with StopSignals() as signals, _storage_errors(job), cluster:
         with preflight.task_errors("while starting"):

@@ -1,6 +1,6 @@
 """Decides what a config means for the directory that it names: a new run, a resume, or a refusal."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from raywake.checkpoint import files, ray_store
@@ -58,6 +58,23 @@ class Start:
     def lowers_keep(self) -> bool:
         before, now = self.changes.get(KEEP, (None, None))
         return now is not None and (before is None or now < before)
+
+
+def with_stored_settings(job: Job) -> Job:
+    """Where the config leaves a choice to Raywake, a run that has begun keeps the one that it had.
+
+    So a default that changes applies to new runs only.
+    """
+    if not (job.run.has(RECORD) and (list_checkpoints(job.run) or Record.read(job.run).status == "finished")):
+        return job
+    before, config = validate(Config, Record.read(job.run).config), job.config.model_copy(deep=True)
+    if config.workers.count == "auto":
+        config.workers.count = before.workers.count
+    if config.train.precision == "auto":
+        config.train.precision = before.train.precision
+    if config.train.tf32 == "auto":
+        config.train.tf32 = before.train.tf32
+    return replace(job, config=config)
 
 
 def plan_start(job: Job) -> Start:

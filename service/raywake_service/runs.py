@@ -37,11 +37,14 @@ class Record:
     @classmethod
     def read(cls, folder: Folder) -> "Record":
         try:
-            return _RECORD.validate_python(folder.read_record(RECORD, FORMAT, VERSION))
+            record = _RECORD.validate_python(folder.read_record(RECORD, FORMAT, VERSION))
         except ValidationError as error:
             raise InputError(
                 f"{folder / RECORD} is damaged: it has no valid {error.errors()[0]['loc'][0]!r}."
             ) from None
+        if isinstance(train := record.config.get("train"), dict):
+            train.setdefault("tf32", None)  # a run that is older than the key had torch's own settings
+        return record
 
     def write(self, folder: Folder) -> None:
         folder.write_record(RECORD, FORMAT, VERSION, asdict(self))

@@ -25,6 +25,7 @@ from raywake.checkpoint import naming
 from raywake.sizes import parse_size
 
 DEFAULT_STEPS = 3000
+DEFAULT_WORKERS = 2
 FUSED_OPTIMIZERS = ("adamw", "adam", "sgd")
 PROFILE = "posthoc-"  # starts the name of an average that is tracked for post-hoc ones; its width follows
 _EPOCHS = re.compile(r"(\d+\.?\d*|\.\d+)ep")
@@ -115,15 +116,24 @@ class TaskConfig(Section):
     name: str
 
 
-def _counts(value: Any) -> int | list[int]:
+def _counts(value: Any) -> int | list[int] | str:
+    if value == "auto":
+        return value
     ends = [int(end) if isinstance(end, str) and end.isdecimal() else end for end in _listed(value) or ()]
     if not (len(ends) in (1, 2) and all(type(end) is int for end in ends) and 0 < ends[0] <= ends[-1]):
-        raise ValueError(f"expected a whole number above 0, or [fewest, most] such as [2, 8]; got {value!r}")
+        raise ValueError(
+            f"expected a whole number above 0, or [fewest, most] such as [2, 8], or auto; got {value!r}"
+        )
     return ends[0] if ends[0] == ends[-1] else ends
 
 
+Counts = Annotated[
+    int | list[int] | Literal["auto"], PlainValidator(_counts), PlainSerializer(lambda value: value)
+]
+
+
 class WorkersConfig(Section):
-    count: Annotated[int | list[int], PlainValidator(_counts), PlainSerializer(lambda value: value)] = 2
+    count: Counts = "auto"
     gpu: Literal["auto"] | bool = "auto"
     threads: PositiveInt | None = None
     memory: Size | None = None
@@ -147,11 +157,17 @@ class WorkersConfig(Section):
 
     @property
     def fewest(self) -> int:
-        return self.count if isinstance(self.count, int) else self.count[0]
+        return self._bounds[0]
 
     @property
     def most(self) -> int:
-        return self.count if isinstance(self.count, int) else self.count[1]
+        return self._bounds[-1]
+
+    @property
+    def _bounds(self) -> list[int]:
+        if self.count == "auto":  # a private Ray replaces it where the machine has GPUs
+            return [DEFAULT_WORKERS]
+        return [self.count] if isinstance(self.count, int) else self.count
 
     @property
     def bucket_bytes(self) -> int:
@@ -216,10 +232,22 @@ class TrainConfig(Section):
     max_steps: NonNegativeInt | None = None
     epochs: PositiveFloat | None = None
     limit_batches: PositiveInt | None = None
-    precision: Literal["fp32", "bf16", "fp16"] = "fp32"
+    precision: Literal["fp32", "bf16", "fp16", "auto"] = "fp32"
+    tf32: Literal["auto"] | bool | None = "auto"
+    channels_last: bool = False
+    cudnn_benchmark: bool = False
     loss_scale: LossScaleConfig = LossScaleConfig()
     max_nonfinite_steps: PositiveInt = 10
-    deterministic: bool = False
+    deterministic: Literal["warn"] | bool = False
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.deterministic and self.cudnn_benchmark:
+            raise ValueError(
+                "cuDNN's autotuning may choose other algorithms after a resume; set train.deterministic or "
+                "train.cudnn_benchmark to false"
+            )
+        return self
 
     def total_steps(self, epoch_steps: int) -> int:
         """Whichever of `max_steps` and `epochs` comes first."""
@@ -373,6 +401,7 @@ class CheckpointConfig(Section):
 class LogConfig(Section):
     every: Interval = 10
     tensorboard: bool = True
+    profile_step: PositiveInt | None = None
 
 
 class Config(Section):

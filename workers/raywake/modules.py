@@ -46,6 +46,10 @@ def saved_buffers(module: nn.Module) -> list[str]:
     return [name for name in module._buffers if name not in module._non_persistent_buffers_set]
 
 
+def has_sparse_gradients(model: nn.Module) -> bool:
+    return any(getattr(module, "sparse", False) is True for module in model.modules())
+
+
 def overwrite(target: Tensor, value: Tensor) -> None:
     """`copy_`, also into an expanded tensor, whose elements share memory."""
     once = tuple(slice(None if stride else 1) for stride in target.stride())

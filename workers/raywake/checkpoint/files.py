@@ -75,7 +75,7 @@ class Draft:
         self, ranks: "Ranks", parent: Folder, name: Callable[[], str], step: int, metrics: Metrics
     ) -> Checkpoint:
         """Each rank writes its slices. Rank 0 names the directory, adds what is whole, and commits."""
-        if ranks.size == 1:
+        if ranks.size == 1 and not self.slices:
             return self.write(parent / name(), step, metrics)
         is_first = ranks.rank == 0
         own = {

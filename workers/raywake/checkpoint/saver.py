@@ -25,6 +25,8 @@ class Saver:
         assert self._saving is None, "collect() comes first"
         if self._reserving:
             self._reserving.result()
+        if not self._staging.fits(draft.tensors):
+            self._thread.submit(self._staging.reserve, draft.tensors).result()
         self._saving = self._thread.submit(write, replace(draft, tensors=self._staging.copy(draft.tensors)))
 
     @property
@@ -40,3 +42,4 @@ class Saver:
     def close(self) -> None:
         """Lets a save in flight end, so that an error in training does not lose it."""
         self._thread.shutdown()
+        self._staging.release()

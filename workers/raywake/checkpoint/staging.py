@@ -1,12 +1,14 @@
 """Host memory that holds one copy of the state while a save writes it. Every save uses the same pages."""
 
 import mmap
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from raywake.devices import pin_in_place, unpin
 
 Groups = Mapping[str, Mapping[str, Tensor]]
 ALIGNMENT = 64
@@ -16,35 +18,57 @@ class Staging:
     def __init__(self) -> None:
         self._layout: list[tuple[torch.dtype, torch.Size]] = []
         self._buffers: list[Tensor] = []
+        self._pinned: Tensor | None = None  # the pages, while CUDA has them locked
+
+    def fits(self, groups: Groups) -> bool:
+        return _layout(groups) == self._layout
 
     def reserve(self, groups: Groups) -> None:
-        """Get the pages now: their first use costs several times as much as a copy."""
-        for buffer in self._fitting(list(_distinct(groups).values())):
-            buffer.zero_()
+        """Get the pages, whose first use costs several times as much as a copy. For a GPU, pin them.
+
+        Call it on a thread that launches no kernels: after a refusal to pin, CUDA would fail the next one.
+        """
+        self.release()  # first, so that there are never two
+        tensors = list(_distinct(groups).values())
+        sizes = [-(-tensor.nbytes // ALIGNMENT) * ALIGNMENT for tensor in tensors]
+        pages = _pages(sum(sizes)).zero_()
+        self._buffers = [
+            part[: tensor.nbytes].view(tensor.dtype).view(tensor.shape)
+            for part, tensor in zip(pages[: sum(sizes)].split(sizes), tensors, strict=True)
+        ]
+        self._layout = _layout(groups)
+        gpus = _gpus(tensors)
+        if gpus and pin_in_place(pages, gpus[0]):
+            self._pinned = pages
 
     @torch.no_grad()
     def copy(self, groups: Groups) -> dict[str, dict[str, Tensor]]:
         """Copies that last until the next call. Tied weights, and frozen ones in an average, share one."""
+        if not self.fits(groups):
+            self.reserve(groups)
         sources = _distinct(groups)
-        copies = dict(zip(sources, self._fitting(list(sources.values())), strict=True))
+        copies = dict(zip(sources, self._buffers, strict=True))
         for key, source in sources.items():
-            copies[key].copy_(source)  # from a GPU, this returns when the data has arrived
+            copies[key].copy_(source, non_blocking=source.is_cuda)
+        for gpu in _gpus(sources.values()):
+            torch.cuda.current_stream(gpu).synchronize()
         return {
             file: {name: copies[_identity(tensor)] for name, tensor in tensors.items()}
             for file, tensors in groups.items()
         }
 
-    def _fitting(self, tensors: list[Tensor]) -> list[Tensor]:
-        if (layout := [(tensor.dtype, tensor.shape) for tensor in tensors]) != self._layout:
-            self._layout, self._buffers = [], []  # first, so that there are never two
-            sizes = [-(-tensor.nbytes // ALIGNMENT) * ALIGNMENT for tensor in tensors]
-            parts = _pages(sum(sizes))[: sum(sizes)].split(sizes)
-            self._buffers = [
-                part[: tensor.nbytes].view(tensor.dtype).view(tensor.shape)
-                for part, tensor in zip(parts, tensors, strict=True)
-            ]
-            self._layout = layout
-        return self._buffers
+    def release(self) -> None:
+        if self._pinned is not None:
+            unpin(self._pinned)
+        self._layout, self._buffers, self._pinned = [], [], None
+
+
+def _layout(groups: Groups) -> list[tuple[torch.dtype, torch.Size]]:
+    return [(tensor.dtype, tensor.shape) for tensor in _distinct(groups).values()]
+
+
+def _gpus(tensors: Iterable[Tensor]) -> list[torch.device]:
+    return list({tensor.device for tensor in tensors if tensor.is_cuda})
 
 
 def _identity(tensor: Tensor) -> tuple[Any, ...]:

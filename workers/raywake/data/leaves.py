@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any
 
 from torch.nn.utils.rnn import PackedSequence
@@ -25,3 +25,18 @@ def map_leaves(batch: Any, change: Callable[[Any], Any]) -> Any:
             batch, **{name: map_leaves(getattr(batch, name), change) for name in names}
         )
     return change(batch)
+
+
+def leaves(batch: Any) -> Iterator[Any]:
+    """The values that `map_leaves` would change. No container is built anew."""
+    if isinstance(batch, Mapping):
+        parts = list(batch.values())
+    elif isinstance(batch, tuple | list) and not isinstance(batch, PackedSequence):
+        parts = list(batch)
+    elif dataclasses.is_dataclass(batch) and not isinstance(batch, type):
+        parts = [getattr(batch, field.name) for field in dataclasses.fields(batch) if field.init]
+    else:
+        yield batch
+        return
+    for part in parts:
+        yield from leaves(part)

@@ -66,6 +66,7 @@ class EMA:
         self._copies_buffers = buffers == "copy"
         self._device = None if device is None else torch.empty(0, device=device).device
         self._step: Scalar = 0
+        self._most_steps = 0  # what `_step` would be without skipped steps, while it is on a GPU
         self._applied = False
         self._averages: dict[str, Tensor] = {}
         self._binding: Binding | None = None
@@ -200,8 +201,22 @@ class EMA:
         """Count a step (1) or a skipped one (0), and return the share that a step taken now has."""
         if self._applied:
             raise RaywakeError("The model holds the averaged weights: leave ema.applied() before a step.")
+        if isinstance(steps, Tensor) and self._device is not None and self._device.type == "cpu":
+            return self._advance_on_host(steps)
         share = self._decay.share(self._step + 1)
         self._step = self._step + (steps.double() if isinstance(steps, Tensor) else steps)
+        return share
+
+    def _advance_on_host(self, steps: Tensor) -> float:
+        """Only the GPU knows which steps were skipped. The host asks it only when an update could be due."""
+        if not isinstance(self._step, Tensor):
+            self._most_steps = int(self._step)
+        self._most_steps += 1
+        if not self._decay.share(self._most_steps):
+            self._step = self._step + steps.double()
+            return 0.0
+        share = self._decay.share(self.step + 1)
+        self._step = self.step + int(steps)
         return share
 
 

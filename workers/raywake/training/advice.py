@@ -11,6 +11,7 @@ from raywake.optim.fused import FusedOptimizer
 from raywake.optim.kernels.dispatch import describe_kernel
 from raywake.optim.kernels.table import Algorithm
 from raywake.training.learner import Learner
+from raywake.training.losses import half_type
 from raywake.training.ranks import Ranks
 from raywake.training.timeline import Timeline
 
@@ -32,14 +33,20 @@ def opening_notes(learner: Learner, timeline: Timeline, ranks: Ranks, resumed: b
         )
     device = next(learner.model.parameters()).device
     if isinstance(optimizer, FusedOptimizer):
-        yield Note(
-            f"The update runs on {describe_kernel(device, len(learner.averages), optimizer.algorithm)}."
-        )
+        kernels = ranks.each(lambda: describe_kernel(device, len(learner.averages), optimizer.algorithm))
+        yield Note(f"The update runs on {kernels[0]}.")
+    elif learner.averages:
+        kernels = ranks.each(lambda: describe_kernel(device, 1, Algorithm.SGD))
+        yield Note(f"The update runs on {config.optim.name}, then the EMA on {kernels[0]}.")
     else:
-        averages = (
-            f", then the EMA on {describe_kernel(device, 1, Algorithm.SGD)}" if learner.averages else ""
-        )
-        yield Note(f"The update runs on {config.optim.name}{averages}.")
+        kernels = []
+        yield Note(f"The update runs on {config.optim.name}.")
+    others = [rank for rank, kernel in enumerate(kernels) if kernel != kernels[0]]
+    if others:
+        problem = f"Worker {others[0]} uses {kernels[others[0]]}"
+        yield Note(f"{problem}, so the workers differ in speed and in rounding.", warning=True)
+    if config.train.precision == "auto" and half_type("auto", ranks.device):
+        yield Note("Mixed precision is on, in bf16.")
     if resumed:
         yield Note(f"Resuming from step {learner.step}.")
     for name, average in config.averages.items():

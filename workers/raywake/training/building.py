@@ -1,15 +1,10 @@
-"""From the task's `build_model` to a model on its device, compiled and checkpointed as the config asks."""
+"""From the task's `build_model` to a model on its device."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
-from functools import partial
-from typing import Any
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
-from raywake.config import WorkersConfig
 from raywake.errors import InputError
 from raywake.job import Job
 from raywake.modules import start_training
@@ -55,8 +50,19 @@ def place(job: Job, task: Task, model: nn.Module, shard: Callable[[nn.Module], N
             job.seed(Stream.MODEL, task.context, numbers[module])  # the same weights under any strategy
             _initialize(task, model, module, names[module])
         unit.to(task.context.device)
+        if job.config.train.channels_last:
+            _convolutions_to_channels_last(unit)
         if shard and unit is not model:
             shard(unit)
+
+
+def _convolutions_to_channels_last(unit: nn.Module) -> None:
+    """`unit.to(memory_format=...)` would refuse a model that also has a Conv3d, or shards."""
+    for module in unit.modules():
+        if isinstance(module, nn.Conv2d | nn.ConvTranspose2d):
+            for param in module.parameters():
+                if type(param) is nn.Parameter and param.ndim == 4:
+                    param.data = param.data.contiguous(memory_format=torch.channels_last)
 
 
 @torch.no_grad()
@@ -91,54 +97,6 @@ def _has_blanks(tensor: Tensor) -> bool:
     blank = (tensor.reshape(-1).view(torch.uint8).view(-1, tensor.itemsize) == BLANK_BYTE).all(1)
     by_chance = tensor.itemsize <= 2 and tensor.dtype != torch.bool  # a short number may well be that one
     return bool(blank.all() if by_chance else blank.any())
-
-
-def adapt(config: WorkersConfig, task: Task, model: nn.Module) -> None:
-    """Only `forward` is replaced, so the model keeps its classes and its keys."""
-    if not config.activation_checkpointing and config.compile is False:
-        return
-    blocks = blocks_of(task, model)
-    if config.activation_checkpointing and not blocks:
-        raise InputError("workers.activation_checkpointing needs the task's blocks(), which gives none.")
-    for block in blocks or [model]:
-        if config.compile is not False:
-            try:
-                block.forward = torch.compile(
-                    block.forward, **({} if config.compile is True else config.compile)
-                )
-            except (TypeError, RuntimeError) as error:
-                raise InputError(f"workers.compile: {str(error).splitlines()[0]}") from None
-        if config.activation_checkpointing:
-            block.forward = partial(_checkpointed, block, block.forward)
-
-
-def _checkpointed(block: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    if not torch.is_grad_enabled():
-        return forward(*args, **kwargs)
-    before = {
-        module: {name: None if item is None else item.clone() for name, item in module._buffers.items()}
-        for module in block.modules()
-        if module._buffers
-    }
-    return checkpoint(
-        partial(forward, **kwargs),
-        *args,
-        use_reentrant=False,
-        context_fn=lambda: (nullcontext(), _with_buffers(before)),
-    )
-
-
-@contextmanager
-def _with_buffers(copies: dict[nn.Module, dict[str, Tensor | None]]) -> Iterator[None]:
-    """The second forward pass sees the buffers as the first did, and does not move BatchNorm's again."""
-    live = {module: dict(module._buffers) for module in copies}
-    try:
-        for module, buffers in copies.items():
-            module._buffers.update(buffers)
-        yield
-    finally:
-        for module, buffers in live.items():
-            module._buffers.update(buffers)
 
 
 def _own_tensors(module: nn.Module) -> dict[str, Tensor]:

@@ -67,6 +67,7 @@ class Learner:
         self.step = 0
         self.loss = torch.zeros(())
         self.bad_steps = torch.zeros((), dtype=torch.int64, device=ranks.device)  # not finite, in a row
+        self.last_counted_step = torch.zeros_like(self.bad_steps)  # where that streak ends
         self.logged = Statistics()  # from `context.log`, since the last row of metrics
 
     def train_step(self, pieces: list[Piece], flags: Sequence[bool] = ()) -> list[bool]:
@@ -81,7 +82,7 @@ class Learner:
         )
         for group, peak in zip(self.optimizer.param_groups, self._peak_rates, strict=True):
             group["lr"] = peak * self._schedule(self.step)
-        buffers = self._buffers.copy()
+        self._buffers.remember()
         scale = self._accumulate(pieces, tally)
         total, count = tally[0], tally[1]
         self.strategy.end_backward()
@@ -97,20 +98,27 @@ class Learner:
         count_or_one = torch.where(count > 0, count, 1)
         self.loss = total / count_or_one
         self.optimizer.grad_scale = scale * count_or_one / self._ranks.size
-        self.optimizer.found_inf = ~self.loss.isfinite() | (count == 0)
+        is_finite = self.loss.isfinite()
+        self.optimizer.found_inf = ~is_finite | (count == 0)
         self.optimizer.step()
         self.optimizer.zero_grad()
         self._holding.publish()
 
-        self._buffers.restore(buffers, self.optimizer.skipped)
+        self._buffers.restore(self.optimizer.skipped)
         overflow = ~self.optimizer.grad_norm.isfinite().to(self._ranks.device)
         if self.scaler is not None:
             expected = ~self.scaler.exhausted  # overflows are how the scale finds its level
             self.scaler.update(overflow)
             overflow = overflow & ~expected
-        self.bad_steps = (self.bad_steps + 1) * (overflow | ~self.loss.isfinite())
         self.step += 1
+        self._count_nonfinite(overflow | ~is_finite)
         return apart() if apart else tally[2:].bool().tolist()
+
+    def _count_nonfinite(self, is_bad: Tensor) -> None:
+        """A streak that has reached the limit stays, since on a GPU the loop looks only now and then."""
+        counts = self.bad_steps < self._job.config.train.max_nonfinite_steps
+        self.bad_steps = torch.where(counts, (self.bad_steps + 1) * is_bad, self.bad_steps)
+        self.last_counted_step.masked_fill_(counts, self.step)
 
     def _accumulate(self, pieces: list[Piece], tally: Tensor) -> Tensor | float:
         """Run the micro-batches. Sums the loss and count in `tally`. Returns the gradients' scale."""

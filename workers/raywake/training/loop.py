@@ -1,16 +1,14 @@
 """The training loop: step, log, validate, save. Every rank runs it, and takes each branch together."""
 
-import os
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-import torch
-
 from raywake.checkpoint import files, hub
 from raywake.checkpoint.manifest import Checkpoint
+from raywake.devices import backend_settings, peak_memory
 from raywake.job import Job
 from raywake.layout import PREDICTIONS
 from raywake.mailbox import Note, Outcome, Progress
@@ -22,6 +20,7 @@ from raywake.training.evaluation import Evaluator, Stopped
 from raywake.training.host import Host
 from raywake.training.keeper import Keeper
 from raywake.training.learner import Learner
+from raywake.training.profiler import StepProfiler
 from raywake.training.ranks import Ranks
 from raywake.training.recorder import Pace, Recorder
 from raywake.training.snapshotter import Snapshotter
@@ -29,14 +28,16 @@ from raywake.training.splits import Splits, check_sizes, split_names
 from raywake.training.statistics import Statistics, merge
 from raywake.training.timeline import Timeline
 
+CHECK_FINITE_EVERY = 100  # steps, on a GPU, however seldom the run logs
+
 
 @contextmanager
 def worker_task(job: Job, context: Context) -> Iterator[Task]:
     """The task as a worker has it: in the user's directory, with its assets loaded, and set up."""
-    if job.config.train.deterministic:
-        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-        torch.use_deterministic_algorithms(True)
-    with TemporaryDirectory(prefix="raywake-") as assets:
+    train = job.config.train
+    tf32 = True if train.tf32 == "auto" else train.tf32
+    settings = backend_settings(context.device, tf32, train.cudnn_benchmark, train.deterministic)
+    with settings, TemporaryDirectory(prefix="raywake-") as assets:
         task = job.open_task(Path(assets), context)
         with job.surroundings():
             job.seed(Stream.TASK, context)
@@ -83,6 +84,8 @@ class Loop:
         if ranks.rank == 0:
             recorder = Recorder(job.run, self.keeper.step or 0, self.config.log.tensorboard)
             self.recorder = cleanup.enter_context(closing(recorder))
+        traced_step = self.config.log.profile_step if ranks.rank == 0 else None
+        self.profiler = cleanup.enter_context(closing(StepProfiler(job.run, traced_step, host.tell)))
         cleanup.callback(self.keeper.close)
 
     def run(self) -> Outcome:
@@ -91,6 +94,7 @@ class Loop:
             self.begin()
             batches = self.splits.train_batches(learner.step, learner.strategy.trains_in_step)
             while learner.step < timeline.steps:
+                self.profiler.before_step(learner.step + 1)
                 started = time.perf_counter()
                 pieces = next(batches)
                 got_data = time.perf_counter()
@@ -98,7 +102,7 @@ class Loop:
                 flags = self.host.stop_requested(), *keeper.status()
                 stop, save_has_ended, save_is_overdue = learner.train_step(pieces, flags)
                 step = learner.step
-                if timeline.logs(step) or self.ranks.device.type == "cpu":  # on a GPU this is a host sync
+                if self.checks_finite(step):
                     self.check_finite()
                 pace.add(samples, started, got_data)
 
@@ -145,14 +149,19 @@ class Loop:
     def has_unsaved_steps(self) -> bool:
         return self.learner.step not in (self.first_step, self.keeper.step)
 
+    def checks_finite(self, step: int) -> bool:
+        """Whether to look at this step's result, which on a GPU is a host sync."""
+        return self.ranks.device.type == "cpu" or self.timeline.logs(step) or step % CHECK_FINITE_EVERY == 0
+
     def check_finite(self) -> bool:
         """Whether the last step was finite. Raises if too many in a row were not."""
         bad, step = int(self.learner.bad_steps), self.learner.step
         limit = self.config.train.max_nonfinite_steps
         if bad >= (min(limit, 2, step or 1) if step >= self.timeline.steps else limit):
             self.keeper.register()
+            last = int(self.learner.last_counted_step)
             raise self.keeper.diverged(
-                f"The loss or its gradient was non-finite (NaN or inf) in steps {step - bad + 1} to {step}"
+                f"The loss or its gradient was non-finite (NaN or inf) in steps {last - bad + 1} to {last}"
             )
         return bad == 0
 
@@ -161,6 +170,8 @@ class Loop:
         logged, learner.logged = learner.logged, Statistics()
         values = merge(self.ranks.gather(logged.on_host())) | learner.metrics() | pace.read()
         values |= self.splits.train_metrics()
+        if self.ranks.device.type == "cuda":
+            values["peak_memory_gb"] = max(self.ranks.gather(peak_memory(self.ranks.device)), default=0) / 1e9
         values["epoch"] = learner.step / self.order.batches
         self.record({f"train/{name}": value for name, value in values.items()})
 

@@ -6,14 +6,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from raywake.devices import has_fast_bf16
 from raywake.errors import InputError
 from raywake.task import Loss
 
 HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
+def half_type(precision: str, device: torch.device) -> torch.dtype | None:
+    """The type that autocast uses for `train.precision` on this device, or None for fp32."""
+    if precision == "auto":
+        return torch.bfloat16 if has_fast_bf16(device) else None
+    return HALF_TYPES.get(precision)
+
+
 def autocast(precision: str, device: torch.device) -> AbstractContextManager[Any]:
-    return torch.autocast(device.type, HALF_TYPES[precision]) if precision in HALF_TYPES else nullcontext()
+    dtype = half_type(precision, device)
+    return nullcontext() if dtype is None else torch.autocast(device.type, dtype)
 
 
 def summed(result: Any, samples: int) -> Loss:

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from raywake.errors import RaywakeError
+from raywake.torch_versions import all_gather_single
 
 T = TypeVar("T")
 UNCOUNTED = "uncounted"  # describes a group in which the ranks do not keep in step
@@ -110,5 +111,5 @@ class Ranks:
     def stacked(self, flat: Tensor) -> Tensor:
         """[rank, element], from a device tensor of each rank."""
         result = flat.new_empty(self.size * len(flat))
-        dist.all_gather_single(result.view(torch.uint8), flat.view(torch.uint8))
+        all_gather_single(result.view(torch.uint8), flat.view(torch.uint8))
         return result.view(self.size, -1)

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from raywake.data.leaves import leaves, map_leaves
 from raywake.errors import InputError
 from raywake.task import Loss, Sum
 
@@ -21,7 +22,7 @@ class Statistics:
     def add(self, name: str, value: Any, samples: int, batch: int = 0) -> None:
         """`Task.evaluate` describes the types of `value`."""
         if isinstance(value, list):
-            items = [item.cpu() if isinstance(item, Tensor) else item for item in value]
+            items = [map_leaves(item, _on_host) if _has_gpu_tensor(item) else item for item in value]
             self.records.setdefault(name, []).append((batch, items))
         elif isinstance(value, Sum):
             self._add(name, _float64(name, value.value), None)
@@ -62,6 +63,14 @@ def merge(parts: Iterable[Statistics]) -> dict[str, Any]:
     for name, batches in whole.records.items():
         merged[name] = [item for _, items in sorted(batches, key=lambda pair: pair[0]) for item in items]
     return merged
+
+
+def _has_gpu_tensor(record: Any) -> bool:
+    return any(isinstance(item, Tensor) and not item.is_cpu for item in leaves(record))
+
+
+def _on_host(item: Any) -> Any:
+    return item.cpu() if isinstance(item, Tensor) else item
 
 
 def _float64(name: str, value: Any) -> Tensor:

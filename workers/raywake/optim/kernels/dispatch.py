@@ -60,7 +60,7 @@ def describe_kernel(device: torch.device, averages: int, algorithm: Algorithm) -
 def _is_addressable(weight: Tensor) -> bool:
     """Whether a kernel can reach every element from the first one's address."""
     known_type = weight.dtype in DTYPE_CODES or not is_inexact(weight)
-    return known_type and type(weight) in (Tensor, nn.Parameter) and weight.numel() > 0 and is_dense(weight)
+    return known_type and type(weight) in (Tensor, nn.Parameter) and is_dense(weight)
 
 
 class Dispatcher:
@@ -72,6 +72,8 @@ class Dispatcher:
         fused: dict[torch.device, dict[int, Row]] = defaultdict(dict)
         plain: dict[int, Row] = {}
         for index, row in enumerate(rows):
+            if not row.weight.numel():  # as a worker's slice of a small parameter may be
+                continue
             # Aliases pin the memory, so that no address in a table can dangle or be used again.
             own = {name: item.detach() for name, item in vars(row).items() if isinstance(item, Tensor)}
             row = replace(row, **own)  # type: ignore[arg-type]
@@ -100,7 +102,7 @@ class Dispatcher:
 
     def take(self, grads: Gradients) -> None:
         for kernel, indices in self._parts:
-            if len(self._parts) == 1:  # it has all rows, as is usual
+            if len(indices) == indices[-1] + 1 == len(self._alive):  # it has all rows, as is usual
                 kernel.take(grads)
             else:
                 kernel.take(Gradients.of([grads.tensors[i] for i in indices if i < len(grads.tensors)]))

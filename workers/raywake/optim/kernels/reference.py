@@ -17,12 +17,15 @@ class ReferenceKernel:
         self._rows = rows
         self._optimise = _adam if algorithm == Algorithm.ADAM else _sgd
         self._grads: Sequence[Tensor | None] = []
+        self._averages = {number for row in rows for number in row.averages}
 
     def take(self, grads: Gradients) -> None:
         self._grads = grads.tensors
 
     @torch.no_grad()
     def sum_squares(self, factor: Scalar) -> float:
+        if not self._has_gradients():
+            return 0.0
         factor = float(factor)
         squares = ((_wide(grad) * factor).square_() for grad in self._grads if grad is not None)
         # On a CPU, torch's order of adding depends on the thread count, and numpy's does not.
@@ -32,10 +35,13 @@ class ReferenceKernel:
 
     @torch.no_grad()
     def update(self, groups: Sequence[Group], factor: Scalar, shares: Sequence[Scalar], go: Scalar) -> None:
+        # Reading a number that is on a GPU waits for it, so only those that matter are read.
+        parts = {number: float(shares[number]) for number in self._averages}
+        has_work = self._has_gradients() or any(parts.values())
         grads, self._grads = self._grads, []
-        if not go:
+        if not (has_work and go):
             return
-        factor, parts = float(factor), [float(share) for share in shares]
+        factor = float(factor)
         for row, grad in zip_longest(self._rows, grads):
             if grad is not None:
                 group, weight = groups[row.group], _wide(row.weight)
@@ -45,6 +51,9 @@ class ReferenceKernel:
             for k, average in row.averages.items():
                 if parts[k]:
                     _blend(average, row.weight, 1.0 if row.copied >> k & 1 else parts[k])
+
+    def _has_gradients(self) -> bool:
+        return any(grad is not None for grad in self._grads)
 
 
 def _wide(tensor: Tensor) -> Tensor:

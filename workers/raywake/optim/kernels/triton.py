@@ -17,8 +17,9 @@ from torch import Tensor
 from raywake.optim.kernels import table
 from raywake.optim.kernels.table import Algorithm, Gradients, Group, Row, Scalar
 
-BLOCK = 1024  # elements that a program loads at once
-BLOCKS_IN_CHUNK = 8  # and how often it does so
+# Four elements a thread are one 16-byte access, and keep the registers few enough for many warps.
+BLOCK, WARPS = 512, 4  # elements that a program loads at once, and its warps
+BLOCKS_IN_CHUNK = 8  # how often it does so
 
 WEIGHT, FIRST, SECOND, STEP, SIZE, DTYPE, GROUP, COPIED, AVERAGES = map(tl.constexpr, range(9))
 FP32, BF16, FP16, BYTES = map(tl.constexpr, range(4))
@@ -192,17 +193,20 @@ def update_kernel(
     addresses = grad | tl.load(row + WEIGHT) | tl.load(row + FIRST) | tl.load(row + SECOND)
     for k in tl.static_range(COUNT):
         addresses |= tl.load(row + AVERAGES + k)
-    while (at < end) & go:
-        left = end - at
-        if kind == BYTES:
-            _copy_bytes(row, numbers, at, left, COUNT, BLOCK)
-        for KIND in tl.static_range(BYTES):
-            if kind == KIND:
-                if (left >= BLOCK) & (addresses % 16 == 0):
-                    _update_block(row, grad, step, numbers, at, left, KIND, True, COUNT, ALGORITHM, BLOCK)
-                else:
-                    _update_block(row, grad, step, numbers, at, left, KIND, False, COUNT, ALGORITHM, BLOCK)
-        at += BLOCK
+    # Masked blocks are narrower. At one width, Triton would give their loads the layout of the vectorised
+    # ones, and send each store through shared memory to undo that.
+    NARROW: tl.constexpr = BLOCK // 4
+    for KIND in tl.static_range(BYTES):
+        if go & (kind == KIND):
+            while (at + BLOCK <= end) & (addresses % 16 == 0):
+                _update_block(row, grad, step, numbers, at, BLOCK, KIND, True, COUNT, ALGORITHM, BLOCK)
+                at += BLOCK
+            while at < end:
+                _update_block(row, grad, step, numbers, at, end - at, KIND, False, COUNT, ALGORITHM, NARROW)
+                at += NARROW
+    while go & (kind == BYTES) & (at < end):
+        _copy_bytes(row, numbers, at, end - at, COUNT, NARROW)
+        at += NARROW
 
 
 class TritonKernel:
@@ -228,7 +232,7 @@ class TritonKernel:
     def sum_squares(self, factor: Scalar) -> Tensor:
         arguments = self._rows, self._grads, self._chunks, self._numbers(1.0, factor), self._sums
         with self._current():
-            sum_squares_kernel[(len(self._chunks),)](*arguments, self._count, BLOCK)
+            sum_squares_kernel[(len(self._chunks),)](*arguments, self._count, BLOCK, num_warps=WARPS)
         return self._sums.sum()
 
     def update(self, groups: Sequence[Group], factor: Scalar, shares: Sequence[Scalar], go: Scalar) -> None:
@@ -237,7 +241,8 @@ class TritonKernel:
         with self._current():
             if groups:
                 begin_step_kernel[(len(self._rows),)](self._rows, self._grads, *rest, num_warps=1)
-            update_kernel[(len(self._chunks),)](self._rows, self._grads, self._chunks, *rest, BLOCK)
+            tables = self._rows, self._grads, self._chunks
+            update_kernel[(len(self._chunks),)](*tables, *rest, BLOCK, num_warps=WARPS)
 
     def _numbers(self, *values: Scalar) -> Tensor:
         known = [0.0 if isinstance(value, Tensor) else value for value in values]

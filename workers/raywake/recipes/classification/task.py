@@ -88,6 +88,10 @@ class Classification(Task):
 
     def build_model(self) -> nn.Module:
         config = self.config
+        self._mean, self._std = (  # on the device now, since an upload in each step would wait for it
+            torch.tensor(values, device=self.context.device).view(-1, 1, 1)
+            for values in (self.mean, self.std)
+        )
         if config.model == "convnet":
             return models.convnet(
                 self.image.channels, self.image.size, len(self.classes), config.width, config.dropout
@@ -159,10 +163,7 @@ class Classification(Task):
         return kind(location, self.config.image_column, self.config.label_column)
 
     def _logits(self, model: nn.Module, images: Tensor) -> Tensor:
-        mean, std = (
-            torch.tensor(values, device=images.device).view(-1, 1, 1) for values in (self.mean, self.std)
-        )
-        inputs = (images / 255 - mean) / std
+        inputs = (images / 255 - self._mean) / self._std
         return (
             model(inputs) if self.config.model == "convnet" else model(inputs, **self._options).logits
         ).float()

@@ -4,13 +4,17 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor, nn
 
+from raywake.data.leaves import map_leaves
 from raywake.data.shares import Piece
 from raywake.errors import InputError
 from raywake.job import Job
 from raywake.task import Loss, Task
-from raywake.training.building import adapt, new_model, place
+from raywake.training.activations import checkpoint_activations
+from raywake.training.building import blocks_of, new_model, place
+from raywake.training.compiling import compiled_loss
 from raywake.training.losses import summed
 from raywake.training.parallel.holdings import Whole
 from raywake.training.ranks import Ranks
@@ -39,7 +43,7 @@ class Strategy:
     """
 
     holding: Whole
-    trains_in_step = scores_in_step = has_blocks = False
+    trains_in_step = scores_in_step = has_blocks = shards_blocks = False
 
     def __init__(self, job: Job, task: Task, ranks: Ranks) -> None:
         self._job, self._task, self._ranks, self._config = job, task, ranks, job.config.workers
@@ -49,9 +53,23 @@ class Strategy:
             from raywake.training.parallel.sync_norm import SyncNorm  # late: it imports torch's compiler
 
             self._norm, self.trains_in_step = SyncNorm(self.model), True
-        adapt(self._config, task, self.model)
+        self._task_loss = self._compile_and_checkpoint()
         self._around: nn.Module = Around(self.model)
         self._spread()
+
+    def _compile_and_checkpoint(self) -> Callable[[nn.Module, Any], Any]:
+        """Only `forward` is replaced, so the model keeps its classes and its keys. Returns the loss hook."""
+        config, loss = self._config, self._task.loss
+        if config.compile is False and not config.activation_checkpointing:
+            return loss
+        blocks = blocks_of(self._task, self.model)
+        if config.compile is not False:
+            wrapped = config.activation_checkpointing or self.shards_blocks
+            options = {} if config.compile is True else config.compile
+            loss = compiled_loss(loss, self.model, blocks, options, blocks_are_wrapped=wrapped)
+        if config.activation_checkpointing:
+            checkpoint_activations(blocks, self._ranks.device)
+        return loss
 
     def _spread(self) -> None:
         """Put the model on the device, with the same weights on all ranks, and set `holding`."""
@@ -65,7 +83,10 @@ class Strategy:
         return Loss(total * 0, 0) if piece.cut.filler else Loss(total, count)
 
     def _summed(self, piece: Piece) -> Loss:
-        total, count = summed(self._task.loss(self.model, piece.batch), piece.cut.stop - piece.cut.start)
+        batch = piece.batch
+        if self._job.config.train.channels_last:  # for `zero` and `fsdp`, whose weights cannot be
+            batch = map_leaves(batch, _channels_last)
+        total, count = summed(self._task_loss(self.model, batch), piece.cut.stop - piece.cut.start)
         if not total.requires_grad:
             if count and total.isfinite():
                 raise InputError("The task's loss() returned a value that no trainable parameter affects.")
@@ -99,3 +120,8 @@ class Strategy:
     def close(self) -> None:
         """A process can hang on exit if the wrapper outlives its process group."""
         del self._around
+
+
+def _channels_last(item: Any) -> Any:
+    is_images = isinstance(item, Tensor) and item.ndim == 4 and item.layout == torch.strided
+    return item.contiguous(memory_format=torch.channels_last) if is_images else item

@@ -7,6 +7,8 @@ from typing import Any
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
+from raywake.modules import has_sparse_gradients
+from raywake.torch_versions import DDP_SYNCS_BUFFERS
 from raywake.training.building import place
 from raywake.training.parallel.base import Strategy
 from raywake.training.parallel.exchange import Exchange
@@ -31,9 +33,9 @@ class Ddp(Strategy):
             # ranks up would make a resumed run add gradients in another order.
             find_unused_parameters=True,
             gradient_as_bucket_view=True,
-            forward_sync_buffers=False,  # see Buffers.share
+            **{DDP_SYNCS_BUFFERS: False},  # type: ignore[arg-type]  # see Buffers.share
         )
-        if config.compression or config.hierarchical:
+        if config.compression or config.hierarchical or has_sparse_gradients(self.model):
             exchange = Exchange(self._ranks, config.compression, config.hierarchical)
             wrapper.register_comm_hook(exchange, Exchange.average)
 

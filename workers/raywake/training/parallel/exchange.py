@@ -6,6 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from raywake.torch_versions import all_gather_single, reduce_scatter_single
 from raywake.training.losses import HALF_TYPES
 from raywake.training.ranks import UNCOUNTED, Ranks
 
@@ -17,6 +18,7 @@ class Exchange:
 
     def __init__(self, ranks: Ranks, compression: str | None, hierarchical: bool) -> None:
         self._size, self._dtype = ranks.size, HALF_TYPES.get(compression or "")
+        self._hosts = ranks.hosts
         self._stream = torch.cuda.Stream(ranks.device) if ranks.device.type == "cuda" else None
         nodes = ranks.nodes() if hierarchical else []
         self._in_two_levels = 1 < len(nodes) < ranks.size
@@ -35,8 +37,10 @@ class Exchange:
         if self._stream:
             self._stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self._stream) if self._stream else nullcontext():
-            if grads.is_sparse:
-                dist.all_reduce(grads := grads / self._size)
+            if grads.is_sparse:  # NCCL takes no sparse tensors, so they go through the hosts
+                on_host = grads.cpu() / self._size
+                dist.all_reduce(on_host, group=self._hosts)
+                grads = on_host.to(grads.device)
             elif self._dtype is None:
                 self._sum(grads.div_(self._size))
             else:
@@ -61,9 +65,9 @@ class Exchange:
             count = len(self._node)
             padded = torch.nn.functional.pad(flat, (0, -len(flat) % count))
             share = flat.new_empty(len(padded) // count)
-            dist.reduce_scatter_single(share, padded, group=self._within)
+            reduce_scatter_single(share, padded, group=self._within)
             dist.all_reduce(share, group=self._across)
-            dist.all_gather_single(padded, share, group=self._within)
+            all_gather_single(padded, share, group=self._within)
             flat.copy_(padded[: len(flat)])
         else:  # a node's first rank carries it all
             dist.reduce(flat, self._node[0], group=self._within)

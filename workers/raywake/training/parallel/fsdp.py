@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
+from functools import partial, wraps
 from typing import Any, TypeVar
 
 import torch
@@ -16,8 +16,9 @@ from raywake.data.shares import Piece
 from raywake.errors import InputError
 from raywake.sizes import parse_size
 from raywake.task import Loss
+from raywake.torch_versions import reduce_unused_parameters
 from raywake.training.building import place
-from raywake.training.losses import HALF_TYPES
+from raywake.training.losses import HALF_TYPES, half_type
 from raywake.training.parallel.base import Strategy
 from raywake.training.parallel.holdings import Sliced
 
@@ -29,21 +30,21 @@ ONLY_INSIDE = (
 
 
 class Fsdp(Strategy):
-    trains_in_step = True
+    trains_in_step = shards_blocks = True
 
     def _spread(self) -> None:
         params = list(self.model.parameters())
         self.scores_in_step = sum(param.nbytes for param in params) > parse_size(
             self._config.gather_limit, ""
         )
-        self._scalars = [param for param in params if not param.ndim]  # FSDP refuses them
+        self._replicated: set[Any] = {param for param in params if not param.ndim}  # FSDP refuses them
         del params  # or the whole ones would stay
         self._mesh = DeviceMesh.from_group(dist.group.WORLD, self._ranks.device.type)  # type: ignore[arg-type]
         self._units: list[Any] = []
         place(self._job, self._task, self.model, self._shard)
         self.has_blocks = bool(self._units)
         self._shard(self._around)
-        self._units[-1].set_reduce_scatter_unused_params(True)  # the ranks may differ in what they use
+        reduce_unused_parameters(self._units[-1])  # the ranks may differ in what they use
         self.holding = Sliced(self.model, self._ranks, self._config.bucket_bytes)
         self._watch_use()
 
@@ -52,12 +53,35 @@ class Fsdp(Strategy):
             if not isinstance(param, DTensor):
                 param.data = param.data.contiguous()
                 dist.broadcast(param.data, src=0)
-        policy = MixedPrecisionPolicy(reduce_dtype=HALF_TYPES.get(self._config.compression or ""))
+        recurrent = [module for module in unit.modules() if isinstance(module, nn.RNNBase)]
+        for module in recurrent:
+            # cuDNN would move the weights to a buffer of its own, which FSDP never fills again.
+            module.flatten_parameters = lambda: None  # type: ignore[method-assign]
+        half = None
+        if unit is not self._around and not recurrent:
+            half = half_type(self._job.config.train.precision, self._ranks.device)
+        if half is not None:
+            self._prepare_half_gather(unit)
+        reduced = HALF_TYPES.get(self._config.compression or "", None if half is None else torch.float32)
+        policy = MixedPrecisionPolicy(param_dtype=half, reduce_dtype=reduced, cast_forward_inputs=False)
         try:
-            fully_shard(unit, mesh=self._mesh, mp_policy=policy, ignored_params=set(self._scalars))
+            fully_shard(unit, mesh=self._mesh, mp_policy=policy, ignored_params=self._replicated)
         except (ValueError, NotImplementedError) as error:
             raise InputError(f"workers.strategy: fsdp cannot shard {type(unit).__name__}: {error}") from None
         self._units.append(unit)
+
+    def _prepare_half_gather(self, block: nn.Module) -> None:
+        """A block's matrices are gathered in 16 bits. Autocast's own copies would outlive the block's pass,
+        so that every worker held the whole model.
+
+        Biases and the norms' parameters are small and need fp32, so each worker keeps them whole.
+        """
+        for module in block.modules():
+            own = [param for param in module.parameters(recurse=False) if not isinstance(param, DTensor)]
+            small = [param for param in own if param.ndim < 2 or isinstance(module, nn.LayerNorm)]
+            self._replicated.update(small)
+            if len(small) < len(own):
+                _widen_outside_autocast(module, self._ranks.device.type)
 
     def _watch_use(self) -> None:
         """FSDP gives an unused parameter a gradient of zeros, on which Adam would still move it."""
@@ -110,14 +134,24 @@ class Fsdp(Strategy):
     def end_backward(self) -> None:
         used = torch.frombuffer(self._used, dtype=torch.uint8)
         dist.all_reduce(used, dist.ReduceOp.MAX, self._ranks.hosts)
+        replicated = []
         for param, is_used in zip(self._trained, self._used, strict=True):
             if not is_used:
                 param.grad = None
-            elif not param.ndim:
-                param.grad = torch.zeros_like(param) if param.grad is None else param.grad / self._ranks.size
-                dist.all_reduce(param.grad)
+            elif param in self._replicated:
+                replicated.append(param)
+        if replicated:
+            self._average_gradients(replicated)
         used.zero_()
         super().end_backward()
+
+    def _average_gradients(self, params: list[nn.Parameter]) -> None:
+        """One all-reduce for all the parameters that FSDP does not manage."""
+        grads = [torch.zeros_like(param) if param.grad is None else param.grad for param in params]
+        flat = torch.cat([grad.flatten() for grad in grads]).div_(self._ranks.size)
+        dist.all_reduce(flat)
+        for param, part in zip(params, flat.split([param.numel() for param in params]), strict=True):
+            param.grad = part.view_as(param).to(param.dtype)
 
     @contextmanager
     def scoring(self) -> Iterator[None]:
@@ -138,3 +172,22 @@ class Fsdp(Strategy):
 
     def call(self, function: Callable[[], T]) -> T:
         return self._around(function)
+
+
+def _widen_outside_autocast(module: nn.Module, device_type: str) -> None:
+    """Where a task turns autocast off, the module gets its gathered weights in their own type again."""
+    forward = module.forward
+    types = {name: param.dtype for name, param in module.named_parameters(recurse=False)}
+
+    @wraps(forward)
+    def widened(*args: Any, **kwargs: Any) -> Any:
+        if torch.is_autocast_enabled(device_type):
+            return forward(*args, **kwargs)
+        gathered: dict[str, Any] = dict(module._parameters)
+        module._parameters.update({name: gathered[name].to(dtype) for name, dtype in types.items()})
+        try:
+            return forward(*args, **kwargs)
+        finally:
+            module._parameters.update(gathered)
+
+    module.forward = widened

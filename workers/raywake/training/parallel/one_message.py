@@ -7,6 +7,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from raywake.config import WorkersConfig
+from raywake.modules import has_sparse_gradients
 from raywake.training.ranks import Ranks
 
 MOST_BYTES = 2**22  # beyond this, the count of messages hardly matters
@@ -20,7 +21,7 @@ def suits(model: nn.Module, config: WorkersConfig) -> bool:
         not (config.bucket_size or config.compression or config.hierarchical)
         and sum(param.nbytes for param in params) <= MOST_BYTES
         and all(param.is_cpu and param.dtype == torch.float32 and param.is_contiguous() for param in params)
-        and not any(getattr(module, "sparse", False) is True for module in model.modules())
+        and not has_sparse_gradients(model)
     )
 
 

@@ -1,0 +1,62 @@
+"""What a device can do, and torch's process-wide settings for it."""
+
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cache
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+AMPERE = 8  # the first compute capability with bf16 and TF32
+
+
+@cache
+def has_fast_bf16(device: torch.device) -> bool:
+    """Older GPUs only emulate bf16, and on most CPUs it is slower than fp32."""
+    return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= AMPERE
+
+
+@contextmanager
+def backend_settings(
+    device: torch.device, tf32: bool | None, cudnn_benchmark: bool, deterministic: Literal["warn"] | bool
+) -> Iterator[None]:
+    """Torch's settings as the keys of these names ask, and afterwards as they were. None changes nothing."""
+    with ExitStack() as undo:
+
+        def change(backend: object, name: str, value: bool) -> None:
+            undo.callback(setattr, backend, name, getattr(backend, name))
+            setattr(backend, name, value)
+
+        if device.type == "cuda" and tf32 is not None:
+            change(torch.backends.cuda.matmul, "allow_tf32", tf32)
+            change(torch.backends.cudnn, "allow_tf32", tf32)
+        if cudnn_benchmark:
+            change(torch.backends.cudnn, "benchmark", True)
+        if deterministic:
+            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+            undo.callback(
+                torch.use_deterministic_algorithms,
+                torch.are_deterministic_algorithms_enabled(),
+                warn_only=torch.is_deterministic_algorithms_warn_only_enabled(),
+            )
+            torch.use_deterministic_algorithms(True, warn_only=deterministic == "warn")
+        yield
+
+
+def peak_memory(gpu: torch.device) -> int:
+    """The most bytes that tensors have held on the GPU since the last call."""
+    peak = torch.cuda.max_memory_allocated(gpu)
+    torch.cuda.reset_peak_memory_stats(gpu)
+    return peak
+
+
+def pin_in_place(pages: Tensor, gpu: torch.device) -> bool:
+    """Page-lock host memory, if CUDA agrees. Torch's pinned allocator would round up to a power of two."""
+    with torch.cuda.device(gpu):
+        return int(torch.cuda.cudart().cudaHostRegister(pages.data_ptr(), pages.nbytes, 0)) == 0
+
+
+def unpin(pages: Tensor) -> None:
+    torch.cuda.cudart().cudaHostUnregister(pages.data_ptr())
