@@ -23,7 +23,7 @@ from raywake.tracebacks import as_raywake_error
 from raywake.training import loop
 from raywake_service import Run, preflight
 from raywake_service.config import load_config, ready_configs
-from raywake_service.resume import plan_start, with_stored_settings
+from raywake_service.resume import plan_start, with_declared_mode, with_stored_settings
 from raywake_service.runs import Record
 
 TESTS = Path(__file__).parent
@@ -146,7 +146,7 @@ def train(
 ):
     """The run, with what it told the user as `notes`. One worker runs in this process, unless `apart`."""
     job = make_job(run_dir, task, f"workers.count={workers}", *overrides, directory=directory)
-    start = plan_start(job := with_stored_settings(job))
+    start = plan_start(job := with_declared_mode(with_stored_settings(job)))
     job = replace(job, origin=start.origin)
     record = Record("failed", job.config.model_dump(mode="json"), job.paths.directory)
     record.write(job.run)

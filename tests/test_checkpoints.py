@@ -26,7 +26,7 @@ def test_a_checkpoint_is_safetensors_and_json_with_a_manifest(tmp_path):
     run = train(tmp_path, "Noisy", workers=2)
     folder = Path(run.checkpoint("last").path)
     manifest = json.loads((folder / "manifest.json").read_text())
-    assert (manifest["version"], manifest["step"]) == (1, 6)
+    assert (manifest["version"], manifest["step"]) == (3, 6)
     assert manifest["metrics"]["val/ema/loss"] == column(run, "val/ema/loss")[6]
     stored = {path.name: path.read_bytes() for path in folder.iterdir() if path.name != "manifest.json"}
     assert set(stored) == {"model.safetensors", "model-EMA.safetensors", "state.safetensors", "state.json"}

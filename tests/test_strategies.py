@@ -94,7 +94,7 @@ def test_each_rank_writes_its_share_as_safetensors(tmp_path, strategy):
     kinds = "model", "model-EMA", "state"
     names = {f"rank-0000{rank}.{kind}.safetensors" for rank in range(4) for kind in kinds}
     assert set(checkpoint.folder.entries()) == names | {"state.json", "manifest.json"}
-    assert checkpoint.folder.read_json("manifest.json")["version"] == 2
+    assert checkpoint.folder.read_json("manifest.json")["version"] == 3
     for kind in kinds:
         parts = [load_file(f"{checkpoint.path}/rank-0000{rank}.{kind}.safetensors") for rank in range(4)]
         sizes = [sum(tensor.numel() for tensor in part.values()) for part in parts]

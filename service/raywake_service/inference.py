@@ -23,6 +23,7 @@ from raywake.task import Context, Task
 from raywake.training.batchnorm import measured_statistics
 from raywake.training.building import new_model, place
 from raywake.training.evaluation import Evaluator, store_written
+from raywake.training.local_state import LocalState
 from raywake.training.loop import worker_task
 from raywake.training.losses import autocast
 from raywake.training.ranks import Ranks
@@ -44,12 +45,15 @@ class _Loaded:
         self.job, self.task, self._source = _as_one_worker(saved.job), task, saved.checkpoint.path
         self.model = new_model(self.job, task)
         place(self.job, task, self.model)
+        self._local = LocalState(task, self.model)
+        self._local_state = files.for_inference(saved.checkpoint).get(files.WORKER_STATES, [{}])[0]
         self.ranks = Ranks(task.context.device, alone=True)
         self.splits = Splits(self.job, task, self.ranks, {})
 
     def load(self, state: dict[str, Any], bn_batches: int | None = None) -> dict[str, Any]:
         """Put the weights in the model. Returns them, with any statistics that were measured anew."""
         files.put_weights(self.model, state, self._source)
+        self._local.load_state_dict(self._local_state)
         if not bn_batches:
             return state
         return self.load(

@@ -27,7 +27,7 @@ from raywake_service.config import Source, load_config
 from raywake_service.logs import output_to
 from raywake_service.progress import Display
 from raywake_service.pruning import lower_keep, prune
-from raywake_service.resume import Start, plan_start, with_stored_settings
+from raywake_service.resume import Start, plan_start, with_declared_mode, with_stored_settings
 from raywake_service.runs import Record, Run
 from raywake_service.signals import Interrupted, StopSignals
 
@@ -58,6 +58,8 @@ def launch(keys: Config, address: str | None) -> Run:
     with StopSignals() as signals, _storage_errors(job), cluster:
         with preflight.task_errors("while starting"):
             preflight.check_job(job)
+            job = with_declared_mode(job)
+            keys = job.config
         if cluster.is_private:
             OneMachine(keys.workers)  # refuses GPUs that are not there
         start = plan_start(job)  # a refusal, or a run with nothing to do, is left without a trace

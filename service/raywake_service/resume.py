@@ -70,10 +70,22 @@ def with_stored_settings(job: Job) -> Job:
     before, config = validate(Config, Record.read(job.run).config), job.config.model_copy(deep=True)
     if config.workers.count == "auto":
         config.workers.count = before.workers.count
+    if config.checkpoint.every == "auto" and "every" not in config.checkpoint.model_fields_set:
+        config.checkpoint.every = before.checkpoint.every
     if config.train.precision == "auto":
         config.train.precision = before.train.precision
     if config.train.tf32 == "auto":
         config.train.tf32 = before.train.tf32
+    return replace(job, config=config)
+
+
+def with_declared_mode(job: Job) -> Job:
+    """The direction that the task declares for the monitor goes into the config, for all who read the run."""
+    config = job.config.model_copy(deep=True)
+    declared = job.new_task().metric_modes.get(config.monitored_name)
+    if declared not in (None, "min", "max"):
+        raise InputError(f"The task's metric_modes must hold 'min' or 'max'; got {declared!r}.")
+    config.checkpoint.mode = config.checkpoint.mode or declared
     return replace(job, config=config)
 
 

@@ -76,8 +76,11 @@ def print_run(run: Run) -> None:
 
     monitor = run._config.monitor
     ranked = any(item.score(monitor) is not None for item in run.checkpoints)
+    best = "highest" if run._config.mode == "max" else "lowest"
     say(
-        f"\nCheckpoints (the best by {monitor} is step {run.best_step})" if ranked else "\nCheckpoints",
+        f"\nCheckpoints (the best, with the {best} {monitor}, is step {run.best_step})"
+        if ranked
+        else "\nCheckpoints",
         "bold",
     )
     width = len(str(run.checkpoints[-1].step))

@@ -22,6 +22,7 @@ from pydantic import (
 )
 
 from raywake.checkpoint import naming
+from raywake.directions import direction_of
 from raywake.sizes import parse_size
 
 DEFAULT_STEPS = 3000
@@ -29,7 +30,6 @@ DEFAULT_WORKERS = 2
 FUSED_OPTIMIZERS = ("adamw", "adam", "sgd")
 PROFILE = "posthoc-"  # starts the name of an average that is tracked for post-hoc ones; its width follows
 _EPOCHS = re.compile(r"(\d+\.?\d*|\.\d+)ep")
-_HIGHER_IS_BETTER = re.compile(r"accuracy|f1|precision|recall|auc|(^|_)(acc|map|iou|bleu|r\d+|top\d+)($|_)")
 
 
 def _moment(value: Any) -> int | str:
@@ -285,6 +285,10 @@ class OptimConfig(Section):
         return {name: value for name in names if (value := getattr(self, name)) is not None} | self.args
 
     @property
+    def has_schedule(self) -> bool:
+        return self.schedule != "constant" or in_steps(self.warmup, 1) > 0
+
+    @property
     def is_fused(self) -> bool:
         return self.name in FUSED_OPTIMIZERS
 
@@ -321,6 +325,7 @@ class AverageConfig(Section):
     start_step: NonNegativeInt = 0
     every: PositiveInt = 1
     buffers: Literal["average", "copy"] = "average"
+    copy_buffers: Annotated[list[str], BeforeValidator(_listed)] = []
     device: Literal["cpu"] | None = None
 
     @property
@@ -329,6 +334,13 @@ class AverageConfig(Section):
 
     def arguments(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in AverageConfig.model_fields}
+
+    def schedule(self, batch_size: int) -> dict[str, Any]:
+        """The arguments that say how far the average moves at each step."""
+        others = "buffers", "copy_buffers", "device"
+        return {name: item for name, item in self.arguments().items() if name not in others} | {
+            "batch_size": batch_size
+        }
 
     @field_validator("decay")
     @classmethod
@@ -388,8 +400,14 @@ class EvalConfig(Section):
     predictions: Annotated[str, Field(pattern=r"^\.?[A-Za-z0-9]+$")] | None = None
 
 
+def _save_interval(value: Any) -> int | str:
+    return value if value == "auto" else _interval(value)
+
+
 class CheckpointConfig(Section):
-    every: Interval | None = 100
+    every: (
+        Annotated[int | str, PlainValidator(_save_interval), PlainSerializer(lambda value: value)] | None
+    ) = "auto"
     every_seconds: PositiveFloat | None = None
     keep: PositiveInt | None = 3
     monitor: str | None = "loss"
@@ -434,7 +452,7 @@ class Config(Section):
         """The averages, and the profiles for post-hoc ones, which are saved but not scored."""
         if self.ema is None or self.ema.posthoc is None:
             return self.averages
-        shared: dict[str, Any] = {"buffers": self.ema.buffers, "device": self.ema.device}
+        shared: dict[str, Any] = self.ema.model_dump(include={"buffers", "copy_buffers", "device"})
         widths = self.ema.posthoc.sigma_rels
         return self.averages | {
             f"{PROFILE}{width}": AverageConfig(sigma_rel=width, **shared) for width in widths
@@ -464,10 +482,12 @@ class Config(Section):
 
     @property
     def mode(self) -> Literal["min", "max"]:
-        name = (self.monitor or "").split("/", 2)[-1].lower()
-        return self.checkpoint.mode or (
-            "max" if _HIGHER_IS_BETTER.search(name) and "loss" not in name else "min"
-        )
+        return self.checkpoint.mode or direction_of(self.monitored_name) or "min"
+
+    @property
+    def monitored_name(self) -> str:
+        """The monitor without its split and weights."""
+        return (self.monitor or "").split("/", 2)[-1]
 
     @model_validator(mode="after")
     def _something_to_score(self) -> Self:

@@ -4,8 +4,10 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
+EXTRA_STATE = "_extra_state"  # ends the key of what a module's get_extra_state() gives
 # By name, since importing torch.compile's wrapper takes seconds.
 _WRAPPED_CHILD = {
     "DistributedDataParallel": "module",
@@ -41,9 +43,58 @@ def wrapped_state(model: nn.Module, state: Mapping[str, Any]) -> dict[str, Any]:
     return _rekeyed(state, {plain: real for _, real, plain in walk(model)})  # the innermost module comes last
 
 
-def saved_buffers(module: nn.Module) -> list[str]:
-    """The names of a module's own buffers that are part of its `state_dict()`."""
-    return [name for name in module._buffers if name not in module._non_persistent_buffers_set]
+def own_parameters(module: nn.Module) -> dict[str, nn.Parameter]:
+    """Those of the module itself, tied ones too. A TorchScript module keeps them in something like a dict."""
+    return {name: param for name, param in module._parameters.items() if param is not None}
+
+
+def own_buffers(module: nn.Module) -> dict[str, Tensor]:
+    return {name: buffer for name, buffer in module._buffers.items() if buffer is not None}
+
+
+def saved_buffers(module: nn.Module) -> dict[str, Tensor]:
+    """A module's own buffers that are part of its `state_dict()`."""
+    unsaved = module._non_persistent_buffers_set
+    return {name: buffer for name, buffer in own_buffers(module).items() if name not in unsaved}
+
+
+def plain_modules(model: nn.Module) -> dict[str, nn.Module]:
+    """Each module by the prefix of its keys, which is empty or ends in a dot. Wrappers are left out."""
+    return {prefix: module for module, _, prefix in walk(model)}
+
+
+def named_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
+    """By their keys in a checkpoint. A tied parameter is there under each of its names."""
+    return {
+        prefix + name: param
+        for module, _, prefix in walk(model)
+        for name, param in own_parameters(module).items()
+    }
+
+
+def is_dense(tensor: Tensor) -> bool:
+    """Whether it is an ordinary tensor, and not a sparse, nested or quantized one."""
+    return tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_quantized)
+
+
+def place_of_buffer(modules: Mapping[str, nn.Module], key: str) -> tuple[nn.Module, str] | None:
+    """The module and the name, if the key is a buffer's or is free for one. `modules` is `plain_modules`."""
+    prefix = key[: key.rfind(".") + 1]
+    module, name = modules.get(prefix), key[len(prefix) :]
+    if module is None or name == EXTRA_STATE:
+        return None
+    return (module, name) if name in module._buffers or not hasattr(module, name) else None
+
+
+def set_buffer(module: nn.Module, name: str, value: Tensor, device: torch.device) -> None:
+    """Give a buffer a value, of whatever size. A buffer that is missing or None is made on `device`."""
+    buffer = module._buffers[name] if name in module._buffers else None  # noqa: SIM401  # TorchScript's has no get
+    if buffer is None:
+        module._buffers[name] = value.to(device, copy=True)
+    elif buffer.dtype != value.dtype:
+        module._buffers[name] = value.to(buffer.device, copy=True)
+    else:
+        overwrite(buffer, value)
 
 
 def has_sparse_gradients(model: nn.Module) -> bool:
@@ -51,7 +102,10 @@ def has_sparse_gradients(model: nn.Module) -> bool:
 
 
 def overwrite(target: Tensor, value: Tensor) -> None:
-    """`copy_`, also into an expanded tensor, whose elements share memory."""
+    """`copy_`, also from a tensor of another size, and into an expanded one, whose elements share memory."""
+    if target.shape != value.shape or not is_dense(target):
+        target.data = value.detach().to(target.device, target.dtype, copy=True)
+        return
     once = tuple(slice(None if stride else 1) for stride in target.stride())
     target.detach()[once].copy_(value.detach()[once])
 
@@ -75,6 +129,15 @@ def start_training(model: nn.Module) -> None:
         module.training = False
 
 
+def parts_in_eval_mode(model: nn.Module) -> list[str]:
+    """The names of the outermost modules that are in eval mode."""
+    names: list[str] = []
+    for prefix, module in plain_modules(model).items():
+        if not module.training and not any(prefix.startswith(f"{name}.") for name in names):
+            names.append(prefix.removesuffix("."))
+    return names
+
+
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
     """Eval mode; then each module's mode and every buffer is as it was before."""
@@ -82,8 +145,8 @@ def evaluating(model: nn.Module) -> Iterator[None]:
     buffers = [
         (module, name, buffer, buffer.clone())
         for module in model.modules()
-        for name in saved_buffers(module)
-        if (buffer := module._buffers[name]) is not None
+        for name, buffer in saved_buffers(module).items()
+        if is_dense(buffer)
     ]
     model.eval()
     try:

@@ -13,14 +13,16 @@ from torch import Tensor, nn
 from raywake.checkpoint import directories
 from raywake.checkpoint.manifest import STATE, STATE_TENSORS, Checkpoint, describe, rank_file, weights_file
 from raywake.checkpoint.slices import Scattered, Slice, Stored, assembled
-from raywake.checkpoint.tensors import check_storable, encode, pack, unpack
+from raywake.checkpoint.tensors import check_storable, encode
+from raywake.checkpoint.trees import holds_tensors, pack, unpack
 from raywake.errors import InputError
-from raywake.modules import wrapped_state
+from raywake.modules import is_dense, place_of_buffer, plain_modules, plain_state, set_buffer, wrapped_state
 from raywake.storage import Bytes, Folder
 
 if TYPE_CHECKING:
     from raywake.training.ranks import Ranks
 
+WORKER_STATES = "workers"  # the component that holds what is each worker's own
 Metrics = Mapping[str, float | None]
 
 
@@ -42,9 +44,9 @@ class Draft:
     @classmethod
     def of(cls, contents: Contents) -> "Draft":
         tensors: dict[str, dict[str, Any]] = {}
-        extras = {}  # what a module's get_extra_state gives need not be a tensor
+        extras = {}  # what a module's get_extra_state gives need not be a tensor, and a buffer may be sparse
         for name, state in contents.weights.items():
-            found = {key: item for key, item in state.items() if isinstance(item, Stored | Slice)}
+            found = {key: item for key, item in state.items() if is_plain(item)}
             tensors[weights_file(name)], extras[name] = (
                 found,
                 {key: state[key] for key in state if key not in found},
@@ -99,6 +101,11 @@ class Draft:
         return checkpoint
 
 
+def is_plain(item: Any) -> bool:
+    """Whether an entry of a `state_dict` can stand in a file of weights."""
+    return isinstance(item, Scattered | Slice) or (isinstance(item, Tensor) and is_dense(item))
+
+
 def _write_files(
     folder: Folder, tensors: Mapping[str, Mapping[str, Stored]], tree: str | None
 ) -> dict[str, Any]:
@@ -150,6 +157,19 @@ def describe_components(checkpoint: Checkpoint) -> dict[str, Any]:
     return _read_tree(checkpoint)["components"]
 
 
+def load_component(checkpoint: Checkpoint, name: str) -> Any:
+    """One component's state, or None. The file of the optimizer's tensors is read only if it must be."""
+    tree = _read_tree(checkpoint)
+    packed = tree["components"].get(name)
+    return unpack(packed, _read_tensors(checkpoint, STATE_TENSORS, tree) if holds_tensors(packed) else {})
+
+
+def for_inference(checkpoint: Checkpoint) -> dict[str, Any]:
+    """The components that go with the weights wherever they are used: rank 0's own state, if it has any."""
+    states = load_component(checkpoint, WORKER_STATES) or [{}]
+    return {WORKER_STATES: states[:1]} if states[0] else {}
+
+
 def load(checkpoint: Checkpoint, lazy: bool = False) -> Contents:
     tree = _read_tree(checkpoint)
     components = unpack(tree["components"], _read_tensors(checkpoint, STATE_TENSORS, tree))
@@ -159,7 +179,25 @@ def load(checkpoint: Checkpoint, lazy: bool = False) -> Contents:
 
 def put_weights(model: nn.Module, state: Mapping[str, Any], source: str, strict: bool = True) -> None:
     """Load plainly keyed weights into a model whose parts may be compiled."""
+    _fit_buffers(model, state)
     try:
         model.load_state_dict(wrapped_state(model, state), strict)
     except RuntimeError as error:
         raise InputError(f"The weights in {source} do not fit the task's model. {error}") from None
+
+
+def _fit_buffers(model: nn.Module, state: Mapping[str, Any]) -> None:
+    """Training may have resized a buffer, or made one that the model is not built with."""
+    own, modules = plain_state(model), plain_modules(model)
+    for key, value in state.items():
+        place = place_of_buffer(modules, key)
+        if place is None or not isinstance(value, Tensor):
+            continue
+        if key not in own and place[1] not in place[0]._non_persistent_buffers_set:
+            set_buffer(*place, value, next(model.parameters()).device)
+        elif (
+            place[1] in place[0]._buffers
+            and key in own
+            and (own[key].shape != value.shape or not is_dense(value))
+        ):
+            set_buffer(*place, value, own[key].device)

@@ -26,7 +26,7 @@ def write_final(run: Folder, source: Checkpoint, config: Config, tell: Callable[
         problem = f"{folder} holds a model that this run did not write, so the final one is not written."
         tell(Note(f"{problem} `raywake export` gives it.", warning=True))
         return
-    files.save(folder, source.step, source.metrics, files.Contents(weights, {}))
+    files.save(folder, source.step, source.metrics, files.Contents(weights, files.for_inference(source)))
 
 
 def _outdoes(earlier: Checkpoint, source: Checkpoint, config: Config) -> bool:

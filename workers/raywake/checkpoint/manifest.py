@@ -14,7 +14,8 @@ from raywake.errors import DamageError, InputError, suggest
 from raywake.layout import CHECKPOINTS, EXPORT, FINAL
 from raywake.storage import Bytes, Folder, finite_json, read_chunks
 
-FORMAT, WHOLE_VERSION, SHARDED_VERSION = "raywake.checkpoint", 1, 2
+FORMAT, VERSION = "raywake.checkpoint", 3
+ALWAYS_SHARDED = 2  # version 1 was never sharded, and version 3 is where it has "ranks"
 MANIFEST, STATE, STATE_TENSORS = "manifest.json", "state.json", "state.safetensors"
 NO_AVERAGE = "Unable to find the associated EMA weights"
 PLAIN_NAME = re.compile(r"\w[\w.-]*")  # of a file in a checkpoint: never a path that leads out of it
@@ -56,9 +57,9 @@ class Checkpoint:
 
     @classmethod
     def read(cls, folder: Folder) -> "Checkpoint":
-        record = folder.read_record(MANIFEST, FORMAT, SHARDED_VERSION)
+        record = folder.read_record(MANIFEST, FORMAT, VERSION)
         kinds = {"step": int, "metrics": dict, "weights": list, "files": dict}
-        kinds |= {"ranks": int} if record["version"] == SHARDED_VERSION else {}
+        kinds |= {"ranks": int} if record["version"] == ALWAYS_SHARDED or "ranks" in record else {}
         for name, kind in kinds.items():
             if not isinstance(record.get(name), kind):
                 raise DamageError(f"{folder / MANIFEST} is damaged: it has no valid {name!r}.")
@@ -76,9 +77,7 @@ class Checkpoint:
 
     def commit(self) -> None:
         """Write the manifest, which makes the checkpoint visible."""
-        self.folder.write_record(
-            MANIFEST, FORMAT, SHARDED_VERSION if self.ranks else WHOLE_VERSION, self._record()
-        )
+        self.folder.write_record(MANIFEST, FORMAT, VERSION, self._record())
 
     def _record(self) -> dict[str, Any]:
         names = "name", "step", "metrics", "weights", "files", *["ranks"] * bool(self.ranks)

@@ -1,7 +1,7 @@
 """Which checkpoints are best, and which are kept: the rule that Ray's store prunes by."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from raywake.checkpoint.manifest import Checkpoint
 from raywake.config import Config
@@ -16,6 +16,14 @@ def ranked(checkpoints: Sequence[Checkpoint], config: Config) -> list[Checkpoint
         return -math.inf if score is None else sign * score, checkpoint.step
 
     return sorted(checkpoints, key=rank, reverse=True)
+
+
+def signed_score(scores: Mapping[str, float | None], config: Config) -> float | None:
+    """The monitored score, negated where higher is better. None if it is missing or not finite."""
+    score = scores.get(config.monitor or "")
+    if score is None or not math.isfinite(score):
+        return None
+    return -score if config.mode == "max" else score
 
 
 def surplus(checkpoints: Sequence[Checkpoint], config: Config) -> list[Checkpoint]:

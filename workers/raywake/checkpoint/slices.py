@@ -53,6 +53,6 @@ def elements(item: Stored, start: int, stop: int) -> Tensor:
 
 def assembled(item: Any) -> Any:
     """With every scattered tensor whole, also within dicts."""
-    if isinstance(item, dict):
+    if type(item) is dict:
         return {key: assembled(value) for key, value in item.items()}
     return elements(item, 0, item.shape.numel()).view(item.shape) if isinstance(item, Scattered) else item

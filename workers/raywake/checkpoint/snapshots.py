@@ -5,6 +5,7 @@ their starting values, as a share of the tensor's largest. Rounding is then smal
 has moved them, which in fine-tuning is a tiny part of their size. The snapshot of step 0 is that start.
 """
 
+from collections.abc import Container
 from functools import partial
 from typing import Any
 
@@ -21,14 +22,11 @@ from raywake.modules import plain_state
 from raywake.storage import Folder
 
 
-def moving_keys(model: nn.Module, buffers: bool) -> dict[str, str]:
-    """The keys of the floats that averaging changes, each with its key in snapshots: tied ones share one."""
+def moving_keys(model: nn.Module, averaged: Container[str]) -> dict[str, str]:
+    """The keys of the tensors that averaging changes, each with its key in snapshots: tied ones share one."""
     first: dict[int, str] = {}
     return {
-        key: first.setdefault(id(item), key)
-        for key, item in plain_state(model).items()
-        if isinstance(item, Tensor) and item.is_floating_point()
-        if (item.requires_grad if isinstance(item, nn.Parameter) else buffers)
+        key: first.setdefault(id(item), key) for key, item in plain_state(model).items() if key in averaged
     }
 
 

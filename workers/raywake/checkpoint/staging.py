@@ -16,30 +16,26 @@ ALIGNMENT = 64
 
 class Staging:
     def __init__(self) -> None:
+        self._pages: Tensor | None = None
+        self._is_pinned = False
         self._layout: list[tuple[torch.dtype, torch.Size]] = []
         self._buffers: list[Tensor] = []
-        self._pinned: Tensor | None = None  # the pages, while CUDA has them locked
 
     def fits(self, groups: Groups) -> bool:
-        return _layout(groups) == self._layout
+        return self._pages is not None and sum(_sizes(_distinct(groups).values())) <= len(self._pages)
 
     def reserve(self, groups: Groups) -> None:
         """Get the pages, whose first use costs several times as much as a copy. For a GPU, pin them.
 
         Call it on a thread that launches no kernels: after a refusal to pin, CUDA would fail the next one.
         """
+        tensors = _distinct(groups).values()
+        size = sum(_sizes(tensors))
+        if self._pages is not None:  # the state has grown, and may go on doing so
+            size += size // 16
         self.release()  # first, so that there are never two
-        tensors = list(_distinct(groups).values())
-        sizes = [-(-tensor.nbytes // ALIGNMENT) * ALIGNMENT for tensor in tensors]
-        pages = _pages(sum(sizes)).zero_()
-        self._buffers = [
-            part[: tensor.nbytes].view(tensor.dtype).view(tensor.shape)
-            for part, tensor in zip(pages[: sum(sizes)].split(sizes), tensors, strict=True)
-        ]
-        self._layout = _layout(groups)
-        gpus = _gpus(tensors)
-        if gpus and pin_in_place(pages, gpus[0]):
-            self._pinned = pages
+        self._pages, gpus = _pages(size).zero_(), _gpus(tensors)
+        self._is_pinned = bool(gpus) and pin_in_place(self._pages, gpus[0])
 
     @torch.no_grad()
     def copy(self, groups: Groups) -> dict[str, dict[str, Tensor]]:
@@ -47,7 +43,7 @@ class Staging:
         if not self.fits(groups):
             self.reserve(groups)
         sources = _distinct(groups)
-        copies = dict(zip(sources, self._buffers, strict=True))
+        copies = dict(zip(sources, self._laid_out(list(sources.values())), strict=True))
         for key, source in sources.items():
             copies[key].copy_(source, non_blocking=source.is_cuda)
         for gpu in _gpus(sources.values()):
@@ -58,13 +54,24 @@ class Staging:
         }
 
     def release(self) -> None:
-        if self._pinned is not None:
-            unpin(self._pinned)
-        self._layout, self._buffers, self._pinned = [], [], None
+        if self._pages is not None and self._is_pinned:
+            unpin(self._pages)
+        self._pages, self._layout, self._buffers = None, [], []
+
+    def _laid_out(self, tensors: list[Tensor]) -> list[Tensor]:
+        assert self._pages is not None
+        layout, sizes = [(tensor.dtype, tensor.shape) for tensor in tensors], _sizes(tensors)
+        if layout != self._layout:
+            self._layout = layout
+            self._buffers = [
+                part[: tensor.nbytes].view(tensor.dtype).view(tensor.shape)
+                for part, tensor in zip(self._pages[: sum(sizes)].split(sizes), tensors, strict=True)
+            ]
+        return self._buffers
 
 
-def _layout(groups: Groups) -> list[tuple[torch.dtype, torch.Size]]:
-    return [(tensor.dtype, tensor.shape) for tensor in _distinct(groups).values()]
+def _sizes(tensors: Iterable[Tensor]) -> list[int]:
+    return [-(-tensor.nbytes // ALIGNMENT) * ALIGNMENT for tensor in tensors]
 
 
 def _gpus(tensors: Iterable[Tensor]) -> list[torch.device]:

@@ -1,14 +1,13 @@
-"""State as safetensors and JSON."""
+"""Tensors as a safetensors file."""
 
 import json
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from raywake.checkpoint.slices import Scattered, Slice, Stored
+from raywake.checkpoint.slices import Scattered, Stored
 from raywake.errors import RaywakeError
 from raywake.storage import Bytes
 
@@ -46,49 +45,3 @@ def encode(tensors: Mapping[str, Stored]) -> list[Bytes]:
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     return [len(text).to_bytes(8, "little") + text, *chunks]
-
-
-def pack(value: Any, tensors: dict[str, Any], where: str = "") -> Any:
-    """`value` as JSON, with each tensor moved into `tensors`. Types that JSON lacks get a `$` tag."""
-    if isinstance(value, Tensor | Slice):
-        tensors[key := f"{len(tensors)}{where}"] = value
-        return {"$tensor": key}
-    if isinstance(value, np.ndarray):
-        return {"$array": pack(torch.from_numpy(value.copy()), tensors, where)}
-    if isinstance(value, np.generic):
-        value = value.item()
-    if isinstance(value, float) and not np.isfinite(value):
-        return {"$float": repr(value)}
-    if value is None or isinstance(value, str | int | float):
-        return value
-    if isinstance(value, list | tuple):
-        items = [pack(item, tensors, f"{where}/{index}") for index, item in enumerate(value)]
-        return {"$tuple": items} if isinstance(value, tuple) else items
-    if isinstance(value, Mapping):
-        packed = {key: pack(item, tensors, f"{where}/{key}") for key, item in value.items()}
-        if all(isinstance(key, str) and not key.startswith("$") for key in packed):
-            return packed
-        return {"$dict": [[pack(key, tensors, where), item] for key, item in packed.items()]}
-    raise RaywakeError(
-        f"Cannot save the {type(value).__name__} at {where}: checkpoints hold no pickles. "
-        "Use tensors, numbers, strings, lists and dicts."
-    )
-
-
-def unpack(value: Any, tensors: Mapping[str, Tensor]) -> Any:
-    match value:
-        case {"$tensor": key}:
-            return tensors[key]
-        case {"$array": tensor}:
-            return unpack(tensor, tensors).numpy()
-        case {"$float": text}:
-            return float(text)
-        case {"$tuple": items}:
-            return tuple(unpack(items, tensors))
-        case {"$dict": pairs}:
-            return dict(unpack(pairs, tensors))
-        case dict():
-            return {key: unpack(item, tensors) for key, item in value.items()}
-        case list():
-            return [unpack(item, tensors) for item in value]
-    return value

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from raywake.data.leaves import map_leaves
 from raywake.data.shares import Piece
+from raywake.modules import is_dense
 
 
 def on_device(steps: Iterable[list[Piece]], device: torch.device) -> Iterator[list[Piece]]:
@@ -67,7 +68,7 @@ def _map_pieces(pieces: list[Piece], change: Callable[[Any], Any]) -> list[Piece
 
 
 def _is_dense(item: Any) -> bool:
-    return isinstance(item, Tensor) and item.layout == torch.strided and not item.is_nested
+    return isinstance(item, Tensor) and is_dense(item)
 
 
 def _moved(item: Any, device: torch.device) -> Any:

@@ -1,7 +1,9 @@
 """The average of a model's weights."""
 
+import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from fnmatch import fnmatchcase
 from typing import Any, Literal
 
 import torch
@@ -9,12 +11,16 @@ from torch import Tensor, nn
 
 from raywake.ema.binding import Binding
 from raywake.ema.decay import Decay, Warmup
-from raywake.errors import InputError, RaywakeError
-from raywake.modules import overwrite, plain_state
+from raywake.errors import InputError, RaywakeError, suggest
+from raywake.modules import is_dense, overwrite, plain_state
 from raywake.optim.kernels.dispatch import Dispatcher
 from raywake.optim.kernels.table import Algorithm, Row, Scalar, conform, wide_dtype
 
 STATE_VERSION = 1
+SEVERAL_OPTIMIZERS = (
+    "Several optimizers have one EMA, so only the first to step updates it, before the others' parameters "
+    "have moved. Give it to the optimizer that steps last, and to no other."
+)
 
 
 class EMA:
@@ -31,7 +37,9 @@ class EMA:
             1 - (1 + (t - 1) / warmup_steps) ** -warmup_power.
         start_step: up to this step the average is a copy of the weights.
         every: updates at every Nth step only, with the decay corrected to span the same time.
-        buffers: whether float buffers are averaged or copied. Integer buffers are always copied.
+        buffers: whether float buffers are averaged or copied. Integer buffers are always copied, and so are
+            those of torch's spectral norm, pruning and quantization.
+        copy_buffers: shell patterns for the names of further buffers to copy.
         device: where the average lives; by default beside each weight.
         skip_frozen: keeps no copy of frozen parameters. One's average starts when it is unfrozen.
     """
@@ -50,6 +58,7 @@ class EMA:
         start_step: int = 0,
         every: int = 1,
         buffers: Literal["average", "copy"] = "average",
+        copy_buffers: str | Iterable[str] = (),
         device: torch.device | str | None = None,
         skip_frozen: bool = False,
     ) -> None:
@@ -72,7 +81,13 @@ class EMA:
         self._binding: Binding | None = None
         self._alone: tuple[Binding, Dispatcher] | None = None  # the kernel of `update`
         self._owned = False  # by an optimizer
+        self._updated_by: dict[int, set[int]] = {}  # the optimizers of this step, with their parameters' ids
         found = Binding(model)
+        self._copied_patterns = [copy_buffers] if isinstance(copy_buffers, str) else list(copy_buffers)
+        for pattern in self._copied_patterns:
+            if not any(fnmatchcase(name, pattern) for name in found.buffers):
+                hint = suggest(pattern, sorted(found.buffers)) if found.buffers else "The model has none."
+                raise InputError(f"copy_buffers: no buffer matches {pattern}. {hint}")
         self._skipped = set(found.tensors) - found.buffers if skip_frozen else set()  # `_rebind` narrows it
         self._frozen: list[Tensor] = []
         self._bind()
@@ -122,25 +137,37 @@ class EMA:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if state.get("version") != STATE_VERSION:
             raise InputError("This is not the state_dict() of an EMA, or it is from a newer Raywake.")
-        live = self._bind().tensors
+        binding = self._bind()
+        live = binding.tensors
         names = {id(tensor): name for name, tensor in reversed(live.items())}
         keys = {names.get(id(value)): key for key, value in plain_state(self._model).items()}
         loaded = {name: state["weights"].get(keys.get(name, name)) for name in self._distinct()}
         for name, value in loaded.items():
-            if value is None or value.shape != live[name].shape:
+            # A buffer may have grown. It starts again at the next step, unless the model's has been loaded too.
+            if value is None or (value.shape != live[name].shape and name not in binding.buffers):
                 found = "nothing" if value is None else f"shape {tuple(value.shape)}"
                 raise InputError(f"The EMA state has {found} for {name}, of shape {tuple(live[name].shape)}.")
         _copy(loaded, self._averages, loaded)
+        if any(value.shape != live[name].shape for name, value in loaded.items()):
+            self._binding = None
         self._step = state["step"]
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_binding": None, "_alone": None, "_owned": False}
+        return vars(self) | {"_binding": None, "_alone": None, "_owned": False, "_updated_by": {}}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(
+            {"_copied_patterns": [], "_updated_by": {}, "_most_steps": 0} | state
+        )
 
     def _view(self) -> dict[str, Any]:
         """The averaged `state_dict`, sharing memory with the average."""
         live = self._bind().tensors
         known = {id(tensor): self._averages.get(name, tensor).detach() for name, tensor in live.items()}
         state = plain_state(self._model)
+        known |= {
+            id(item): item for item in state.values() if isinstance(item, Tensor) and not is_dense(item)
+        }
         if all(id(value) in known for value in state.values()):
             return {key: known[id(value)] for key, value in state.items()}
         with self.applied():  # a hook derives some entries from the weights
@@ -148,6 +175,19 @@ class EMA:
             return {
                 key: known[id(item)] if id(item) in known else _copied(item) for key, item in state.items()
             }
+
+    def _copies(self, name: str, binding: Binding) -> bool:
+        """Whether the average takes this tensor as it is."""
+        if name not in binding.buffers:
+            return False
+        is_named = any(fnmatchcase(name, pattern) for pattern in self._copied_patterns)
+        return self._copies_buffers or is_named or name in binding.derived
+
+    def _moving(self) -> set[str]:
+        """The names of the tensors that are truly averaged."""
+        binding = self._bind()
+        floats = (name for name, average in self._averages.items() if average.is_floating_point())
+        return {name for name in floats if not self._copies(name, binding)}
 
     def _distinct(self) -> list[str]:
         """One name for each average: tied weights have several."""
@@ -195,7 +235,23 @@ class EMA:
             if (row := by_tensor.get(id(tensor))) is None:
                 rows.append(row := Row(tensor))
             row.averages[number] = self._averages[name]
-            row.copied |= (self._copies_buffers and name in binding.buffers) << number
+            row.copied |= self._copies(name, binding) << number
+
+    def _counts(self, optimizer: int, params: Iterable[Tensor]) -> bool:
+        """Whether this optimizer's step is a new one for the average.
+
+        Optimizers with parameters of their own, as in a GAN, make one step together. It ends when some
+        parameter is updated again.
+        """
+        if self._updated_by.keys() == {optimizer}:
+            return True
+        own = set(map(id, params))
+        if self._updated_by and all(own.isdisjoint(other) for other in self._updated_by.values()):
+            self._updated_by[optimizer] = own
+            warnings.warn(SEVERAL_OPTIMIZERS, stacklevel=1)
+            return False
+        self._updated_by = {optimizer: own}
+        return True
 
     def _advance(self, steps: Scalar) -> Scalar:
         """Count a step (1) or a skipped one (0), and return the share that a step taken now has."""

@@ -4,22 +4,29 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from raywake.modules import saved_buffers, walk
+from raywake.ema.buffers import derived_buffers
+from raywake.modules import is_dense, own_parameters, saved_buffers, walk
 from raywake.optim.kernels.watch import fingerprint
 
 
 class Binding:
-    """A model's parameters and saved buffers at one moment, by their plain names."""
+    """A model's parameters and saved buffers at one moment, by their plain names.
+
+    Attributes:
+        buffers: the names in `tensors` that are buffers'. Sparse ones are left out, and so never averaged.
+        derived: the names of buffers whose average would mean nothing.
+    """
 
     def __init__(self, model: nn.Module) -> None:
         self.tensors: dict[str, Tensor] = {}
         self.buffers: set[str] = set()
+        self.derived: set[str] = set()
         self._holders: list[dict[str, Any]] = []
         for module, _, prefix in walk(model):
-            buffers = {prefix + name: module._buffers[name] for name in saved_buffers(module)}
-            params = {prefix + name: param for name, param in module._parameters.items()}
-            self.tensors |= {name: item for name, item in (params | buffers).items() if item is not None}
+            buffers = {prefix + name: item for name, item in saved_buffers(module).items() if is_dense(item)}
+            self.tensors |= {prefix + name: param for name, param in own_parameters(module).items()} | buffers
             self.buffers.update(buffers)
+            self.derived.update(prefix + name for name in derived_buffers(module))
             self._holders += module._modules, module._parameters, module._buffers
         self._fingerprint = fingerprint(self._holders)
         aliases = [tensor.detach() for tensor in self.tensors.values()]  # these pin the memory

@@ -142,7 +142,8 @@ class FusedOptimizer(torch.optim.Optimizer):
                 clip = self.max_grad_norm / (norm + CLIP_EPSILON)
                 factor = factor * (clip.clamp(max=1.0) if isinstance(clip, Tensor) else min(clip, 1.0))
         self._go = go
-        kernel.update(groups, factor, [ema._advance(go) for ema in self.emas], go)
+        shares = [ema._advance(go) if ema._counts(id(self), plan.params) else 0.0 for ema in self.emas]
+        kernel.update(groups, factor, shares, go)
         # The kernels write through addresses, which autograd's check for changed inputs cannot see.
         torch.autograd.graph.increment_version(plan.active)
         return loss

@@ -7,9 +7,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import CheckpointFunction, checkpoint, set_checkpoint_early_stop
 
 from raywake.errors import InputError
+from raywake.modules import own_buffers
 
 
 def checkpoint_activations(blocks: Sequence[nn.Module], device: torch.device) -> None:
@@ -29,9 +30,9 @@ def _checkpointed(
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
     before = {
-        module: {name: None if item is None else item.clone() for name, item in module._buffers.items()}
+        (module, name): buffer.clone()
         for module in block.modules()
-        if module._buffers
+        for name, buffer in own_buffers(module).items()
     }
     return checkpoint(
         lambda _, *inputs: forward(*inputs, **kwargs),
@@ -43,13 +44,35 @@ def _checkpointed(
 
 
 @contextmanager
-def _with_buffers(copies: dict[nn.Module, dict[str, Tensor | None]]) -> Iterator[None]:
+def _with_buffers(copies: dict[tuple[nn.Module, str], Tensor]) -> Iterator[None]:
     """The second forward pass sees the buffers as the first did, and does not move BatchNorm's again."""
-    live = {module: dict(module._buffers) for module in copies}
+    live = {(module, name): module._buffers[name] for module, name in copies}
     try:
-        for module, buffers in copies.items():
-            module._buffers.update(buffers)
+        for (module, name), copy in copies.items():
+            module._buffers[name] = copy
         yield
     finally:
-        for module, buffers in live.items():
-            module._buffers.update(buffers)
+        for (module, name), buffer in live.items():
+            module._buffers[name] = buffer
+
+
+@contextmanager
+def without_reentrance() -> Iterator[None]:
+    """A model's own `checkpoint(..., use_reentrant=True)` runs in the other form, with the same gradients.
+
+    The reentrant form hides its parameters from the autograd graph. DDP would take them for unused, and
+    then fail when their gradients came.
+    """
+
+    def apply(function: Callable[..., Any], preserve_rng_state: bool, *args: Any) -> Any:
+        if not any(isinstance(item, Tensor) and item.requires_grad for item in args):
+            with torch.no_grad():  # as in the reentrant form, nothing inside then gets a gradient
+                return function(*args)
+        with set_checkpoint_early_stop(False):  # or the second pass would not move all that it does there
+            return checkpoint(function, *args, use_reentrant=False, preserve_rng_state=preserve_rng_state)
+
+    CheckpointFunction.apply = apply  # type: ignore[method-assign, assignment]
+    try:
+        yield
+    finally:
+        del CheckpointFunction.apply  # it is inherited

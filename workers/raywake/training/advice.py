@@ -1,12 +1,16 @@
-"""What a run tells its user before the first step."""
+"""What a run tells its user before the first step, and what it warns of after a validation."""
 
 import math
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Iterator, Mapping
 
-from raywake.config import AverageConfig
+from raywake.config import AverageConfig, Config
 from raywake.data.order import SampleOrder
+from raywake.directions import direction_of
+from raywake.ema import EMA
 from raywake.ema.decay import Decay
 from raywake.mailbox import Note
+from raywake.modules import parts_in_eval_mode
 from raywake.optim.fused import FusedOptimizer
 from raywake.optim.kernels.dispatch import describe_kernel
 from raywake.optim.kernels.table import Algorithm
@@ -16,6 +20,9 @@ from raywake.training.ranks import Ranks
 from raywake.training.timeline import Timeline
 
 TOO_MUCH_LEFT = 0.05  # of the starting weights, in an average at the end of the run
+WARMED_UP = 1e-3  # of the starting weights, in an average that can be compared with the base
+FAR_WORSE = 2.0  # times the base's loss, by which an average's may exceed it
+PARTS_SHOWN = 6
 TIME_CONSTANTS = 10  # in a run, for the decay that is suggested
 
 
@@ -47,6 +54,12 @@ def opening_notes(learner: Learner, timeline: Timeline, ranks: Ranks, resumed: b
         yield Note(f"{problem}, so the workers differ in speed and in rounding.", warning=True)
     if config.train.precision == "auto" and half_type("auto", ranks.device):
         yield Note("Mixed precision is on, in bf16.")
+    if resting := parts_in_eval_mode(learner.model):
+        more = f" and {len(resting) - PARTS_SHOWN} more" if len(resting) > PARTS_SHOWN else ""
+        parts = f"{', '.join(resting[:PARTS_SHOWN])}{more}"
+        yield Note(
+            f"In eval mode, with no dropout and fixed statistics: {parts}. To train a part in train mode, call its train() in build_model()."
+        )
     if resumed:
         yield Note(f"Resuming from step {learner.step}.")
     for name, average in config.averages.items():
@@ -54,6 +67,49 @@ def opening_notes(learner: Learner, timeline: Timeline, ranks: Ranks, resumed: b
         span = learner.averages[name].step + steps - learner.step  # it may have started at another step
         if steps > learner.step and (warning := too_slow(key, average, span, config.train.batch_size)):
             yield Note(warning, warning=True)
+
+
+def ranking_notes(timeline: Timeline, has_scores: bool) -> Iterator[Note]:
+    config = timeline.config
+    if config.monitor is None or not has_scores:
+        return
+    yield Note(
+        f"The best checkpoint has the {'highest' if config.mode == 'max' else 'lowest'} {config.monitor}."
+    )
+    if config.checkpoint.mode is None and direction_of(config.monitored_name) is None:
+        problem = f"Raywake does not know whether a higher {config.monitored_name} is better, and takes it to be worse"
+        yield Note(f"{problem}. Set checkpoint.mode, or the task's metric_modes.", warning=True)
+    if config.checkpoint.every != "auto" and (share := timeline.share_of_validations_saved()) < 0.5:
+        problem = f"Only {share:.0%} of the validations fall on a save, so the best step may not be kept"
+        yield Note(f"{problem}. checkpoint.every=auto saves each one that is among the best.", warning=True)
+
+
+class AveragesWatch:
+    """Warns, once for each, of an average whose loss is far above the base's after its warm-up."""
+
+    def __init__(self, config: Config, averages: Mapping[str, EMA]) -> None:
+        self._config, self._averages = config, averages
+        self._warned: set[str] = set()
+        self._base_losses: deque[float] = deque(maxlen=2)  # an average lags, so the one before counts too
+
+    def notes(self, scores: Mapping[str, float]) -> Iterator[Note]:
+        split = next((name for name in self._config.eval.splits if f"{name}/base/loss" in scores), None)
+        if split is None or not math.isfinite(base := scores[f"{split}/base/loss"]):
+            return
+        self._base_losses.append(base)
+        reference = max(self._base_losses)
+        for name, settings in self._config.averages.items():
+            loss = scores.get(f"{split}/{name}/loss", base)
+            if name in self._warned or loss - reference <= FAR_WORSE * abs(reference):
+                continue
+            decay = Decay(**settings.schedule(self._config.train.batch_size))
+            if decay.start_left(self._averages[name].step) < WARMED_UP:
+                self._warned.add(name)
+                problem = f"The average {name} has a {split} loss of {loss:.4g}, beside the base's {base:.4g}"
+                fix = "If the model has buffers that must not be averaged, name them in ema.copy_buffers"
+                yield Note(
+                    f"{problem}. {fix}; else try a lower decay, or export --weights base.", warning=True
+                )
 
 
 def lane_notes(order: SampleOrder, nodes: int) -> Iterator[Note]:
@@ -66,10 +122,7 @@ def too_slow(key: str, average: AverageConfig, steps: int, batch_size: int) -> s
     """A warning if the average would end the run with much of its starting value."""
     if average.start_step >= steps:
         return f"{key}.start_step is not below the run's {steps:,} steps, so this average is only a copy."
-    settings = {
-        name: value for name, value in average.arguments().items() if name not in ("buffers", "device")
-    }
-    left = Decay(**settings, batch_size=batch_size).start_left(steps)
+    left = Decay(**average.schedule(batch_size)).start_left(steps)
     if left <= TOO_MUCH_LEFT:
         return None
     length = steps - average.start_step

@@ -1,7 +1,9 @@
 """Gives a new run's learner what `init.checkpoint` or `init.weights` names."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import Any
+
+from torch import nn
 
 from raywake.checkpoint import files, hub
 from raywake.checkpoint.manifest import Checkpoint
@@ -11,8 +13,9 @@ from raywake.config import Config
 from raywake.data.order import SampleOrder
 from raywake.errors import InputError
 from raywake.mailbox import Note
-from raywake.modules import plain_state
+from raywake.modules import place_of_buffer, plain_modules, plain_state
 from raywake.training.learner import Learner
+from raywake.training.unfused import TRAINED_WEIGHTS
 
 KEYS_SHOWN = 12
 
@@ -37,7 +40,11 @@ def _whole_state(origin: Origin, learner: Learner, order: SampleOrder) -> Iterat
     assert isinstance(checkpoint, Checkpoint)
     contents = files.load(checkpoint, lazy=True)
     contents.weights["base"] = contents.weights[origin.weights]
-    if problems := _compare(plain_state(learner.model), contents.weights["base"])[1]:
+    if origin.weights != "base":  # or they would replace the chosen weights again
+        contents.components["optimizer"].pop(TRAINED_WEIGHTS, None)
+    modules = plain_modules(learner.model)
+    buffers = {key for key in contents.weights["base"] if place_of_buffer(modules, key)}
+    if problems := _compare(plain_state(learner.model), contents.weights["base"], buffers)[1]:
         raise InputError(
             "\n".join([f"init.checkpoint: {origin} does not fit the task's model.", *problems])
             + "\ninit.weights takes the weights that do fit."
@@ -54,7 +61,7 @@ def _weights_alone(origin: Origin, learner: Learner, strict: bool) -> Iterator[N
     given: Mapping[str, Any] = _unwrapped(origin.read_weights(), own)
     if given.keys() - own.keys():
         given = hub.under_own_keys(learner.model, given)
-    fitting, problems = _compare(own, given)
+    fitting, problems = _compare(own, given, _unsized_buffers(learner.model))
     if not fitting or (strict and problems):
         what = "init.strict is true, and not every" if fitting else "init.weights: no"
         raise InputError("\n".join([f"{what} key of {origin} fits the task's model.", *problems]))
@@ -76,18 +83,33 @@ def _unwrapped(state: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, An
     return plain
 
 
-def _compare(own: Mapping[str, Any], given: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
+def _unsized_buffers(model: nn.Module) -> set[str]:
+    """The keys of the buffers that get their size in training: those that are None or empty, and observers'."""
+    return {
+        prefix + name
+        for prefix, module in plain_modules(model).items()
+        for name, buffer in module._buffers.items()
+        if name not in module._non_persistent_buffers_set
+        if buffer is None or not buffer.numel() or hasattr(module, "calculate_qparams")
+    }
+
+
+def _compare(
+    own: Mapping[str, Any], given: Mapping[str, Any], any_size: Container[str]
+) -> tuple[dict[str, Any], list[str]]:
     """The given entries that fit the model's own, and a line for each kind of misfit."""
-    fitting, misshapen = {}, []
+    fitting, misshapen = {key: item for key, item in given.items() if key in any_size}, []
     for key in filter(own.__contains__, given):
-        if (shape := _shape(given[key])) == _shape(own[key]):
+        if (shape := _shape(given[key])) == _shape(own[key]) or key in any_size:
             fitting[key] = given[key]
         else:
             misshapen.append(f"{key} {shape} for {_shape(own[key])}")
-    covered = {id(own[key]) for key in fitting}  # a tied weight is often stored under one of its names
+    covered = {
+        id(own[key]) for key in fitting.keys() & own.keys()
+    }  # a tied weight is often stored under one of its names
     kinds = {
         "Missing keys": [key for key, item in own.items() if key not in given and id(item) not in covered],
-        "Unexpected keys": [key for key in given if key not in own],
+        "Unexpected keys": [key for key in given if key not in own and key not in any_size],
         "Keys of another shape": misshapen,
     }
     return fitting, [f"{kind} ({len(keys)}): {_some(keys)}" for kind, keys in kinds.items() if keys]

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from raywake.errors import InputError
 from raywake.job import Job
-from raywake.modules import start_training
+from raywake.modules import own_buffers, own_parameters, start_training
 from raywake.seeds import Stream
 from raywake.task import Task
 
@@ -100,7 +100,7 @@ def _has_blanks(tensor: Tensor) -> bool:
 
 
 def _own_tensors(module: nn.Module) -> dict[str, Tensor]:
-    return {name: item for name, item in (module._parameters | module._buffers).items() if item is not None}
+    return own_parameters(module) | own_buffers(module)
 
 
 def _inner_first(module: nn.Module) -> list[nn.Module]:

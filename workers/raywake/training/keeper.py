@@ -1,5 +1,6 @@
 """A run's checkpoints as the loop sees them: the one to resume from, saves, and the final model."""
 
+import bisect
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -37,6 +38,9 @@ class Keeper:
         self._writers = ranks.for_another_thread() if sliced else Ranks(ranks.device, alone=True)
         self._writes = sliced or ranks.rank == 0
         self._saved_at = time.monotonic()
+        self._top_scores: list[
+            float
+        ] = []  # of the saved checkpoints, best first and signed so that it is least
         self._stored_step: int | None = None
         self.step: int | None = None
 
@@ -60,7 +64,10 @@ class Keeper:
                 self._host.tell(Note(f"{copy} is a renamed checkpoint, so it is neither used nor pruned."))
             return survey.sound
 
-        return self._ranks.from_first(tidy)
+        found = self._ranks.from_first(tidy)
+        for checkpoint in found:
+            self._note_score(checkpoint.metrics)
+        return found
 
     def _restore(self, checkpoint: Checkpoint) -> str | None:
         """Returns the damage that any rank has found."""
@@ -88,6 +95,22 @@ class Keeper:
         overdue = limit is not None and not self._in_flight and time.monotonic() - self._saved_at >= limit
         return self._saver.has_ended, overdue
 
+    def would_keep(self, scores: Mapping[str, float]) -> bool:
+        """Whether a checkpoint with these scores would be among the best. If all are kept: the very best."""
+        score, keep = retention.signed_score(scores, self._job.config), self._job.config.checkpoint.keep or 1
+        return score is not None and (len(self._top_scores) < keep or score < self._top_scores[keep - 1])
+
+    def _note_score(self, scores: Mapping[str, float | None]) -> None:
+        score = retention.signed_score(scores, self._job.config)
+        if score is not None:
+            bisect.insort(self._top_scores, score)
+
+    def check_storable(self) -> None:
+        """Raises now, and not at the first save, if some state cannot be saved."""
+        self._learner.workers.gather()
+        if self._writes:
+            self._draft()
+
     def reserve(self) -> None:
         """Once the optimizer has its state, so that the first save is as quick as the others."""
         if self._writes:
@@ -98,6 +121,7 @@ class Keeper:
         self.register()
         if self._writes:
             self._start(scores, first)
+        self._note_score(scores)
         self.step, self._saved_at = self._learner.step, time.monotonic()
 
     def rescue(self, first: Callable[[], None]) -> None:
@@ -125,6 +149,7 @@ class Keeper:
     def rescore(self, checkpoint: Checkpoint, scores: Mapping[str, float]) -> Checkpoint:
         """Give a checkpoint that the store has not seen yet its scores."""
         self._ranks.from_first(lambda: replace(Checkpoint.read(checkpoint.folder), metrics=scores).commit())
+        self._note_score(scores)
         return replace(checkpoint, metrics=scores)
 
     def diverged(self, what: str) -> RaywakeError:
@@ -152,7 +177,7 @@ class Keeper:
         return Draft.of(contents)
 
     def _start(self, scores: Mapping[str, float], first: Callable[[], None]) -> None:
-        config, step, trained = self._job.config, self._learner.step, self._learner.trained_keys()
+        config, step, trained = self._job.config, self._learner.step, self._learner.structure.trained
         template = config.checkpoint.name
         named = {name: scores.get(config.full_name(name)) for name in naming.metrics_in(template)}
         name = naming.render(template, step, step / self._order.batches, named)

@@ -1,13 +1,13 @@
 """What changes as a run goes on (model, averages, optimizer, loss scale), and the step that changes it."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
-from typing import Any
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any, Protocol
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from raywake.checkpoint.files import Contents
+from raywake.checkpoint.files import WORKER_STATES, Contents
 from raywake.data.shares import Piece
 from raywake.ema import EMA
 from raywake.errors import InputError
@@ -18,13 +18,25 @@ from raywake.optim.scaler import LossScaler
 from raywake.optim.schedules import Schedule
 from raywake.seeds import Stream
 from raywake.task import Task
+from raywake.training.local_state import LocalState, WorkerStates
 from raywake.training.losses import autocast
-from raywake.training.optimizer import build_optimizer, load_optimizer_state, optimizer_state, trainable
+from raywake.training.optimizer import build_optimizer
+from raywake.training.optimizer_state import OptimizerState
 from raywake.training.parallel.base import Strategy
 from raywake.training.parallel.buffers import Buffers
 from raywake.training.parallel.ddp import Ddp, Zero
 from raywake.training.ranks import Ranks
 from raywake.training.statistics import Statistics
+from raywake.training.structure import Structure
+from raywake.training.unfused import Unfused
+
+
+class Component(Protocol):
+    """A part of a run that owns its state. A checkpoint holds the weights, and a mapping of these."""
+
+    def state_dict(self) -> Any: ...
+
+    def load_state_dict(self, state: Any, /) -> None: ...
 
 
 def strategy_class(name: str, workers: int) -> type[Strategy]:
@@ -48,22 +60,32 @@ class Learner:
         self._buffers = Buffers(self.model, ranks)
         self._buffers.share()
         shared: dict[str, Any] = {"batch_size": config.train.batch_size, "skip_frozen": True}
-        self.averages = {
-            name: EMA(self._holding.module, **average.arguments(), **shared)
-            for name, average in config.tracked.items()
-        }
+        try:
+            self.averages = {
+                name: EMA(self._holding.module, **average.arguments(), **shared)
+                for name, average in config.tracked.items()
+            }
+        except InputError as error:
+            raise InputError(f"ema: {error}") from None
         self.optimizer = build_optimizer(
             job, task, self.model, self._holding.own, list(self.averages.values())
         )
+        self._unfused = self.optimizer if isinstance(self.optimizer, Unfused) else None
         if self._holding.is_sliced:
             self.optimizer._total = ranks.total
         self._peak_rates = [group["lr"] for group in self.optimizer.param_groups]
         self.scaler = None
         if config.train.precision == "fp16":
             self.scaler = LossScaler(**config.train.loss_scale.model_dump(), device=ranks.device)
-        self._frozen = {
-            name: param for name, param in self.model.named_parameters() if not param.requires_grad
+        self.structure = Structure(self.model)
+        self.workers = WorkerStates(LocalState(task, self.model, self._buffers.unshared), ranks)
+        self._optimizer_state = OptimizerState(self.optimizer, self._holding, config.optim.name)
+        self._components: dict[str, Component] = {
+            "optimizer": self._optimizer_state,
+            WORKER_STATES: self.workers,
         }
+        if self.scaler is not None:
+            self._components["scaler"] = self.scaler
         self.step = 0
         self.loss = torch.zeros(())
         self.bad_steps = torch.zeros((), dtype=torch.int64, device=ranks.device)  # not finite, in a row
@@ -80,18 +102,13 @@ class Learner:
             if on_cpu
             else torch.zeros(2, dtype=torch.float64, device=self._ranks.device)
         )
-        for group, peak in zip(self.optimizer.param_groups, self._peak_rates, strict=True):
-            group["lr"] = peak * self._schedule(self.step)
+        self._set_rates()
         self._buffers.remember()
         scale = self._accumulate(pieces, tally)
         total, count = tally[0], tally[1]
         self.strategy.end_backward()
         self._buffers.share()
-        if thawed := next((name for name, param in self._frozen.items() if param.requires_grad), None):
-            raise InputError(
-                f"The task has unfrozen {thawed}, which would not be trained. Leave it trainable in "
-                "build_model(), and freeze it in loss() for as long as it should rest."
-            )
+        self.structure.check_frozen()
 
         # The ranks have averaged the gradients of scale * (each rank's sum). The fused pass divides once,
         # and so gives the gradient of one large batch. All ranks see the same numbers, and skip together.
@@ -113,6 +130,13 @@ class Learner:
         self.step += 1
         self._count_nonfinite(overflow | ~is_finite)
         return apart() if apart else tally[2:].bool().tolist()
+
+    def _set_rates(self) -> None:
+        if self._unfused and self._unfused.sets_own_rate:
+            return
+        for group, peak in zip(self.optimizer.param_groups, self._peak_rates, strict=True):
+            if peak is not None:  # as with Adafactor, which can do without
+                group["lr"] = peak * self._schedule(self.step)
 
     def _count_nonfinite(self, is_bad: Tensor) -> None:
         """A streak that has reached the limit stays, since on a GPU the loop looks only now and then."""
@@ -158,17 +182,16 @@ class Learner:
     def metrics(self) -> dict[str, float]:
         """Of the last step."""
         values = {"loss": self.loss, "lr": self.optimizer.param_groups[0]["lr"]}
+        if self._unfused and self._unfused.sets_own_rate:
+            values["lr"] = self._unfused.used_rate
         values["grad_norm"] = self.optimizer.grad_norm
         values["loss_scale"] = 1 if self.scaler is None else self.scaler.scale
-        return {name: float(value) for name, value in values.items()}
-
-    def trained_keys(self) -> set[str]:
-        return {name for names in trainable(self._holding.module).values() for name in names}
+        return {name: float(value) for name, value in values.items() if value is not None}
 
     @contextmanager
     def scoring(self, weights: str) -> Iterator[None]:
         """The model holds these weights, for an evaluation. A collective."""
-        with nullcontext() if weights == "base" else self.averages[weights].applied():
+        with self._as_base() if weights == "base" else self.averages[weights].applied():
             if weights != "base":
                 self._holding.publish()
             with self.strategy.scoring():
@@ -176,8 +199,15 @@ class Learner:
         if weights != "base":
             self._holding.publish()  # not after an error: the run ends then, and saves only what it holds
 
+    def _as_base(self) -> AbstractContextManager[None]:
+        return self._unfused.evaluating() if self._unfused else nullcontext()
+
     def base_weights(self) -> dict[str, Any]:
-        return self._holding.weights_to_save(plain_state(self._holding.module))
+        with self._as_base():
+            state = self._holding.weights_to_save(plain_state(self._holding.module))
+            if self._unfused and self._unfused.has_modes:  # the live tensors are about to change back
+                state = {key: _detached_copy(item) for key, item in state.items()}
+        return state
 
     def put_weights(self, state: Mapping[str, Any], source: str, strict: bool = True) -> None:
         self._holding.put(self._holding.select_weights(state, source), source, strict)
@@ -188,18 +218,12 @@ class Learner:
         weights = {"base": self.base_weights()} | {
             name: holding.weights_to_save(state.pop("weights")) for name, state in averages.items()
         }
-        optimizer: dict[str, Any] = {"name": self._job.config.optim.name}
-        optimizer |= optimizer_state(self.optimizer, holding.module)
-        optimizer["parameters"] = holding.moments_to_save(optimizer["parameters"])
-        components = {"averages": averages, "optimizer": optimizer}
-        if self.scaler is not None:
-            components["scaler"] = self.scaler.state_dict()
-        return Contents(weights, components)
+        states = {name: component.state_dict() for name, component in self._components.items()}
+        return Contents(weights, {"averages": averages} | states)
 
     def select(self, stored: Contents, source: str) -> Contents:
         """Read this worker's part of a checkpoint that was opened lazily."""
-        optimizer = stored.components["optimizer"]
-        optimizer = optimizer | {"parameters": self._holding.select_moments(optimizer["parameters"])}
+        optimizer = self._optimizer_state.select(stored.components["optimizer"])
         names = [name for name in stored.weights if name == "base" or name in self.averages]
         weights = {name: self._holding.select_weights(stored.weights[name], source) for name in names}
         return Contents(weights, stored.components | {"optimizer": optimizer})
@@ -216,11 +240,15 @@ class Learner:
             average.reset()
             if name in self._job.config.averages:
                 notes.append(Note(f"The average {name} starts again from the base weights.", warning=True))
-        load_optimizer_state(self.optimizer, self._holding.module, contents.components["optimizer"])
-        if self.scaler is not None and "scaler" in contents.components:
-            self.scaler.load_state_dict(contents.components["scaler"])
+        for name, component in self._components.items():
+            if name in contents.components:  # an older checkpoint, or one without fp16, lacks some
+                component.load_state_dict(contents.components[name])
         self.step = step
         return notes
 
     def close(self) -> None:
         self.strategy.close()
+
+
+def _detached_copy(item: Any) -> Any:
+    return item.detach().clone() if isinstance(item, nn.Parameter) else item

@@ -14,7 +14,7 @@ from raywake.layout import PREDICTIONS
 from raywake.mailbox import Note, Outcome, Progress
 from raywake.seeds import Stream
 from raywake.task import Context, Task
-from raywake.training.advice import lane_notes, opening_notes
+from raywake.training.advice import AveragesWatch, lane_notes, opening_notes, ranking_notes
 from raywake.training.beginning import begin_from, check_start
 from raywake.training.evaluation import Evaluator, Stopped
 from raywake.training.host import Host
@@ -80,6 +80,9 @@ class Loop:
             for note in begin_from(job.origin, self.learner, self.config, self.order):
                 host.tell(note)
         self.first_step = self.learner.step
+        self.is_validating = False
+        self.owes_save = self.owes_scores = False  # of a step that was not finite
+        self.averages_watch = AveragesWatch(self.config, self.learner.averages)
         self.recorder = None
         if ranks.rank == 0:
             recorder = Recorder(job.run, self.keeper.step or 0, self.config.log.tensorboard)
@@ -112,17 +115,16 @@ class Loop:
                     self.log(pace)
                 if timeline.snapshots(step):
                     self.snapshotter.save()
-                if stop:
-                    raise Stopped
-                scores = self.validate() if timeline.validates(step) else {}
-                if timeline.saves(step) or save_is_overdue:
-                    self.save(scores)
-                elif step == self.first_step + 1:
+                if step == self.first_step + 1:
+                    self.check_structure()
                     keeper.reserve()
+                if stop and self.check_finite():  # or at the next finite step, which can be saved
+                    raise Stopped
+                self.validate_and_save(save_is_overdue)
             return Outcome(True, self.test(keeper.finish()))
         except Stopped:
-            if self.has_unsaved_steps():
-                self.save({})
+            if self.has_unsaved_steps() and self.check_finite():
+                self.save({}, gather=not self.is_validating)
             keeper.settle()
             return Outcome(False)
 
@@ -131,11 +133,13 @@ class Loop:
         if not self.found:
             check_start(step, steps)
         notes = opening_notes(self.learner, self.timeline, self.ranks, resumed=bool(self.found))
-        for note in (*notes, *lane_notes(self.order, len(self.ranks.nodes()))):
+        ranking = ranking_notes(self.timeline, has_scores=any(map(self.splits.size, self.scored_splits())))
+        for note in (*notes, *ranking, *lane_notes(self.order, len(self.ranks.nodes()))):
             self.host.tell(note)
+        self.keeper.check_storable()
         self.ranks.from_first(lambda: hub.store_config(self.job.run, model))
         if self.config.ema and self.config.ema.posthoc:
-            self.snapshotter.begin(self.keeper.step, self.config.ema.buffers == "average")
+            self.snapshotter.begin(self.keeper.step)
         self.host.tell(Progress(step, steps, {}))
         # A stop can cut short the validation of the step that it saves.
         if self.found and not self.found[-1].metrics and self.timeline.validates(step):
@@ -145,6 +149,9 @@ class Loop:
         self.host.register(self.found)
         if not self.found and step >= steps:  # a run that only evaluates
             self.save(self.validate() if self.timeline.validates(step) else {})
+
+    def scored_splits(self) -> list[str]:
+        return self.config.eval.splits if self.config.eval.every else []
 
     def has_unsaved_steps(self) -> bool:
         return self.learner.step not in (self.first_step, self.keeper.step)
@@ -208,7 +215,27 @@ class Loop:
         for note in self.context._take_notes():
             self.host.tell(Note(*note))
 
+    def validate_and_save(self, is_overdue: bool) -> None:
+        step, timeline = self.learner.step, self.timeline
+        owed = self.owes_save and self.check_finite()
+        scores = self.validate() if timeline.validates(step) or (owed and self.owes_scores) else {}
+        is_good = self.config.checkpoint.every == "auto" and self.keeper.would_keep(scores)
+        if not (timeline.saves(step) or is_overdue or is_good or owed):
+            return
+        if self.check_finite() or step >= timeline.steps:
+            self.owes_save = self.owes_scores = False
+            self.save(scores)
+            return
+        if not self.owes_save:
+            self.host.tell(
+                Note(f"Step {step} was not finite, so the next finite one is saved.", warning=True)
+            )
+        self.owes_save, self.owes_scores = True, self.owes_scores or bool(scores)
+
     def validate(self) -> dict[str, float]:
+        # A save that cuts this short needs the workers' state from before it, since a resume validates again.
+        self.learner.workers.gather()
+        self.is_validating = True
         try:
             scores = self.score()
         except Stopped:
@@ -217,26 +244,34 @@ class Loop:
             if self.has_unsaved_steps() and not self.learner.bad_steps:
                 self.keeper.rescue(self.flush)
             raise
+        self.is_validating = False
         if scores:
             self.record(scores)
+        for note in self.averages_watch.notes(scores):
+            self.host.tell(note)
         return scores
 
-    def save(self, scores: dict[str, float]) -> None:
-        step = self.learner.step
-        if not self.check_finite() and step < self.timeline.steps:
-            self.host.tell(Note(f"Step {step} was not finite, so it is not saved.", warning=True))
-            return
+    def save(self, scores: dict[str, float], gather: bool = True) -> None:
+        if gather:
+            self.check_structure()
+            self.learner.workers.gather()
         self.keeper.save(scores, self.flush)  # the history is never behind a checkpoint
+
+    def check_structure(self) -> None:
+        for note in self.learner.structure.check_parameters():
+            self.host.tell(note)
 
     def test(self, best: Checkpoint) -> dict[str, float] | None:
         """Score the best checkpoint on the whole test split. This replaces the model's weights."""
         if not self.splits.size("test"):
             return None
         self.context.step = best.step
+        states = files.load_component(best, files.WORKER_STATES) or []
         scores: dict[str, float] = {}
         for weights in filter(best.weights.__contains__, self.config.scored_weights):
             self.learner.put_weights(files.load_weights(best, weights, lazy=True), best.path)
-            with self.learner.scoring("base"):
+            self.learner.workers.load_state_dict(states)
+            with self.learner.strategy.scoring():
                 scores |= self.score_split("test", weights, whole=True)
         if self.recorder:
             self.recorder.add_images(best.step, self.context._take_images())

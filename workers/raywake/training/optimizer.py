@@ -11,7 +11,7 @@ from raywake.config import OptimConfig
 from raywake.ema import EMA
 from raywake.errors import InputError, suggest
 from raywake.job import Job
-from raywake.modules import walk
+from raywake.modules import named_parameters
 from raywake.optim import SGD, Adam, AdamW
 from raywake.optim.fused import FusedOptimizer
 from raywake.task import Task
@@ -23,10 +23,9 @@ FUSED: dict[str, Any] = {"adamw": AdamW, "adam": Adam, "sgd": SGD}
 def trainable(model: nn.Module) -> dict[Tensor, list[str]]:
     """Each trainable parameter's names, without wrappers' prefixes. A tied one has several."""
     names: dict[Tensor, list[str]] = {}
-    for module, _, prefix in walk(model):
-        for name, param in module._parameters.items():
-            if param is not None and param.requires_grad:
-                names.setdefault(param, []).append(prefix + name)
+    for name, param in named_parameters(model).items():
+        if param.requires_grad:
+            names.setdefault(param, []).append(name)
     return names
 
 
@@ -43,7 +42,7 @@ def build_optimizer(
         return FUSED[config.name](groups, **config.arguments(), **fused)
     kind = optimizer_class(job)
     try:
-        return Unfused(kind(groups, **config.arguments()), config.max_grad_norm, emas)
+        return Unfused(kind(groups, **config.arguments()), config.max_grad_norm, emas, config.has_schedule)
     except ValueError as error:
         raise InputError(f"optim: {config.name} refuses its arguments: {error}") from None
 
@@ -92,23 +91,3 @@ def _first_match(config: OptimConfig, names: Sequence[str]) -> int:
         if any(fnmatchcase(name, pattern) for name in names for pattern in rule.match):
             return number
     return -1
-
-
-def optimizer_state(optimizer: FusedOptimizer | Unfused, model: nn.Module) -> dict[str, Any]:
-    """By parameter name, and without the groups' settings: on resume the config's groups apply."""
-    inner = optimizer.inner if isinstance(optimizer, Unfused) else optimizer
-    states = {names[0]: inner.state.get(param) for param, names in trainable(model).items()}
-    groups = optimizer.group_state() if isinstance(optimizer, Unfused) else []
-    return {"parameters": {name: state for name, state in states.items() if state}, "groups": groups}
-
-
-def load_optimizer_state(
-    optimizer: FusedOptimizer | Unfused, model: nn.Module, saved: dict[str, Any]
-) -> None:
-    inner = optimizer.inner if isinstance(optimizer, Unfused) else optimizer
-    names, states = trainable(model), saved["parameters"]
-    params = [param for group in inner.param_groups for param in group["params"]]
-    state = {index: states[name] for index, param in enumerate(params) if (name := names[param][0]) in states}
-    inner.load_state_dict(inner.state_dict() | {"state": state})
-    if isinstance(optimizer, Unfused):
-        optimizer.load_group_state(saved["groups"])

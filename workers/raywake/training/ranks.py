@@ -98,6 +98,13 @@ class Ranks:
 
         return received
 
+    def any(self, flag: bool) -> bool:
+        """Whether it is true on some rank."""
+        flags = torch.tensor([flag], dtype=torch.uint8, device="cpu")
+        if self.size > 1:
+            dist.all_reduce(flags, dist.ReduceOp.MAX, self.hosts)
+        return bool(flags)
+
     def start_sum(self, tensor: Tensor) -> Callable[[], object]:
         """Start summing a device tensor over the ranks, in place. The result waits for it."""
         return dist.all_reduce(tensor, async_op=True).wait if self.size > 1 else lambda: None

@@ -24,11 +24,13 @@ class Snapshotter:
         self._writers = ranks if self._holding.is_sliced else Ranks(ranks.device, alone=True)
         self._writes = self._writers.rank == ranks.rank
 
-    def begin(self, resumed_from: int | None, buffers: bool) -> None:
+    def begin(self, resumed_from: int | None) -> None:
         """Drop the snapshots of steps that an earlier attempt lost. A new run stores its weights."""
         self._ranks.from_first(lambda: snapshots.drop_after(self._run, resumed_from))
         if resumed_from is None and self._writes:
-            state, keys = self._learner.base_weights(), snapshots.moving_keys(self._learner.model, buffers)
+            profile = next(item for name, item in self._learner.averages.items() if name.startswith(PROFILE))
+            state = self._learner.base_weights()
+            keys = snapshots.moving_keys(self._learner.model, profile._moving())
             self._write(0, Contents({"base": {key: state[key] for key in keys.values()}}, {"keys": keys}))
 
     def save(self) -> None:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from raywake.config import Config, in_steps, whole_steps
 from raywake.optim.schedules import Schedule
 
+SAVE_EVERY = 100  # steps, unless checkpoint.every says otherwise
 SNAPSHOTS = 32  # in a run, unless ema.posthoc.every says otherwise
 
 
@@ -30,7 +31,14 @@ class Timeline:
         return every is not None and (step >= self.steps or self.due(every, step))
 
     def saves(self, step: int) -> bool:
-        return step >= self.steps or self.due(self.config.checkpoint.every, step)
+        every = self.config.checkpoint.every
+        return step >= self.steps or self.due(SAVE_EVERY if every == "auto" else every, step)
+
+    def share_of_validations_saved(self) -> float:
+        """Of the first thousand before the last step, which is always both validated and saved."""
+        length = in_steps(self.config.eval.every or self.steps, self.epoch_steps)
+        steps = {step for count in range(1, 1001) if (step := whole_steps(count * length)) < self.steps}
+        return sum(map(self.saves, steps)) / len(steps) if steps else 1.0
 
     def snapshots(self, step: int) -> bool:
         posthoc = self.config.posthoc

@@ -3,18 +3,24 @@
 import copy
 import inspect
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.optim.lr_scheduler import LRScheduler
+from torch.overrides import TorchFunctionMode
 
+from raywake.checkpoint.trees import map_tensors, tensors_in
 from raywake.ema import EMA
 from raywake.errors import InputError
 from raywake.job import Job, import_object
 from raywake.optim.fused import CLIP_EPSILON
 from raywake.optim.kernels.table import Scalar
 
+TRAINED_WEIGHTS = "trained_weights"  # in the state of an optimizer with train and eval modes
 # These treat each element apart from the others, so they give the same on slices of a parameter.
 ELEMENTWISE = (
     "Adadelta",
@@ -64,11 +70,22 @@ class Unfused:
     _total: Callable[[Scalar], Scalar] | None = None  # as in FusedOptimizer
 
     def __init__(
-        self, optimizer: torch.optim.Optimizer, max_grad_norm: float | None, emas: Sequence[EMA]
+        self,
+        optimizer: torch.optim.Optimizer,
+        max_grad_norm: float | None,
+        emas: Sequence[EMA],
+        is_scheduled: bool,
     ) -> None:
         self.inner, self._max_grad_norm, self._emas = optimizer, max_grad_norm, emas
+        self._is_scheduled = is_scheduled
         self._first_settings = copy.deepcopy(self._settings())
         self.grad_norm, self.skipped = torch.tensor(math.nan), torch.tensor(False)
+        self.sets_own_rate = False
+        self.used_rate: float | None = None  # in the last step, if it sets its own
+        self._has_stepped = False
+        self.has_modes = all(callable(getattr(optimizer, name, None)) for name in ("train", "eval"))
+        if self.has_modes:
+            optimizer.train()  # type: ignore[attr-defined]
 
     @property
     def param_groups(self) -> list[dict[str, Any]]:
@@ -91,28 +108,82 @@ class Unfused:
         clip = min(1.0, (self._max_grad_norm or math.inf) / (float(self.grad_norm) + CLIP_EPSILON))
         if grads:
             torch._foreach_mul_(grads, clip / scale)
-        self.inner.step()
+        self._step_inner()
         for ema in self._emas:
             ema.update()
 
     def zero_grad(self) -> None:
         self.inner.zero_grad()
 
-    def group_state(self) -> list[dict[str, Any]]:
-        """What the optimizer has changed in its groups, where some keep a part of their state."""
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """The parameters are those to evaluate and save, which a schedule-free optimizer keeps apart from
+        those that it trains. Its way back rounds, so afterwards they are put back bit for bit."""
+        if not self.has_modes:
+            yield
+            return
+        params = [param for group in self.param_groups for param in group["params"]]
+        trained = [param.detach().clone() for param in params]
+        self.inner.eval()  # type: ignore[attr-defined]
+        try:
+            yield
+        finally:
+            self.inner.train()  # type: ignore[attr-defined]
+            for param, value in zip(params, trained, strict=True):
+                param.detach().copy_(value)
+
+    def state_dict(self, params: Mapping[str, Tensor]) -> dict[str, Any]:
+        """What the optimizer has changed in its groups, and what goes with it. `params` are its own, by name."""
         pairs = zip(self._settings(), self._first_settings, strict=True)
-        return [
+        groups = [
             {key: item for key, item in now.items() if _differs(item, first.get(key))} for now, first in pairs
         ]
+        state: dict[str, Any] = {"groups": groups}
+        if self.sets_own_rate:
+            state["rates"] = [group["lr"] for group in self.param_groups]
+        if schedulers := self._schedulers():
+            state["schedulers"] = {name: scheduler.state_dict() for name, scheduler in schedulers.items()}
+        if self.has_modes:
+            state[TRAINED_WEIGHTS] = dict(params)
+        return state
 
-    def load_group_state(self, states: list[dict[str, Any]]) -> None:
-        if any(states):
-            if len(states) != len(self.param_groups):
+    def load_state_dict(self, state: Mapping[str, Any], params: Mapping[str, Tensor]) -> None:
+        groups = state["groups"]
+        if "rates" in state:
+            self.sets_own_rate = True
+            groups = [group | {"lr": rate} for group, rate in zip(groups, state["rates"], strict=True)]
+        if any(groups):
+            if len(groups) != len(self.param_groups):
                 raise InputError(
                     "optim.groups: this optimizer keeps state in its groups, so they cannot change."
                 )
-            for group, state in zip(self.param_groups, states, strict=True):
-                group.update(state)
+            for group, own in zip(self.param_groups, groups, strict=True):
+                group.update(map_tensors(own, lambda _, item, group=group: _beside(item, group)))  # type: ignore[misc]
+        for name, scheduler in self._schedulers().items():
+            if name in state.get("schedulers", {}):
+                scheduler.load_state_dict(state["schedulers"][name])
+        for name, value in state.get(TRAINED_WEIGHTS, {}).items():
+            params[name].detach().copy_(value)
+
+    def _step_inner(self) -> None:
+        """Notices an optimizer that sets its own rate, and finds the one that it uses."""
+        before, watch = self._rates(), _RateAtUpdate(self._rates)
+        with watch if self.sets_own_rate or not self._has_stepped else nullcontext():
+            self.inner.step()
+        self._has_stepped = True
+        self.sets_own_rate |= self._rates() != before
+        if self.sets_own_rate and self._is_scheduled:
+            raise InputError(
+                f"optim.name: {type(self.inner).__name__} sets its own learning rate, which the config's "
+                "schedule would overwrite. Set optim.schedule=constant and optim.warmup=0."
+            )
+        self.used_rate = (watch.rates or before)[0] if self.sets_own_rate else None
+
+    def _rates(self) -> list[Any]:
+        return [None if group["lr"] is None else float(group["lr"]) for group in self.param_groups]
+
+    def _schedulers(self) -> dict[str, LRScheduler]:
+        return {name: item for name, item in vars(self.inner).items() if isinstance(item, LRScheduler)}
 
     def _settings(self) -> list[dict[str, Any]]:
         left_out = "params", "lr"
@@ -121,5 +192,26 @@ class Unfused:
         ]
 
 
+class _RateAtUpdate(TorchFunctionMode):
+    """Reads the rates at a step's first in-place operation: some set theirs before that, and some after."""
+
+    def __init__(self, read: Callable[[], list[Any]]) -> None:
+        self._read = read
+        self.rates: list[Any] | None = None
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(function, "__name__", "")
+        if self.rates is None and (
+            name.startswith("__i") or (name.endswith("_") and not name.endswith("__"))
+        ):
+            self.rates = self._read()
+        return function(*args, **(kwargs or {}))
+
+
+def _beside(tensor: Tensor, group: Mapping[str, Any]) -> Tensor:
+    """A copy, on the parameters' device unless it is a single number."""
+    return tensor.to(group["params"][0].device if tensor.ndim else "cpu", copy=True)
+
+
 def _differs(now: Any, first: Any) -> bool:
-    return not callable(now) and (isinstance(now, Tensor) or now != first)
+    return not callable(now) and (bool(tensors_in(now)) or isinstance(now, np.ndarray) or now != first)

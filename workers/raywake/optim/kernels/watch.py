@@ -35,7 +35,7 @@ def fingerprint(groups: list[Any]) -> object:
     """
     if (found := _fingerprint(groups)) is not None:
         return found
-    return [_described(group.values() if isinstance(group, dict) else group) for group in groups]
+    return [_described(group.values() if hasattr(group, "values") else group) for group in groups]
 
 
 def locate(tensors: list[Tensor | None]) -> tuple[bytes, object]:

@@ -1,92 +1,129 @@
 """Keeps a model's buffers, such as BatchNorm's statistics, equal on all ranks and free of skipped steps."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from raywake.modules import saved_buffers
+from raywake.modules import is_dense, own_buffers, plain_modules, saved_buffers
 from raywake.optim.kernels.watch import fingerprint
 from raywake.training.ranks import Ranks
 
+Layout = dict[str, tuple[torch.dtype, torch.Size]]
+
 
 class Buffers:
-    """Each method takes a few operations for each type of buffer, however many buffers there are."""
+    """Works on the dense buffers of the `state_dict`, in a few operations for each of their types.
+
+    A buffer whose size differs between the ranks, such as a table that grows with the longest input, stays
+    each rank's own.
+    """
 
     def __init__(self, model: nn.Module, ranks: Ranks) -> None:
-        self._modules, self._ranks = list(model.modules()), ranks
-        self._holders = [module._buffers for module in self._modules]
+        self._modules, self._ranks = plain_modules(model), ranks
+        self._holders = [module._buffers for module in self._modules.values()]
+        self._has_any = any(len(holder) for holder in self._holders)  # alike on all ranks, as built
         self._fingerprint: object = None
         self._alive: list[object] = []
-        self._live: list[Tensor] = []
-        self._before, self._now = _FlatCopy([]), _FlatCopy([])
-        self._is_remembered = False
+        self._live: dict[str, Tensor] = {}
+        self._agreed: Layout | None = None  # this rank's, when the ranks last compared theirs
+        self._before, self._now, self._shared = _FlatCopy({}), _FlatCopy({}), _FlatCopy({})
 
     def share(self) -> None:
         """Give every rank the buffers of rank 0. Before the update, so that their averages are equal too."""
-        if self._ranks.size == 1 or not self._find():
+        if self._ranks.size == 1 or not self._has_any:
+            return
+        self._follow()
+        if self._ranks.any(self._agreed is not self._now.layout):
+            self._agreed = self._now.layout
+            layouts = self._ranks.each(lambda: self._now.layout)
+            common = [key for key, own in layouts[0].items() if all(it.get(key) == own for it in layouts)]
+            self._shared = _FlatCopy({key: self._live[key] for key in common})
+        if not self._shared.layout:
             return
         if self._ranks.rank == 0:
-            self._now.read(self._live)
-        dist.broadcast(self._now.flat, src=0)
+            self._shared.read(self._live)
+        dist.broadcast(self._shared.flat, src=0)
         if self._ranks.rank:
-            self._now.write(self._live)
+            self._shared.write(self._live)
+
+    def unshared(self) -> dict[str, Tensor]:
+        """The buffers of the `state_dict` that `share` has left as this rank has them."""
+        self._follow()
+        shared = {id(self._live[key]) for key in self._shared.layout if key in self._live}
+        return {key: item for key, item in self._saved().items() if id(item) not in shared and item.numel()}
 
     def remember(self) -> None:
         """Keep the present values, for `restore`."""
-        if self._find():
-            self._before.read(self._live)
-            self._is_remembered = True
+        self._follow()
+        self._before.read(self._live)
 
     def restore(self, condition: Tensor) -> None:
         """Undo what the forward passes did: a NaN in BatchNorm's statistics would stay for good."""
         if condition.is_cpu and not condition:
             return
-        if self._find() and self._is_remembered:
+        self._follow()
+        if self._live:
             self._now.read(self._live)
             torch.where(condition, self._before.flat, self._now.flat, out=self._now.flat)
             self._now.write(self._live)
 
-    def _find(self) -> bool:
-        """Follow the buffers, which a layer may replace or resize. Returns whether there are any."""
+    def _saved(self) -> dict[str, Tensor]:
+        modules = self._modules.items()
+        return {
+            prefix + name: item for prefix, module in modules for name, item in saved_buffers(module).items()
+        }
+
+    def _follow(self) -> None:
+        """A layer may replace or resize a buffer. One that has a new size has no old value to go back to."""
         found = fingerprint(self._holders)
-        if found != self._fingerprint:
-            saved = [module._buffers[name] for module in self._modules for name in saved_buffers(module)]
-            distinct = {id(buffer): buffer for buffer in saved if buffer is not None and buffer.numel()}
-            self._live = sorted(distinct.values(), key=lambda buffer: (-buffer.itemsize, str(buffer.dtype)))
-            # A fingerprint holds addresses, which nothing else may take while it is in use.
-            held = [item for holder in self._holders for item in holder.values() if item is not None]
-            self._fingerprint, self._alive = found, [(item, item.detach()) for item in held]
-            if not self._now.fits(self._live):
-                self._before, self._now = _FlatCopy(self._live), _FlatCopy(self._live)
-                self._is_remembered = False
-        return bool(self._live)
+        if found == self._fingerprint:
+            return
+        # A fingerprint holds addresses, which nothing else may take while it is in use.
+        held = [item for module in self._modules.values() for item in own_buffers(module).values()]
+        self._fingerprint, self._alive = found, [(item, item.detach()) for item in held]
+        keys = {
+            id(item): (key, item) for key, item in self._saved().items() if is_dense(item) and item.numel()
+        }
+        self._live = dict(keys.values())
+        if _layout(self._live) != self._now.layout:
+            old = self._before
+            self._before, self._now = _FlatCopy(self._live), _FlatCopy(self._live)
+            kept = {
+                key: view for key, view in old.views.items() if old.layout[key] == self._now.layout.get(key)
+            }
+            self._before.read(self._live | kept)
+
+
+def _layout(tensors: Mapping[str, Tensor]) -> Layout:
+    return {key: (tensor.dtype, tensor.shape) for key, tensor in tensors.items()}
 
 
 class _FlatCopy:
     """One block of bytes with room for some tensors. The widest type comes first, so each is aligned."""
 
-    def __init__(self, tensors: Sequence[Tensor]) -> None:
-        sizes = [tensor.nbytes for tensor in tensors]
-        self.flat = torch.zeros(sum(sizes), dtype=torch.uint8, device=tensors[0].device if tensors else None)
-        self._views = [
-            part.view(tensor.dtype).view(tensor.shape)
-            for part, tensor in zip(self.flat.split(sizes), tensors, strict=True)
-        ]
+    def __init__(self, tensors: Mapping[str, Tensor]) -> None:
+        self.layout = _layout(tensors)
+        keys = sorted(tensors, key=lambda key: -tensors[key].itemsize)
+        sizes = [tensors[key].nbytes for key in keys]
+        self.flat = torch.zeros(
+            sum(sizes), dtype=torch.uint8, device=tensors[keys[0]].device if keys else None
+        )
+        self.views = {
+            key: part.view(tensors[key].dtype).view(tensors[key].shape)
+            for key, part in zip(keys, self.flat.split(sizes), strict=True)
+        }
         # A GPU copies a list in one launch only if its tensors are of one type.
-        types = [tensor.dtype for tensor in tensors]
-        self._spans = [slice(types.index(kind), types.index(kind) + types.count(kind)) for kind in set(types)]
-
-    def fits(self, tensors: Sequence[Tensor]) -> bool:
-        return [(item.dtype, item.shape) for item in tensors] == [(v.dtype, v.shape) for v in self._views]
+        types = {tensor.dtype for tensor in tensors.values()}
+        self._groups = [[key for key in keys if tensors[key].dtype == kind] for kind in types]
 
     @torch.no_grad()
-    def read(self, tensors: list[Tensor]) -> None:
-        for span in self._spans:
-            torch._foreach_copy_(self._views[span], tensors[span])
+    def read(self, tensors: Mapping[str, Tensor]) -> None:
+        for keys in self._groups:
+            torch._foreach_copy_([self.views[key] for key in keys], [tensors[key] for key in keys])
 
     @torch.no_grad()
-    def write(self, tensors: list[Tensor]) -> None:
-        for span in self._spans:
-            torch._foreach_copy_(tensors[span], self._views[span])
+    def write(self, tensors: Mapping[str, Tensor]) -> None:
+        for keys in self._groups:
+            torch._foreach_copy_([tensors[key] for key in keys], [self.views[key] for key in keys])

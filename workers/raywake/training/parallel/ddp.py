@@ -1,19 +1,26 @@
 """The strategies in which every worker runs the whole model."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 
+import torch.distributed as dist
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
+from raywake.errors import InputError
 from raywake.modules import has_sparse_gradients
 from raywake.torch_versions import DDP_SYNCS_BUFFERS
+from raywake.training.activations import without_reentrance
 from raywake.training.building import place
 from raywake.training.parallel.base import Strategy
 from raywake.training.parallel.exchange import Exchange
 from raywake.training.parallel.holdings import Sliced, Whole
 from raywake.training.parallel.one_message import OneMessage, suits
+
+HIDDEN_PARAMETERS = (
+    "Some of the model's gradients come from a backward pass of its own, as in hand-written reentrant "
+    "checkpointing, which DDP cannot follow. Use torch.utils.checkpoint, or workers.activation_checkpointing."
+)
 
 
 class Ddp(Strategy):
@@ -22,6 +29,11 @@ class Ddp(Strategy):
     def _spread(self) -> None:
         config = self._config
         place(self._job, self._task, self.model)
+        for (
+            param
+        ) in self.model.parameters():  # DDP's own start would send the buffers too, which may be sparse
+            dist.broadcast(first := param.detach().contiguous(), src=0)
+            param.detach().copy_(first)
         self.holding = self._hold()
         if suits(self.model, config):
             self._message = OneMessage(self.model, self._ranks)
@@ -33,6 +45,7 @@ class Ddp(Strategy):
             # ranks up would make a resumed run add gradients in another order.
             find_unused_parameters=True,
             gradient_as_bucket_view=True,
+            init_sync=False,
             **{DDP_SYNCS_BUFFERS: False},  # type: ignore[arg-type]  # see Buffers.share
         )
         if config.compression or config.hierarchical or has_sparse_gradients(self.model):
@@ -42,10 +55,19 @@ class Ddp(Strategy):
     def _hold(self) -> Whole:
         return Whole(self.model)
 
-    def accumulating(self, more_to_come: bool) -> AbstractContextManager[Any]:
+    @contextmanager
+    def accumulating(self, more_to_come: bool) -> Iterator[None]:
         """Only a step's last pass averages gradients over the ranks."""
-        is_wrapped = isinstance(self._around, DistributedDataParallel)
-        return self._around.no_sync() if more_to_come and is_wrapped else nullcontext()  # type: ignore[operator]
+        if not isinstance(self._around, DistributedDataParallel):
+            yield
+            return
+        try:
+            with self._around.no_sync() if more_to_come else nullcontext(), without_reentrance():
+                yield
+        except RuntimeError as error:
+            if "mark a variable ready only once" not in str(error):
+                raise
+            raise InputError(HIDDEN_PARAMETERS) from None
 
     def start_sum(self, tally: Tensor) -> Callable[[], object]:
         return self._message.later(tally) if self._message else super().start_sum(tally)

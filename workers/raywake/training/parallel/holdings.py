@@ -120,10 +120,10 @@ class Sliced(Whole):
 
     @torch.no_grad()
     def put(self, state: State, source: str, strict: bool = True) -> None:
+        rest = {key: item for key, item in state.items() if key not in self._named}
+        put_weights(self._model, rest, source, strict=False)  # first, since it may add buffers
         if strict and (odd := sorted(state.keys() ^ plain_state(self._model).keys())):
             raise InputError(f"The weights in {source} do not fit the task's model: only one has {odd[0]}.")
-        rest = {key: item for key, item in state.items() if key not in self._named}
-        put_weights(self._model, rest, source, strict=False)
         self._follow()
         for key in state.keys() & self._named:
             self._named[key].own.copy_(state[key])

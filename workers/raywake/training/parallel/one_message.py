@@ -30,9 +30,6 @@ class OneMessage:
 
     def __init__(self, model: nn.Module, ranks: Ranks) -> None:
         self._ranks = ranks
-        for param in model.parameters():
-            dist.broadcast(first := param.detach().contiguous(), src=0)
-            param.detach().copy_(first)
         self._params = [param for param in model.parameters() if param.requires_grad]
         self._sizes = [param.numel() for param in self._params]
         self._flat = torch.zeros(0)
