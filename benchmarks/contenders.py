@@ -10,6 +10,7 @@ import sys
 import time
 import types
 from collections.abc import Iterable, Iterator
+from itertools import chain, islice, repeat
 from pathlib import Path
 from typing import Any
 
@@ -140,6 +141,45 @@ def read(library: Any, folder: str, kind: str, count: int, cache: str | None, wo
     return rates
 
 
+def in_run(library: Any, folder: str, kind: str, count: int) -> list[float]:
+    """Samples a CPU second: from `Loader`, and as the loop gets them for three kinds of task."""
+    from raywake import Task
+    from raywake.job import Job
+    from raywake.paths import PathContext
+    from raywake.storage import Folder
+    from raywake.training.ranks import Ranks
+    from raywake.training.splits import Splits
+    from raywake_service.config import load_config
+
+    class Plain(Task):
+        def dataset(self, split: str) -> Any:
+            return library.dataset(folder)
+
+    class Collating(Plain):
+        def collate(self, samples: list[Any]) -> Any:
+            return super().collate(samples)
+
+    class Transforming(Task):
+        def dataset(self, split: str) -> Any:
+            return library.dataset(folder, transform=dict)
+
+    keys = {"run": {"dir": folder}, "task": {"name": "a:Task"}, "train": {"batch_size": BATCH, "epochs": 1}}
+    job = Job(load_config(keys, []), PathContext(folder), Folder.at(folder))
+    loader = library.open(folder, kind, None, 0)
+    readers: list[Iterator[Any]] = [chain.from_iterable(repeat(loader))]
+    for task in (Plain(), Collating(), Transforming()):
+        readers.append(Splits(job, task, Ranks(torch.device("cpu")), {}).train_batches(0))
+
+    def epoch(reader: Iterator[Any]) -> float:
+        started = time.process_time()
+        for _ in islice(reader, len(loader)):
+            pass
+        return count / (time.process_time() - started)
+
+    torch.set_num_threads(1)  # idle threads spin, which would count as CPU time
+    return np.max([list(map(epoch, readers)) for _ in range(4)], axis=0).tolist()
+
+
 def start(library: Any, folder: str, skip: int) -> dict[str, float]:
     """The time and the memory, beyond the imports', from opening a dataset to a shuffled batch."""
 
@@ -168,5 +208,5 @@ def mix(library: Any, folder: str, count: int, shard: int) -> list[float]:
 
 if __name__ == "__main__":
     arguments = json.loads(sys.argv[2])
-    action = {"write": write, "read": read, "start": start, "mix": mix}[sys.argv[1]]
+    action = {"write": write, "read": read, "in_run": in_run, "start": start, "mix": mix}[sys.argv[1]]
     print("\n" + json.dumps(action(LIBRARIES[arguments.pop("library")](), **arguments)), flush=True)

@@ -79,6 +79,20 @@ class Bench:
         best = max(map(attempt, WORKERS))
         return max([best, *(attempt(best[1]) for _ in range(self.repeats))])
 
+    def in_run(self) -> None:
+        """A run's reader beside `Loader`, in turns in one process: the best epoch of each, in CPU time."""
+        rows = []
+        for title, (kind, count, compression, _) in CASES.items():
+            if compression is None:
+                data = {"folder": self.scratch / "run-data", "kind": kind, "count": count}
+                self.measure("write", "raywake", compression=None, **data)
+                loader, *others = self.measure("in_run", "raywake", **data)
+                rows.append([title, f"{loader:,.0f}", *(f"{rate / loader:.2f}x" for rate in others)])
+                shutil.rmtree(self.scratch / "run-data")
+        table(
+            ["Samples read a CPU second", "Loader", "A run", "With its own collate", "With a transform"], rows
+        )
+
     def start(self) -> None:
         """One real shard of 58 MB, linked under many names."""
         folder = self.scratch / "huge"
@@ -181,12 +195,14 @@ def table(head: list[str], rows: list[list[str]]) -> None:
 
 
 def main() -> None:
-    parts = "speed", "start", "mixing", "ray_data"
+    parts = "speed", "in_run", "start", "mixing", "ray_data"
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--peers", required=True, help="the Python that has mosaicml-streaming and litdata")
+    parser.add_argument("--peers", help="the Python that has mosaicml-streaming and litdata")
     parser.add_argument("--only", choices=parts, nargs="+", default=parts)
     parser.add_argument("--repeats", type=int, default=1, help="further tries at the best worker count")
     options = parser.parse_args()
+    if not options.peers and set(options.only) - {"in_run", "ray_data"}:
+        parser.error("--peers is needed, except with --only in_run or ray_data")
     with tempfile.TemporaryDirectory(prefix="raywake-") as scratch:
         bench = Bench(options.peers, Path(scratch), options.repeats)
         for part in options.only:

@@ -184,6 +184,7 @@ def test_whole_batches_decode_as_single_samples_do(tmp_path):
             if "j" in names:
                 expected["j"] = [[n, n] for n in range(first, first + 5)]
             assert repr(batch) == repr(expected)
+        assert repr(list(Loader(dataset, 20, shuffle=False, collate_fn=list))) == repr([list(dataset)])
 
 
 def sources_in_a_batch(batches, size):

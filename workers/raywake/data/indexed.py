@@ -3,6 +3,7 @@
 import gc
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,9 +11,11 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from raywake.data.batches import Collate
+from raywake.data.collator import PROBE_ROWS, Collator, Layout
 from raywake.data.order import SampleOrder, without_lanes
+from raywake.data.permutation import permute
 from raywake.data.shares import Cut, Deal, Piece
-from raywake.errors import InputError
+from raywake.errors import InputError, StorageError
 from raywake.seeds import Stream, derive, host_generators_kept, seed_host
 from raywake.tracebacks import CarriedError
 
@@ -28,7 +31,7 @@ class Request(NamedTuple):
 
 
 class Batcher(Dataset):
-    def __init__(self, dataset: Any, collate: Collate) -> None:
+    def __init__(self, dataset: Any, collate: Collator) -> None:
         self.dataset, self.collate = dataset, collate
 
     def batch(self, request: Request, indices: np.ndarray) -> Any:
@@ -42,9 +45,11 @@ class Batcher(Dataset):
     def pieces(self, request: Request) -> list[Piece]:
         return [Piece(self.batch(request, indices), cut) for cut, indices in request.parts]
 
-    def __getitem__(self, request: Request) -> list[Piece] | CarriedError:
+    def __getitem__(self, request: Request) -> tuple[list[Piece], Layout | None] | CarriedError:
+        """A loader worker also returns a layout that it has just decided, for the next pass's workers."""
+        known = self.collate.layout is not None
         try:
-            return self.pieces(request)
+            return self.pieces(request), None if known else self.collate.layout
         except Exception as error:
             return CarriedError(error)
 
@@ -71,6 +76,26 @@ def is_indexable(dataset: Any) -> bool:
     return hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
 
 
+def spread_indices(samples: int) -> list[int]:
+    """The rows that decide a layout: both ends, since data may be sorted, and a fixed draw of the rest."""
+    if samples <= PROBE_ROWS:
+        return list(range(samples))
+    return sorted({0, samples - 1, *permute(np.arange(PROBE_ROWS - 2), samples, 0).tolist()})
+
+
+def probe_rows(dataset: Any, indices: Iterable[int]) -> Iterator[Any]:
+    """The rows are seeded alike in every process. One that fails is left for its own batch to report."""
+    for index in indices:
+        seed_host(derive(Stream.SAMPLE, index))
+        try:
+            row = dataset[index]
+        except StorageError:
+            raise
+        except Exception:
+            continue
+        yield row
+
+
 class IndexedSource:
     batcher = Batcher
 
@@ -82,7 +107,8 @@ class IndexedSource:
                 f"A dataset needs __len__ and __getitem__, which {type(dataset).__name__} lacks."
             )
         self.samples, self._rank, self._workers = len(dataset), rank, workers
-        self._batcher, self._feed = self.batcher(dataset, collate), _Feed()
+        self.collator = self._new_collator(dataset, collate)
+        self._batcher, self._feed = self.batcher(dataset, self.collator), _Feed()
         self._pool = DataLoader(
             self._batcher,
             batch_size=None,
@@ -94,6 +120,9 @@ class IndexedSource:
             persistent_workers=persistent and workers > 0,
             generator=torch.Generator(),  # or starting the workers would draw from the global generator
         )
+
+    def _new_collator(self, dataset: Any, collate: Collate) -> Collator:
+        return Collator(collate, partial(probe_rows, dataset, spread_indices(self.samples)))
 
     def order(self, batch_size: int, **settings: Any) -> SampleOrder:
         return SampleOrder((self.samples,), batch_size, **without_lanes(settings))
@@ -115,7 +144,9 @@ class IndexedSource:
             for result in self._pool:
                 if isinstance(result, CarriedError):
                     result.reraise()
-                yield result
+                pieces, layout = result
+                self.collator.layout = self.collator.layout or layout
+                yield pieces
 
     def requests(
         self, order: SampleOrder, deal: Deal, epochs: Iterable[int], start: int

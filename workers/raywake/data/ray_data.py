@@ -4,16 +4,18 @@ Ray's own split deals blocks as they arrive and drops rows to even the shares. O
 each row once, the same batches at any worker count, and a position that is a plain count.
 """
 
+import copy
 import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
 import torch.distributed as dist
 
 from raywake.data.batches import Collate
+from raywake.data.collator import PROBE_ROWS, Collator
 from raywake.data.order import SampleOrder, without_lanes
 from raywake.data.permutation import permute
 from raywake.data.shares import Cut, Deal, Piece
@@ -48,11 +50,13 @@ class RayDataSource:
     def __init__(
         self, stream: RowStream, collate: Collate, window: int, group: dist.ProcessGroup | None, keep: bool
     ) -> None:
-        self._stream, self._collate, self._window, self._group = stream, collate, window, group
+        self._stream, self._window, self._group = stream, window, group
         self._rank, self._world_size = (0, 1) if group is None else (group.rank(), group.size())
         self.samples = stream.rows
         self._keep = keep and stream.rows <= window
         self._kept: list[dict[str, np.ndarray]] | None = None
+        self._head: Rows = []  # the stream's first rows, which decide the layout of its batches
+        self.collator = Collator(collate, self._head.copy)
 
     def order(self, batch_size: int, **settings: Any) -> SampleOrder:
         window = -(-self._window // batch_size) * batch_size  # whole batches
@@ -68,7 +72,7 @@ class RayDataSource:
         self, order: SampleOrder, deal: Deal, epochs: Iterable[int], start: int
     ) -> Iterator[list[Piece]]:
         for epoch in epochs:
-            windows = self._windows(order, deal, epoch, start)
+            windows = self._windows(self._with_head_shared(self._rows()), order, deal, epoch, start)
             while start < order.batches:
                 for parts in self._scatter(next(windows) if self._rank == 0 else None):
                     pieces = []
@@ -77,10 +81,25 @@ class RayDataSource:
                             seed_host(
                                 derive(order.seed, Stream.SAMPLE, epoch, start * order.batch_size + cut.start)
                             )
-                            pieces.append(Piece(self._collate(rows), cut))
+                            pieces.append(Piece(self.collator(rows), cut))
                     start += 1
                     yield pieces
             start = 0
+
+    def share_head(self) -> None:
+        """Make `collator` usable before the stream is read. All ranks call this together."""
+        self._with_head_shared(self._rows())
+
+    def _with_head_shared(self, rows: Iterator[dict[str, Any]]) -> Iterator[dict[str, Any]]:
+        """The same rows. The first time, every rank gets a copy of the first ones from rank 0."""
+        if self._head:
+            return rows
+        head = list(islice(rows, PROBE_ROWS)) if self._rank == 0 else []
+        box = [copy.deepcopy(head)]  # a row's arrays are views, which would keep whole blocks in memory
+        if self._group is not None:
+            dist.broadcast_object_list(box, src=0, group=self._group)
+        self._head += box[0]
+        return chain(head, rows)
 
     def _scatter(self, shares: list[Share] | None) -> Share:
         if self._group is None:
@@ -90,10 +109,11 @@ class RayDataSource:
         dist.scatter_object_list(received, shares, src=0, group=self._group)
         return received[0]
 
-    def _windows(self, order: SampleOrder, deal: Deal, epoch: int, start: int) -> Iterator[list[Share]]:
+    def _windows(
+        self, stream: Iterator[dict[str, Any]], order: SampleOrder, deal: Deal, epoch: int, start: int
+    ) -> Iterator[list[Share]]:
         """Every rank's share of each window that has batches from `start` on."""
         assert order.window is not None
-        stream = self._rows()
         size, stop = order.batch_size, min(order.samples, order.batches * order.batch_size)
         for number, first in enumerate(range(0, stop, order.window)):
             expected = min(order.window, (order.samples if order.shuffle else stop) - first)

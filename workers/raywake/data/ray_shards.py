@@ -33,14 +33,13 @@ def write_rows(dataset: Any, folder: Folder, counted: Callable[[int], None] = la
 
 
 class StoredRows(StreamingDataset):
+    _has_columns = False
+
     def __init__(self, folder: Folder) -> None:
         super().__init__(folder, columns=[COLUMN])
 
     def _sample(self, number: int, row: int) -> dict[str, Any]:
         return _unpack(super()._sample(number, row)[COLUMN])
-
-    def _batch(self, indices: np.ndarray) -> None:
-        """Rows are collated as streamed ones are."""
 
 
 def _records(packer: Packer, batch: Mapping[str, np.ndarray]) -> Iterator[pa.Table]:

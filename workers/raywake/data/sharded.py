@@ -1,19 +1,22 @@
 """Reads a `StreamingDataset`: in lanes, with its shards fetched ahead, and a whole batch at a time."""
 
 import os
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Generator, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from raywake.data import batches
-from raywake.data.indexed import WORKER_BATCHES, Batcher, IndexedSource, Request
+from raywake.data.collator import PROBE_ROWS, Collator, holds_arrays
+from raywake.data.indexed import WORKER_BATCHES, Batcher, IndexedSource, Request, probe_rows, spread_indices
 from raywake.data.lanes import Lanes, lanes_taken
 from raywake.data.order import SampleOrder
 from raywake.data.shares import Deal
 from raywake.errors import InputError
 from raywake.seeds import Stream, derive, host_generators_kept, seed_host
 from raywake.streaming import StreamingDataset
+from raywake.streaming.encodings import PICKLE
 from raywake.streaming.prefetch import Prefetcher
 
 
@@ -31,13 +34,31 @@ def ranks_on_node(rank: int, world_size: int) -> range:
     return ranks if first >= 0 and rank < ranks.stop <= world_size else range(rank, rank + 1)
 
 
+def _is_value(columns: Mapping[str, str], field: batches.Field, values: Sequence[Any]) -> bool:
+    """Whether these lists or dicts stay whole, as the column decoder leaves them.
+
+    That is so for a stored column, and for a list under any name. What a transform has built around
+    tensors, such as two views of an image, is batched as in any other dataset.
+    """
+    encoding = columns.get(field[0]) if len(field) == 1 else None
+    if encoding == PICKLE:
+        return True
+    if not any(isinstance(value, list | dict if encoding else list) for value in values):
+        return False
+    if not field and isinstance(values[0], list) and {int, str} <= set(map(type, values[0])):
+        return False  # the sample is [text, label]
+    return not holds_arrays(values)
+
+
 class _ColumnBatcher(Batcher):
     def batch(self, request: Request, indices: np.ndarray) -> Any:
         if not self.dataset._is_plain:
             return super().batch(request, indices)
-        if self.collate is batches.collate and (columns := self.dataset._batch(indices)) is not None:
-            return batches.collate_columns(columns)
-        samples = list(map(self.dataset.__getitem__, indices.tolist()))
+        if self.collate.is_default and self.dataset._has_columns:
+            columns = self.dataset._batch(indices)
+            if columns is not None:
+                return batches.collate_columns(columns)
+        samples = self.dataset._samples(indices)
         with host_generators_kept():  # only `collate` can draw, and it follows the last sample
             seed_host(derive(request.seed, Stream.SAMPLE, request.epoch, int(indices[-1])))
             return self.collate(samples)
@@ -54,6 +75,13 @@ class ShardSource(IndexedSource):
         self._in_flight = self._workers * WORKER_BATCHES
         self._sharers: Sequence[int] = [self._rank]
         self._prefetcher: Prefetcher | None = None
+
+    def _new_collator(self, dataset: StreamingDataset, collate: batches.Collate) -> Collator:
+        if not dataset._has_columns:  # the rows of a Ray dataset, which are batched as when it is streamed
+            return Collator(collate, partial(probe_rows, dataset, range(min(self.samples, PROBE_ROWS))))
+        first_shard = next(filter(None, dataset._shard_sizes().tolist()), 0)  # so that one is fetched
+        rows = partial(probe_rows, dataset, spread_indices(first_shard))
+        return Collator(collate, rows, partial(_is_value, dataset.columns))
 
     def order(self, batch_size: int, **settings: Any) -> SampleOrder:
         return self._lanes.order(batch_size, **settings)

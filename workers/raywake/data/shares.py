@@ -1,11 +1,14 @@
 """How a global batch is dealt to ranks, and cut into the pieces that each passes through the model."""
 
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
 
 from raywake.data.order import SampleOrder
+
+if TYPE_CHECKING:
+    from raywake.data.collator import Collator
 
 
 class Cut(NamedTuple):
@@ -44,6 +47,7 @@ class Source(Protocol):
     """A split's samples."""
 
     samples: int
+    collator: "Collator"
 
     def order(self, batch_size: int, **settings: Any) -> SampleOrder:
         """The order to train in. Only shards have `lanes` and `window`."""

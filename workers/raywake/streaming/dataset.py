@@ -11,7 +11,7 @@ from contextlib import suppress
 from fractions import Fraction
 from itertools import accumulate
 from numbers import Real
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import numpy as np
 
@@ -30,6 +30,7 @@ from raywake.streaming.remote import Location, open_remote
 from raywake.streaming.selection import Selection
 from raywake.streaming.shelf import Shelf
 
+T = TypeVar("T")
 SHARDS_AHEAD = 4  # when iterating in stored order
 
 
@@ -179,6 +180,8 @@ class StreamingDataset:
 
     # The rest is for raywake.data, which orders and batches the samples.
 
+    _has_columns = True  # false where a whole sample is packed into one value
+
     @property
     def _is_plain(self) -> bool:
         """Whether a sample is what its record decodes to, so that no code of the user's runs on it."""
@@ -203,6 +206,20 @@ class StreamingDataset:
 
     def _batch(self, indices: np.ndarray) -> dict[str, Any] | None:
         """The samples by column. None if they do not all have the same columns."""
+        if (columns := self._decode_together(indices, Decoder.batch)) is not None:
+            return columns
+        samples = list(map(self.__getitem__, indices.tolist()))
+        if any(sample.keys() != samples[0].keys() for sample in samples):
+            return None
+        return {name: [sample[name] for sample in samples] for name in samples[0]}
+
+    def _samples(self, indices: np.ndarray) -> list[Any]:
+        """The samples of a plain dataset, faster than one by one."""
+        samples = self._decode_together(indices, Decoder.samples) if self._has_columns else None
+        return samples or list(map(self.__getitem__, indices.tolist()))
+
+    def _decode_together(self, indices: np.ndarray, decode: Callable[[Decoder, Any], T]) -> T | None:
+        """None where the records must be decoded one by one: they differ in columns, or one is damaged."""
         numbers, rows = (array.tolist() for array in self._locate(indices))
         shards, decoders = self._shelf.shards, self._decoders
         decoder = decoders[shards[numbers[0]].columns]
@@ -212,11 +229,8 @@ class StreamingDataset:
                 for (data, offsets, _), row in zip(map(self._shelf.__getitem__, numbers), rows, strict=True)
             ]
             with suppress(*UNDECODABLE):  # one by one, the error names its sample
-                return decoder.batch(records)
-        samples = list(map(self._sample, numbers, rows))
-        if any(sample.keys() != samples[0].keys() for sample in samples):
-            return None
-        return {name: [sample[name] for sample in samples] for name in samples[0]}
+                return decode(decoder, records)
+        return None
 
 
 def _check_mixing(streams: int, weights: Sequence[float] | None, epoch_size: int | None) -> None:

@@ -9,7 +9,7 @@ from PIL import Image
 
 from raywake.errors import InputError
 from raywake.streaming.columns import Columns, encoding_of
-from raywake.streaming.encodings import PICKLE, Encoding
+from raywake.streaming.encodings import PICKLE, Encoding, find_encoding
 
 Decoders = Mapping[str, str | Callable[[bytes], Any]]
 # What bytes that are not a value of their encoding can raise.
@@ -69,6 +69,15 @@ class Decoder:
             else:
                 batch[name] = list(map(encoding.decode, values))
         return batch
+
+    def samples(self, records: Sequence[memoryview]) -> list[dict[str, Any]]:
+        """What `sample` gives for each record, decoded by column. Raises one of `UNDECODABLE`."""
+        columns = self.batch(records)
+        for _, name, encoding in self._parts:
+            if encoding is find_encoding("int"):
+                columns[name] = columns[name].tolist()
+        rows = zip(*columns.values(), strict=True) if columns else [()] * len(records)
+        return [dict(zip(columns, row, strict=True)) for row in rows]
 
 
 def _own(decode: Callable[[bytes], Any]) -> Encoding:

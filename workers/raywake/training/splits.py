@@ -3,10 +3,12 @@
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from raywake.config import Config
-from raywake.data import ray_shards
+from raywake.data import batches, ray_shards
+from raywake.data.collator import Collator
 from raywake.data.indexed import is_indexable
 from raywake.data.order import SampleOrder
 from raywake.data.ray_data import RayDataSource, RowStream, is_ray_dataset
@@ -44,6 +46,26 @@ def make_dataset(job: Job, task: Task, split: str) -> Any:
             "with __len__ and __getitem__, a ray.data.Dataset, or None."
         )
     return dataset
+
+
+def collate_of(task: Task) -> batches.Collate:
+    """The default function itself if the task has no other, since only then are shards decoded by column."""
+    return batches.collate if getattr(task.collate, "__func__", None) is Task.collate else task.collate
+
+
+def _train_collator(job: Job, task: Task, opened: Collator | None) -> Collator | None:
+    """Outside training the train split is not open yet, and its data may be gone."""
+    if opened is not None:
+        return opened
+    try:
+        dataset = make_dataset(job, task, "train")
+        if not is_ray_dataset(dataset):
+            return open_source(dataset, collate_of(task), 0).collator
+        source = RayDataSource(RowStream.of(dataset), collate_of(task), 1, None, keep=False)
+        source.share_head()
+    except Exception:
+        return None
+    return source.collator
 
 
 def check_sizes(config: Config, sizes: Mapping[str, int | None]) -> None:
@@ -100,6 +122,8 @@ class Splits:
     def eval_rounds(self, split: str, limit: int | None, in_step: bool = False) -> Iterator[list[Piece]]:
         """Rounds in which each rank gets one batch, or once they run out none; `in_step`, a filler."""
         size, source = self._job.config.eval_batch_size, self._open(split)
+        if isinstance(train := self._sources.get("train"), RayDataSource):
+            train.share_head()  # this split's layout may follow it, and no step may have been taken
         order = source.stored_order(size * self._ranks.size, self._job.config.run.seed)
         if limit is not None and limit * size < order.samples:
             order = replace(order, limit=-(-limit // self._ranks.size))
@@ -116,11 +140,15 @@ class Splits:
 
     def _source(self, split: str) -> Source | None:
         if split not in self._sources:
-            self._sources[split] = self._new_source(split)
+            self._sources[split] = source = self._new_source(split)
+            if source is not None and split != "train":  # one `loss` gets the batches of all splits
+                train = self._sources.get("train")
+                opened = None if train is None else train.collator
+                source.collator.leader = partial(_train_collator, self._job, self._task, opened)
         return self._sources[split]
 
     def _new_source(self, split: str) -> Source | None:
-        data, collate = self._job.config.data, self._task.collate
+        data, collate = self._job.config.data, collate_of(self._task)
         dataset = self._streams.get(split) or make_dataset(self._job, self._task, split)
         if is_ray_dataset(dataset) and data.ray_data == "shards":  # the driver could not make it
             self._ranks.from_first(lambda: ray_shards.write_rows(dataset, shards_of(self._job, split)))
