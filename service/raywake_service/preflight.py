@@ -7,6 +7,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from raywake.assets import store_assets
 from raywake.checkpoint import naming
 from raywake.config import Config
 from raywake.data.indexed import is_indexable
@@ -16,7 +17,7 @@ from raywake.data.ray_shards import write_rows
 from raywake.data.sharded import open_source
 from raywake.errors import InputError, suggest
 from raywake.job import Job, overrides
-from raywake.layout import ASSETS, WORK
+from raywake.layout import ASSET_MANIFEST, ASSETS, WORK
 from raywake.mailbox import Note
 from raywake.seeds import Stream
 from raywake.task import Task
@@ -68,7 +69,7 @@ def _check_metric(config: Config, task: Task, key: str, metric: str, fix: str) -
 
 def prepare(job: Job) -> list[Note]:
     """Run the task's `prepare`, and store its assets in the run. Returns what it has to say."""
-    for name in (ASSETS, WORK):
+    for name in (ASSET_MANIFEST, ASSETS, WORK):
         job.run.delete(name)  # of an earlier start that saved no checkpoint
     with task_errors("in prepare()"), job.surroundings(), TemporaryDirectory(prefix="raywake-") as assets:
         task = job.new_task()
@@ -83,7 +84,7 @@ def prepare(job: Job) -> list[Note]:
                 "save_assets() and read it in load_assets(), or make it in setup()."
             )
         task.save_assets(Path(assets))
-        (job.run / ASSETS).upload_tree(Path(assets))
+        store_assets(job.run, Path(assets))
     return [Note(*note) for note in task.context._take_notes()]
 
 

@@ -6,13 +6,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from raywake.assets import RESTORE
 from raywake.checkpoint import files, snapshots
 from raywake.checkpoint.manifest import MANIFEST, Checkpoint
 from raywake.config import PROFILE, Config
 from raywake.ema.decay import gamma_of
 from raywake.errors import DamageError, InputError, suggest
 from raywake.job import Job
-from raywake.layout import EXPORT
+from raywake.layout import ASSETS, EXPORT
 from raywake.paths import PathContext
 from raywake.storage import Folder
 from raywake.validation import validate
@@ -46,6 +47,7 @@ class Saved:
             checkpoint, names = Checkpoint.read(folder), {record["weights"]: "base"}
             if which not in ("best", "last", str(checkpoint.step)):
                 raise InputError(f"{folder} is an export of step {checkpoint.step}. Leave --checkpoint out.")
+            _require_assets(folder, record.get("copied", []))
         else:
             run = Run(location)
             config, directory, checkpoint = run._config, run._record.directory, run.checkpoint(which)
@@ -97,6 +99,14 @@ class Saved:
             raise InputError(
                 f"{error} Restore it, or choose other --weights or another --checkpoint."
             ) from None
+
+
+def _require_assets(export: Folder, copied: Sequence[str]) -> None:
+    """An export lists its files itself, so one that is missing shows even without the assets' manifest."""
+    present = {f"{ASSETS}/{name}" for name in (export / ASSETS).entries(recursive=True)}
+    for name in copied:
+        if str(name).startswith(f"{ASSETS}/") and name not in present:
+            raise DamageError(f"{export / name} is missing. {RESTORE}")
 
 
 def _widths(text: str) -> list[float]:

@@ -13,10 +13,11 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from raywake.assets import fetch_assets
 from raywake.checkpoint.origin import Origin
 from raywake.config import Config
 from raywake.errors import InputError, suggest
-from raywake.layout import ASSETS, WORK
+from raywake.layout import WORK
 from raywake.paths import PathContext
 from raywake.seeds import Stream, derive, seed_all
 from raywake.storage import Folder
@@ -112,7 +113,7 @@ class Job:
     def open_task(self, assets: Path, context: Context | None = None) -> Task:
         """A task with its assets loaded from `assets`, an empty directory that must outlive the task."""
         task = self.new_task(context)
-        (self.run / ASSETS).download_tree(assets)
+        fetch_assets(self.run, assets)
         with self.surroundings():
             task.load_assets(assets)
         return task
