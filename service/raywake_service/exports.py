@@ -1,16 +1,20 @@
 """Writes one set of weights as one file, or as a folder that needs no run."""
 
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from torch import Tensor
 
-from raywake.checkpoint import files, hub
+from raywake.assets import fetch_assets, files_in, store_assets
+from raywake.checkpoint import files
 from raywake.checkpoint.manifest import MANIFEST
 from raywake.checkpoint.tensors import encode
 from raywake.errors import InputError
-from raywake.layout import ASSETS, CHECKPOINTS, EXPORT, FINAL, RECORD, SNAPSHOTS
+from raywake.layout import ASSET_MANIFEST, ASSETS, CHECKPOINTS, EXPORT, FINAL, RECORD, SNAPSHOTS
 from raywake.storage import Bytes, Folder
 from raywake_service.concealment import stored
+from raywake_service.model_files import write_model_files
 from raywake_service.saved import EXPORT_FORMAT, EXPORT_VERSION, Choice, Saved
 
 
@@ -51,20 +55,29 @@ def _export_folder(
 ) -> None:
     """A checkpoint whose model is the chosen weights, with the task's assets and the config."""
     job = saved.job
-    assets = [file for file, info in (job.run / ASSETS).entries(recursive=True).items() if info.is_file]
-    copies = {f"{ASSETS}/{file}": job.run / ASSETS / file for file in assets} | hub.companions(job.run)
-    if target.has(EXPORT):
-        target.delete(MANIFEST)  # the earlier export is no longer whole
-        present = target.entries(recursive=True)
-        for file in target.read_record(EXPORT, EXPORT_FORMAT, EXPORT_VERSION).get("copied", []):
-            if file in present and present[file].is_file:
-                target.delete(file)
-    record = {"weights": name, "run": job.exported_from or str(job.run), "directory": job.paths.directory}
-    config = stored(job.config)
-    target.write_record(
-        EXPORT, EXPORT_FORMAT, EXPORT_VERSION, record | {"config": config, "copied": [*copies]}
-    )
-    for file, source in copies.items():
-        with source.parent.reading(source.name) as path:
-            target.upload(path, file)
+    with TemporaryDirectory(prefix="raywake-") as staging:
+        # All that can be refused comes first, so that an earlier export stays whole.
+        assets, others = Path(staging, ASSETS), Path(staging, "others")
+        others.mkdir()
+        fetch_assets(job.run, assets)
+        write_model_files(saved, state, assets, others)
+        copied = [*(f"{ASSETS}/{file}" for file in files_in(assets)), *files_in(others)]
+        if target.has(EXPORT):
+            _clear(target)
+        record = {"weights": name, "run": job.exported_from or str(job.run), "directory": job.paths.directory}
+        target.write_record(
+            EXPORT, EXPORT_FORMAT, EXPORT_VERSION, record | {"config": stored(job.config), "copied": copied}
+        )
+        store_assets(target, assets)
+        target.upload_tree(others)
     files.save(target, saved.checkpoint.step, scores, files.Contents({"base": state}, {}))
+
+
+def _clear(earlier: Folder) -> None:
+    """Remove what an earlier export wrote, and nothing that the user has added."""
+    earlier.delete(MANIFEST)  # it is no longer whole
+    earlier.delete(ASSET_MANIFEST)
+    present = earlier.entries(recursive=True)
+    for file in earlier.read_record(EXPORT, EXPORT_FORMAT, EXPORT_VERSION).get("copied", []):
+        if file in present and present[file].is_file:
+            earlier.delete(file)

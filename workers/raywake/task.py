@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -122,6 +123,7 @@ class Task:
         """Runs on each worker before `dataset` and `build_model`. What it loads is not trained or saved."""
 
     def collate(self, samples: list[Any]) -> Any:
+        """Make a batch. The default lays out lists in one way in all batches, also through `super()`."""
         return collate(samples)
 
     def param_groups(self, model: Any) -> Iterable[dict[str, Any]]:
@@ -163,3 +165,12 @@ class Task:
     def predict(self, model: Any, source: Path, output: Path) -> None:
         """Read `source` and write predictions to `output`. The model is in eval mode, with no gradients."""
         raise NotImplementedError
+
+    def save_model(self, model: Any, directory: Path) -> None:
+        """Write what an exported folder holds for other libraries. The model has the exported weights.
+
+        The default uses the model's `save_pretrained`, if it has one.
+        """
+        from raywake.checkpoint.pretrained import save_pretrained  # late: only an export needs it
+
+        save_pretrained(model, directory, partial(self.context.note, warning=True))
