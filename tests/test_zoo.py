@@ -66,7 +66,7 @@ def plain_loop(kind, workers):
         state = first.floats()
         for replica in replicas:
             for key, own in replica.floats().items():
-                if own.layout == torch.strided and own.shape == state[key].shape:
+                if own.layout == torch.strided and own.shape == state[key].shape and key not in kind.unshared:
                     own.copy_(state[key])
         for replica in replicas:
             torch.nn.utils.clip_grad_norm_(replica.params, 1.0)

@@ -17,6 +17,7 @@ class Animal(Regression):
     """Subclasses give the middle of a network from 4 features to 1."""
 
     copied = ()  # patterns of the buffers whose average must be a copy
+    unshared = ()  # buffers that stay each rank's own, though they have one size
     optimizer = "adamw"
     sharded = True  # whether zero and fsdp take it too
 
@@ -268,6 +269,8 @@ class BufferFromNone(Animal):
 
 
 class LateBuffer(Animal):
+    unshared = ("first",)
+
     def before_pass(self, model, batch):
         if not hasattr(model, "first"):
             model.register_buffer("first", batch["y"].mean())

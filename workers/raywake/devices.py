@@ -34,6 +34,9 @@ def backend_settings(
             change(torch.backends.cudnn, "allow_tf32", tf32)
         if cudnn_benchmark:
             change(torch.backends.cudnn, "benchmark", True)
+        if deterministic or device.type == "cpu":
+            # TorchScript optimises a module after its first calls, so a resumed run would round differently.
+            undo.enter_context(torch.jit.optimized_execution(False))
         if deterministic:
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
             undo.callback(

@@ -1,5 +1,6 @@
 """Looking into a user's module: its own names under any wrapper, and its train and eval modes."""
 
+from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -40,7 +41,11 @@ def plain_state(model: nn.Module) -> dict[str, Any]:
 
 def wrapped_state(model: nn.Module, state: Mapping[str, Any]) -> dict[str, Any]:
     """Plainly keyed entries, under the keys that `model.load_state_dict` expects."""
-    return _rekeyed(state, {plain: real for _, real, plain in walk(model)})  # the innermost module comes last
+    prefixes = {plain: real for _, real, plain in walk(model)}  # the innermost module comes last
+    wrapped = OrderedDict(_rekeyed(state, prefixes))
+    # Without their versions, modules such as observers take the entries for those of an early torch.
+    wrapped._metadata = getattr(model.state_dict(keep_vars=True), "_metadata", None)  # type: ignore[attr-defined]
+    return wrapped
 
 
 def own_parameters(module: nn.Module) -> dict[str, nn.Parameter]:

@@ -143,7 +143,7 @@ class EMA:
         keys = {names.get(id(value)): key for key, value in plain_state(self._model).items()}
         loaded = {name: state["weights"].get(keys.get(name, name)) for name in self._distinct()}
         for name, value in loaded.items():
-            # A buffer may have grown. It starts again at the next step, unless the model's has been loaded too.
+            # A buffer may have grown. Unless the model's is loaded too, its average then starts again.
             if value is None or (value.shape != live[name].shape and name not in binding.buffers):
                 found = "nothing" if value is None else f"shape {tuple(value.shape)}"
                 raise InputError(f"The EMA state has {found} for {name}, of shape {tuple(live[name].shape)}.")
@@ -156,9 +156,12 @@ class EMA:
         return vars(self) | {"_binding": None, "_alone": None, "_owned": False, "_updated_by": {}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(
-            {"_copied_patterns": [], "_updated_by": {}, "_most_steps": 0} | state
-        )
+        older = {
+            "_copied_patterns": [],
+            "_updated_by": {},
+            "_most_steps": 0,
+        }  # an earlier release lacks these
+        vars(self).update(older | state)
 
     def _view(self) -> dict[str, Any]:
         """The averaged `state_dict`, sharing memory with the average."""

@@ -57,9 +57,8 @@ def opening_notes(learner: Learner, timeline: Timeline, ranks: Ranks, resumed: b
     if resting := parts_in_eval_mode(learner.model):
         more = f" and {len(resting) - PARTS_SHOWN} more" if len(resting) > PARTS_SHOWN else ""
         parts = f"{', '.join(resting[:PARTS_SHOWN])}{more}"
-        yield Note(
-            f"In eval mode, with no dropout and fixed statistics: {parts}. To train a part in train mode, call its train() in build_model()."
-        )
+        fix = "To change that, call their train() in build_model()"
+        yield Note(f"These parts stay in eval mode, with no dropout and fixed statistics: {parts}. {fix}.")
     if resumed:
         yield Note(f"Resuming from step {learner.step}.")
     for name, average in config.averages.items():
@@ -77,7 +76,7 @@ def ranking_notes(timeline: Timeline, has_scores: bool) -> Iterator[Note]:
         f"The best checkpoint has the {'highest' if config.mode == 'max' else 'lowest'} {config.monitor}."
     )
     if config.checkpoint.mode is None and direction_of(config.monitored_name) is None:
-        problem = f"Raywake does not know whether a higher {config.monitored_name} is better, and takes it to be worse"
+        problem = f"The metric {config.monitored_name} is not a known one, so lower is taken to be better"
         yield Note(f"{problem}. Set checkpoint.mode, or the task's metric_modes.", warning=True)
     if config.checkpoint.every != "auto" and (share := timeline.share_of_validations_saved()) < 0.5:
         problem = f"Only {share:.0%} of the validations fall on a save, so the best step may not be kept"

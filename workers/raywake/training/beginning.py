@@ -84,7 +84,7 @@ def _unwrapped(state: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, An
 
 
 def _unsized_buffers(model: nn.Module) -> set[str]:
-    """The keys of the buffers that get their size in training: those that are None or empty, and observers'."""
+    """The keys of buffers that get their size in training: None or empty ones, and observers'."""
     return {
         prefix + name
         for prefix, module in plain_modules(model).items()

@@ -33,7 +33,7 @@ class OptimizerState:
     def state_dict(self) -> dict[str, Any]:
         whole, names = dict(self._inner.state_dict()), dict(enumerate(self._params))
         entries = whole.pop("state") if _is_standard(whole) else {}
-        parameters = {names[key]: state for key, state in entries.items() if key in names and state}
+        parameters = {name: entries[number] for number, name in names.items() if entries.get(number)}
         saved = {"name": self._name, "parameters": self._holding.moments_to_save(parameters), "groups": []}
         if self._unfused is None:
             return saved

@@ -133,7 +133,7 @@ class Unfused:
                 param.detach().copy_(value)
 
     def state_dict(self, params: Mapping[str, Tensor]) -> dict[str, Any]:
-        """What the optimizer has changed in its groups, and what goes with it. `params` are its own, by name."""
+        """What the optimizer has changed in its groups, and its like. `params` are its own, by name."""
         pairs = zip(self._settings(), self._first_settings, strict=True)
         groups = [
             {key: item for key, item in now.items() if _differs(item, first.get(key))} for now, first in pairs

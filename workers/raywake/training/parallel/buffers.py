@@ -17,13 +17,18 @@ class Buffers:
     """Works on the dense buffers of the `state_dict`, in a few operations for each of their types.
 
     A buffer whose size differs between the ranks, such as a table that grows with the longest input, stays
-    each rank's own.
+    each rank's own. So does one that the model was not built with.
     """
 
     def __init__(self, model: nn.Module, ranks: Ranks) -> None:
         self._modules, self._ranks = plain_modules(model), ranks
         self._holders = [module._buffers for module in self._modules.values()]
-        self._has_any = any(len(holder) for holder in self._holders)  # alike on all ranks, as built
+        self._declared = {  # alike on all ranks
+            prefix + name
+            for prefix, module in self._modules.items()
+            for name, _ in module._buffers.items()
+            if name not in module._non_persistent_buffers_set
+        }
         self._fingerprint: object = None
         self._alive: list[object] = []
         self._live: dict[str, Tensor] = {}
@@ -32,14 +37,14 @@ class Buffers:
 
     def share(self) -> None:
         """Give every rank the buffers of rank 0. Before the update, so that their averages are equal too."""
-        if self._ranks.size == 1 or not self._has_any:
+        if self._ranks.size == 1 or not self._declared:
             return
         self._follow()
         if self._ranks.any(self._agreed is not self._now.layout):
             self._agreed = self._now.layout
             layouts = self._ranks.each(lambda: self._now.layout)
             common = [key for key, own in layouts[0].items() if all(it.get(key) == own for it in layouts)]
-            self._shared = _FlatCopy({key: self._live[key] for key in common})
+            self._shared = _FlatCopy({key: self._live[key] for key in common if key in self._declared})
         if not self._shared.layout:
             return
         if self._ranks.rank == 0:
