@@ -207,6 +207,7 @@ def test_runs_without_the_note_and_exports_are_exported_too(cli, tmp_path, model
     run, logits = trained(tmp_path, model)
     (tmp_path / "run/model-config/model.json").unlink()
     assert cli("export", run.path, "-o", tmp_path / "first")[0] == 0
+    assert not (tmp_path / "first/README.md").exists()
     assert cli("export", tmp_path / "first", "-o", tmp_path / "second")[0] == 0
     assert_gives(AutoModelForCausalLM.from_pretrained(tmp_path / "second"), logits)
     assert (tmp_path / "second/pretrained.safetensors").exists() == (model != "plain")

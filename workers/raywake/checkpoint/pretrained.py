@@ -22,6 +22,15 @@ KEYS_SHOWN = 5
 
 @torch.no_grad()
 def save_pretrained(model: nn.Module, directory: Path, warn: Warn) -> None:
+    """Writes no model card: a library's blank one would replace the user's in an earlier export."""
+    card = directory / "README.md"
+    had_card = card.exists()
+    _save(model, directory, warn)
+    if not had_card:
+        card.unlink(missing_ok=True)
+
+
+def _save(model: nn.Module, directory: Path, warn: Warn) -> None:
     """A transformers model is written whole, with any adapter beside it or, failing that, merged into it."""
     bare = hub.unwrapped(model)
     host = adapters.host_of(bare)
