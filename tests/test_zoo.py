@@ -10,8 +10,9 @@ import torch
 from torch.utils.data import default_collate
 
 import zoo_tasks
-from harness import column, train, weights
+from harness import column, train
 from raywake import Context
+from raywake.checkpoint import files
 from zoo_tasks import ZOO
 
 STEPS, BATCH, SAMPLES, DECAY = 6, 8, 24, 0.8
@@ -81,10 +82,11 @@ def plain_loop(kind, workers):
 
 
 def assert_matches_the_plain_loop(finished, name, workers):
-    base, average, losses = plain_loop(getattr(zoo_tasks, name), workers)
+    with torch.jit.optimized_execution(False):  # or the resume would find a plan that the first run lacked
+        base, average, losses = plain_loop(getattr(zoo_tasks, name), workers)
     assert list(column(finished, "train/loss").values()) == pytest.approx(losses, rel=1e-4)
     for which, expected in {"base": base, "ema": average}.items():
-        found = weights(finished, which)
+        found = files.load_weights(finished.checkpoint("last"), which)
         torch.testing.assert_close({key: found[key] for key in expected}, expected, rtol=1e-4, atol=1e-5)
 
 
@@ -107,8 +109,9 @@ def test_it_trains_as_in_a_plain_loop_and_resumes_exactly(tmp_path, name, worker
     assert_resumes_exactly(tmp_path, finished, name, workers=workers)
 
 
-@pytest.mark.parametrize("strategy", ["zero", "fsdp"])
-@pytest.mark.parametrize("name", [name for name in ZOO if getattr(zoo_tasks, name).sharded])
+@pytest.mark.parametrize(
+    ("name", "strategy"), [(name, strategy) for name in ZOO for strategy in getattr(zoo_tasks, name).sharded]
+)
 def test_it_does_so_when_sharded(tmp_path, name, strategy):
     finished = run(tmp_path, name, f"workers.strategy={strategy}", workers=2)
     assert_matches_the_plain_loop(finished, name, 2)

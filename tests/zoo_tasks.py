@@ -19,7 +19,7 @@ class Animal(Regression):
     copied = ()  # patterns of the buffers whose average must be a copy
     unshared = ()  # buffers that stay each rank's own, though they have one size
     optimizer = "adamw"
-    sharded = True  # whether zero and fsdp take it too
+    sharded = ()  # the other strategies to try it under
 
     def build_model(self):
         torch.manual_seed(0)
@@ -45,6 +45,8 @@ class Animal(Regression):
 
 
 class Tied(Animal):
+    sharded = ("fsdp",)
+
     def build_model(self):
         model = super().build_model()
         model[1].weight = model[0].weight
@@ -55,17 +57,23 @@ class Tied(Animal):
 
 
 class Frozen(Animal):
+    sharded = ("zero",)
+
     def middle(self):
         return nn.Linear(4, 4).requires_grad_(False)
 
 
 class TakingTurns(Animal):
+    sharded = ("fsdp",)
+
     def before_pass(self, model, batch):
         model[0].requires_grad_(self.context.step % 2 == 1)
         model[3].requires_grad_(self.context.step % 2 == 0)
 
 
 class FrozenOnce(Animal):
+    sharded = ("fsdp",)
+
     def before_pass(self, model, batch):
         if self.context.step == 1:
             model[0].requires_grad_(False)
@@ -73,8 +81,6 @@ class FrozenOnce(Animal):
 
 
 class Clamped(Animal):
-    sharded = False  # a block's parameters are whole only in its forward()
-
     def before_pass(self, model, batch):
         model[0].weight.data.clamp_(-0.3, 0.3)
 
@@ -97,6 +103,8 @@ class Recurrence(nn.Module):
 
 
 class Lstm(Animal):
+    sharded = ("fsdp",)
+
     def middle(self):
         return Recurrence(nn.LSTM)
 
@@ -110,6 +118,7 @@ class Gru(Animal):
 
 
 class SpectralNorm(Animal):
+    sharded = ("fsdp",)
     copied = "*._u", "*._v"
 
     def middle(self):
@@ -139,6 +148,7 @@ class Orthogonal(Animal):
 
 
 class Pruned(Animal):
+    sharded = ("zero",)
     copied = ("*_mask",)
 
     def middle(self):
@@ -151,6 +161,7 @@ class Pruned(Animal):
 class QuantizationAware(Animal):
     """Its observers' buffers get their sizes in the first step."""
 
+    sharded = ("fsdp",)
     copied = "*fake_quant*", "*activation_post_process*"
 
     def middle(self):
@@ -161,8 +172,6 @@ class QuantizationAware(Animal):
 
 class Quantized(Animal):
     """A frozen int8 layer, whose state_dict holds a dtype and quantized tensors."""
-
-    sharded = False
 
     def build_model(self):
         model = super().build_model()
@@ -210,6 +219,8 @@ class Counter(nn.Linear):
 
 
 class ExtraState(Animal):
+    sharded = ("fsdp",)
+
     def middle(self):
         return Counter(4, 4)
 
@@ -224,6 +235,8 @@ class Graph(nn.Module):
 
 
 class SparseBuffer(Animal):
+    sharded = ("fsdp",)
+
     def middle(self):
         return Graph(torch.rand(4, 4).tril().to_sparse())
 
@@ -264,6 +277,8 @@ class TransientBuffer(Animal):
 
 
 class BufferFromNone(Animal):
+    sharded = ("fsdp",)
+
     def middle(self):
         return Centering(start=lambda: None)
 
@@ -289,6 +304,8 @@ class Table(nn.Module):
 class GrowingBuffer(Animal):
     """Each rank's table grows with the ids that it has seen."""
 
+    sharded = ("zero",)
+
     def middle(self):
         return Table()
 
@@ -298,19 +315,21 @@ class GrowingBuffer(Animal):
 
 
 class ScriptedPart(Animal):
-    sharded = False
+    sharded = ("zero",)
 
     def middle(self):
         return torch.jit.script(batch_norm())
 
 
 class ScriptedActivation(Animal):
+    sharded = ("fsdp",)
+
     def middle(self):
         return torch.jit.script(nn.SiLU())
 
 
 class ScriptedWhole(Normed):
-    sharded = False
+    sharded = ("zero",)
 
     def build_model(self):
         with warnings.catch_warnings(action="ignore"):
@@ -332,6 +351,8 @@ class Recomputing(nn.Module):
 
 
 class Reentrant(Animal):
+    sharded = ("fsdp",)
+
     def middle(self):
         return Recomputing(1)
 
@@ -346,6 +367,8 @@ class ReentrantTwice(Animal):
 
 class Queue(Animal):
     """Each rank keeps a queue of its own targets, and some values of other types."""
+
+    sharded = ("zero",)
 
     def setup(self):
         self.queue = collections.deque(maxlen=2)
@@ -454,7 +477,7 @@ class Noam(Counting):
 
 
 def with_optimizer(name, base=Animal):
-    return type("Optimized", (base,), {"optimizer": name, "sharded": name.startswith("torch.")})
+    return type("Optimized", (base,), {"optimizer": name})
 
 
 StateOfNoParameter = with_optimizer("zoo_tasks:Counting")
@@ -495,6 +518,8 @@ class Gpt2Reentrant(Gpt2):
 
 
 class Lora(Gpt2):
+    sharded = ("fsdp",)
+
     def build_model(self):
         import peft
 

@@ -23,11 +23,12 @@ from raywake_service.capacity import OneMachine
 from raywake_service.demand import Demand, Node, choose_demand
 from raywake_service.findings import Finding, attempt
 from raywake_service.processes import local_gpus, usable_cores
+from raywake_service.rehearsal import rehearse
 
 NODE_SECONDS = 300  # a node may have packages to install
 
 
-def on_this_machine(config: Config | None) -> Iterator[Finding]:
+def on_this_machine(config: Config | None, with_rehearsal: bool = False) -> Iterator[Finding]:
     yield Finding("versions", True, versions())
     yield Finding("machine", True, f"{usable_cores()} cores, {local_gpus()} GPUs")
     yield Finding("kernel", True, f"on CPUs, {_kernel('cpu')}")
@@ -37,6 +38,8 @@ def on_this_machine(config: Config | None) -> Iterator[Finding]:
         yield attempt("config", lambda: _check_task(config))
         yield attempt("storage", lambda: _check_storage(config))
         yield attempt("resources", lambda: _described(OneMachine(config.workers).chosen.count))
+        if with_rehearsal:
+            yield attempt("rehearsal", lambda: rehearse(config))
 
 
 def on_the_cluster(config: Config | None) -> Iterator[Finding]:

@@ -1,10 +1,9 @@
 """Writes one set of weights as one file, or as a folder that needs no run."""
 
+import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
-
-from torch import Tensor
 
 from raywake.assets import fetch_assets, files_in, store_assets
 from raywake.checkpoint import files
@@ -17,14 +16,28 @@ from raywake_service.concealment import stored
 from raywake_service.model_files import write_model_files
 from raywake_service.saved import EXPORT_FORMAT, EXPORT_VERSION, Choice, Saved
 
+LACKING_SHOWN = 4
+
 
 def is_one_file(target: Folder) -> bool:
     return target.name.endswith(".safetensors")
 
 
 def as_one_file(state: dict[str, Any]) -> list[Bytes]:
-    """Plain safetensors, so without any extra state that is not a tensor."""
-    return list(encode({key: item for key, item in state.items() if isinstance(item, Tensor)}))
+    """Plain safetensors, so without sparse tensors, and extra state that is not a tensor."""
+    return list(encode({key: item for key, item in state.items() if files.is_plain(item)}))
+
+
+def _warn_of_what_one_file_lacks(saved: Saved, state: dict[str, Any]) -> None:
+    lacking = [key for key, item in state.items() if not files.is_plain(item)]
+    own = files.first_workers_state(saved.checkpoint)
+    lacking += own.get("transient_buffers", {})
+    lacking += ["the task's state"] if "task" in own else []
+    if lacking:
+        more = f" and {len(lacking) - LACKING_SHOWN} more" if len(lacking) > LACKING_SHOWN else ""
+        problem = f"A .safetensors file cannot hold {', '.join(lacking[:LACKING_SHOWN])}{more}"
+        fix = "Load it with strict=False, or export to a folder, which has all of the state"
+        print(f"Warning: {problem}. {fix}.", file=sys.stderr)
 
 
 def export(saved: Saved, choice: Choice, output: str, bn_batches: int | None) -> Folder:
@@ -43,6 +56,7 @@ def export(saved: Saved, choice: Choice, output: str, bn_batches: int | None) ->
         state = with_new_statistics(saved, state, bn_batches)
     if one_file:
         target.parent.write(target.name, *as_one_file(state))
+        _warn_of_what_one_file_lacks(saved, state)
     else:
         known = {} if bn_batches else saved.checkpoint.metrics
         scores = {name: value for name, value in known.items() if name.split("/")[1] == choice.name}
@@ -54,7 +68,7 @@ def _export_folder(
     saved: Saved, name: str, state: dict[str, Any], scores: dict[str, float | None], target: Folder
 ) -> None:
     """A checkpoint whose model is the chosen weights, with the task's assets and the config."""
-    job = saved.job
+    job, components = saved.job, files.for_inference(saved.checkpoint)
     with TemporaryDirectory(prefix="raywake-") as staging:
         # All that can be refused comes first, so that an earlier export stays whole.
         assets, others = Path(staging, ASSETS), Path(staging, "others")
@@ -70,7 +84,7 @@ def _export_folder(
         )
         store_assets(target, assets)
         target.upload_tree(others)
-    files.save(target, saved.checkpoint.step, scores, files.Contents({"base": state}, {}))
+    files.save(target, saved.checkpoint.step, scores, files.Contents({"base": state}, components))
 
 
 def _clear(earlier: Folder) -> None:

@@ -46,7 +46,7 @@ class _Loaded:
         self.model = new_model(self.job, task)
         place(self.job, task, self.model)
         self._local = LocalState(task, self.model)
-        self._local_state = files.for_inference(saved.checkpoint).get(files.WORKER_STATES, [{}])[0]
+        self._local_state = files.first_workers_state(saved.checkpoint)
         self.ranks = Ranks(task.context.device, alone=True)
         self.splits = Splits(self.job, task, self.ranks, {})
 

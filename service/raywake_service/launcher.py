@@ -13,7 +13,7 @@ from tempfile import TemporaryDirectory
 from raywake.checkpoint.survey import clear_leftovers
 from raywake.config import Config
 from raywake.errors import InputError, RaywakeError
-from raywake.job import Job
+from raywake.job import Job, Rehearsal
 from raywake.layout import LOGS
 from raywake.mailbox import Note, Outcome
 from raywake.paths import PathContext
@@ -49,8 +49,8 @@ def train(config: Source, overrides: Sequence[str] = (), *, address: str | None 
     return launch(load_config(config, overrides), address)
 
 
-def launch(keys: Config, address: str | None) -> Run:
-    job = Job(keys, PathContext(os.getcwd()), Folder.at(keys.run.dir))
+def launch(keys: Config, address: str | None, rehearsal: Rehearsal | None = None) -> Run:
+    job = Job(keys, PathContext(os.getcwd()), Folder.at(keys.run.dir), rehearsal=rehearsal)
     with _storage_errors(job):
         job = with_stored_settings(job)
     keys = job.config
@@ -95,6 +95,9 @@ def _carry_out(
     try:
         with _patient(job, display):
             outcome = _train(job, start, record.mark, cluster, display, signals, claim)
+            if not outcome.finished and job.rehearsal and not signals.received:
+                replace(record, status="stopped").write(job.run)
+                return
             if not outcome.finished:
                 raise Interrupted(signals.received or 2)
             signals.hold()

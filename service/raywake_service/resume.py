@@ -11,7 +11,17 @@ from raywake.config import Config
 from raywake.data.order import SampleOrder
 from raywake.errors import DamageError, InputError
 from raywake.job import Job
-from raywake.layout import ASSETS, CHECKPOINTS, HUB, METRICS, PREDICTIONS, RECORD, SNAPSHOTS, WORK
+from raywake.layout import (
+    ASSET_MANIFEST,
+    ASSETS,
+    CHECKPOINTS,
+    HUB,
+    METRICS,
+    PREDICTIONS,
+    RECORD,
+    SNAPSHOTS,
+    WORK,
+)
 from raywake.validation import validate
 from raywake_service.concealment import is_concealed, stored
 from raywake_service.origins import find_origin
@@ -43,7 +53,7 @@ INCIDENTAL = (
     "ema.restart_if_missing",
 )
 KEEP = "checkpoint.keep"
-_OURS = CHECKPOINTS, SNAPSHOTS, METRICS, ASSETS, WORK, PREDICTIONS, HUB, ray_store.SNAPSHOT
+_OURS = CHECKPOINTS, SNAPSHOTS, METRICS, ASSETS, ASSET_MANIFEST, WORK, PREDICTIONS, HUB, ray_store.SNAPSHOT
 
 
 @dataclass

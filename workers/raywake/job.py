@@ -9,7 +9,7 @@ from contextlib import chdir, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from pkgutil import resolve_name
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic import BaseModel
 
@@ -68,6 +68,13 @@ def import_object(path: str, key: str, directory: str) -> Any:
     return getattr(module, name)
 
 
+class Rehearsal(NamedTuple):
+    """A short trial of a run, for `raywake doctor --rehearse`."""
+
+    folder: str  # on this machine: each worker writes its attributes there before each step
+    steps: int  # after so many the run saves and stops
+
+
 @dataclass(frozen=True)
 class Job:
     config: Config
@@ -75,6 +82,7 @@ class Job:
     run: Folder
     exported_from: str | None = None  # if `run` is an export: the run that it came from
     origin: Origin | None = None  # what `init` names, until the run has a checkpoint of its own
+    rehearsal: Rehearsal | None = None
 
     def task_class(self) -> type[Task]:
         name = self.config.task.name
@@ -90,6 +98,10 @@ class Job:
             raise InputError(f"task.name: {name} must be a subclass of raywake.Task.")
         if missing := [hook for hook in ("build_model", "dataset", "loss") if not overrides(found, hook)]:
             raise InputError(f"task.name: {name} must define {' and '.join(missing)}.")
+        if overrides(found, "state_dict") != overrides(found, "load_state_dict"):
+            raise InputError(
+                f"task.name: {name} must define both state_dict and load_state_dict, or neither."
+            )
         if not (isinstance(found.Config, type) and issubclass(found.Config, BaseModel)):
             raise InputError(f"task.name: the Config of {name} must be a subclass of pydantic.BaseModel.")
         return found

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 EXTRA_STATE = "_extra_state"  # ends the key of what a module's get_extra_state() gives
+STANDS_FOR = "_stands_for"  # the attribute by which a mirror of a module names the real one
 # By name, since importing torch.compile's wrapper takes seconds.
 _WRAPPED_CHILD = {
     "DistributedDataParallel": "module",

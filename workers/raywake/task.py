@@ -4,7 +4,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from types import MappingProxyType
+from typing import Any, Literal, NamedTuple
 
 import torch
 from pydantic import BaseModel
@@ -89,6 +90,9 @@ class Task:
     metric_names: Sequence[str] = ()
     """The metrics beyond `loss` that evaluation gives, and that `checkpoint.monitor` may name."""
 
+    metric_modes: Mapping[str, Literal["min", "max"]] = MappingProxyType({})
+    """Whether lower or higher is better, for metrics whose names do not tell."""
+
     config: Any
     context: Context
 
@@ -121,6 +125,13 @@ class Task:
 
     def setup(self) -> None:
         """Runs on each worker before `dataset` and `build_model`. What it loads is not trained or saved."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """What the task itself changes in training: tensors, arrays and plain values, in any nesting."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Take that back, after `build_model`. Each worker gets its own; at another count, rank 0's."""
 
     def collate(self, samples: list[Any]) -> Any:
         """Make a batch. The default lays out lists in one way in all batches, also through `super()`."""

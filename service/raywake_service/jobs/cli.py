@@ -164,15 +164,20 @@ def doctor(
     pip: Pip = None,
     env: Env = None,
     secret: Secret = None,
+    rehearse: Annotated[
+        bool, typer.Option("--rehearse", help="Train a few steps here, and check that a resume is exact.")
+    ] = False,
 ) -> None:
     """Check versions, storage and resources, and say which kernel a worker would use."""
     from raywake_service.config import load_config
 
     keys = None if config is None else load_config(config, overrides or [])
+    if rehearse and (keys is None or address is not None):
+        raise InputError("--rehearse needs a config, and runs on this machine: leave --address out.")
     if address is None:
         from raywake_service.checks import on_this_machine
 
-        findings = on_this_machine(keys)
+        findings = on_this_machine(keys, rehearse)
     else:
         from raywake_service.jobs.submission import Submission
 

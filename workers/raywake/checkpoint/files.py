@@ -164,10 +164,15 @@ def load_component(checkpoint: Checkpoint, name: str) -> Any:
     return unpack(packed, _read_tensors(checkpoint, STATE_TENSORS, tree) if holds_tensors(packed) else {})
 
 
+def first_workers_state(checkpoint: Checkpoint) -> dict[str, Any]:
+    """Rank 0's own state, which goes with the weights wherever they are used."""
+    return (load_component(checkpoint, WORKER_STATES) or [{}])[0]
+
+
 def for_inference(checkpoint: Checkpoint) -> dict[str, Any]:
-    """The components that go with the weights wherever they are used: rank 0's own state, if it has any."""
-    states = load_component(checkpoint, WORKER_STATES) or [{}]
-    return {WORKER_STATES: states[:1]} if states[0] else {}
+    """The components of a final model or an export."""
+    state = first_workers_state(checkpoint)
+    return {WORKER_STATES: [state]} if state else {}
 
 
 def load(checkpoint: Checkpoint, lazy: bool = False) -> Contents:

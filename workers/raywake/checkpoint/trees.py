@@ -105,7 +105,9 @@ def unpack(value: Any, tensors: Mapping[str, Tensor]) -> Any:
     if not isinstance(value, dict):
         return value
     parts = {key: unpack(item, tensors) for key, item in value.items()}
-    tag, content = next(iter(parts.items()), ("", None))
+    if len(parts) != 1:
+        return parts
+    ((tag, content),) = parts.items()
     if tag in _COLLECTIONS or tag in _MAPPINGS:
         return (_COLLECTIONS | _MAPPINGS)[tag](content)
     match tag:
@@ -141,8 +143,15 @@ def unpack(value: Any, tensors: Mapping[str, Tensor]) -> Any:
 def _sparse(layout: str, shape: torch.Size, *parts: Any) -> Tensor:
     """The indices come from a file, so they are checked."""
     if layout == "sparse_coo":
-        return torch.sparse_coo_tensor(*parts[:2], shape, is_coalesced=parts[2], check_invariants=True)
-    return torch.sparse_compressed_tensor(*parts, shape, layout=vars(torch)[layout], check_invariants=True)
+        indices, values, is_coalesced = parts
+        return torch.sparse_coo_tensor(
+            indices, values, shape, is_coalesced=is_coalesced, check_invariants=True
+        )
+    compressed, plain, values = parts
+    kind = vars(torch)[layout]
+    return torch.sparse_compressed_tensor(
+        compressed, plain, values, shape, layout=kind, check_invariants=True
+    )
 
 
 def holds_tensors(packed: Any) -> bool:

@@ -5,7 +5,7 @@ from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.utils.prune import BasePruningMethod
 from torch.nn.utils.spectral_norm import SpectralNorm
 
-from raywake.modules import own_buffers
+from raywake.modules import STANDS_FOR, own_buffers
 
 # The homes of spectral norm's power iteration, of orthogonal's base, of observers and of sparsity masks.
 _HOMES = "torch.nn.utils.parametrizations", "torch.ao."
@@ -17,6 +17,7 @@ def derived_buffers(module: nn.Module) -> list[str]:
     The vectors of a power iteration change sign, so their mean can be near zero, and the weight is then
     divided by that. The mean of two masks is no mask.
     """
+    module = vars(module).get(STANDS_FOR, module)
     homes = [kind.__module__ for kind in type(module).__mro__]
     if any(home.startswith(_HOMES) for home in homes) and not isinstance(module, _NormBase):
         return list(own_buffers(module))

@@ -71,7 +71,7 @@ def without_reentrance() -> Iterator[None]:
         with set_checkpoint_early_stop(False):  # or the second pass would not move all that it does there
             return checkpoint(function, *args, use_reentrant=False, preserve_rng_state=preserve_rng_state)
 
-    CheckpointFunction.apply = apply  # type: ignore[method-assign, assignment]
+    CheckpointFunction.apply = apply  # type: ignore[method-assign]
     try:
         yield
     finally:

@@ -140,5 +140,3 @@ def _has_extra(module: nn.Module) -> bool:
     return type(module).get_extra_state is not nn.Module.get_extra_state and not isinstance(
         module, torch.jit.ScriptModule
     )
-
-

@@ -15,6 +15,7 @@ from raywake.mailbox import Note, Outcome, Progress
 from raywake.seeds import Stream
 from raywake.task import Context, Task
 from raywake.training.advice import AveragesWatch, lane_notes, opening_notes, ranking_notes
+from raywake.training.attributes import write_attributes
 from raywake.training.beginning import begin_from, check_start
 from raywake.training.evaluation import Evaluator, Stopped
 from raywake.training.host import Host
@@ -56,7 +57,7 @@ def train(job: Job, host: Host) -> Outcome:
 class Loop:
     def __init__(self, job: Job, task: Task, ranks: Ranks, host: Host, cleanup: ExitStack) -> None:
         self.job, self.config, self.context = job, job.config, task.context
-        self.ranks, self.host = ranks, host
+        self.task, self.ranks, self.host = task, ranks, host
         self.splits = Splits(job, task, ranks, host.streams)
         check_sizes(self.config, {split: self.splits.size(split) for split in split_names(self.config)})
         self.order = self.splits.train_order()
@@ -97,7 +98,7 @@ class Loop:
             self.begin()
             batches = self.splits.train_batches(learner.step, learner.strategy.trains_in_step)
             while learner.step < timeline.steps:
-                self.profiler.before_step(learner.step + 1)
+                self.before_step()
                 started = time.perf_counter()
                 pieces = next(batches)
                 got_data = time.perf_counter()
@@ -121,6 +122,8 @@ class Loop:
                 if stop and self.check_finite():  # or at the next finite step, which can be saved
                     raise Stopped
                 self.validate_and_save(save_is_overdue)
+                if self.job.rehearsal and step >= self.first_step + self.job.rehearsal.steps:
+                    raise Stopped
             return Outcome(True, self.test(keeper.finish()))
         except Stopped:
             if self.has_unsaved_steps() and self.check_finite():
@@ -149,6 +152,13 @@ class Loop:
         self.host.register(self.found)
         if not self.found and step >= steps:  # a run that only evaluates
             self.save(self.validate() if self.timeline.validates(step) else {})
+
+    def before_step(self) -> None:
+        learner = self.learner
+        self.profiler.before_step(learner.step + 1)
+        if self.job.rehearsal:
+            folder = Path(self.job.rehearsal.folder)
+            write_attributes(folder, learner.step, self.task, learner.model, learner.optimizer)
 
     def scored_splits(self) -> list[str]:
         return self.config.eval.splits if self.config.eval.every else []

@@ -14,7 +14,7 @@ from raywake.job import Job
 from raywake.task import Loss, Task
 from raywake.training.activations import checkpoint_activations
 from raywake.training.building import blocks_of, new_model, place
-from raywake.training.compiling import compiled_loss
+from raywake.training.compiling import LossHook, compiled_loss
 from raywake.training.losses import summed
 from raywake.training.parallel.holdings import Whole
 from raywake.training.ranks import Ranks
@@ -57,9 +57,10 @@ class Strategy:
         self._around: nn.Module = Around(self.model)
         self._spread()
 
-    def _compile_and_checkpoint(self) -> Callable[[nn.Module, Any], Any]:
+    def _compile_and_checkpoint(self) -> LossHook:
         """Only `forward` is replaced, so the model keeps its classes and its keys. Returns the loss hook."""
-        config, loss = self._config, self._task.loss
+        config = self._config
+        loss: LossHook = self._task.loss
         if config.compile is False and not config.activation_checkpointing:
             return loss
         blocks = blocks_of(self._task, self.model)

@@ -14,6 +14,7 @@ from torch.distributed.tensor import DTensor
 
 from raywake.data.shares import Piece
 from raywake.errors import InputError
+from raywake.modules import own_parameters
 from raywake.sizes import parse_size
 from raywake.task import Loss
 from raywake.torch_versions import reduce_unused_parameters
@@ -33,6 +34,12 @@ class Fsdp(Strategy):
     trains_in_step = shards_blocks = True
 
     def _spread(self) -> None:
+        for name, module in self.model.named_modules():
+            if isinstance(module, torch.jit.ScriptModule) and own_parameters(module):
+                raise InputError(
+                    f"workers.strategy: fsdp cannot shard {name or 'the model'}, which is TorchScript. "
+                    "Use zero or ddp, or do not script it."
+                )
         params = list(self.model.parameters())
         self.scores_in_step = sum(param.nbytes for param in params) > parse_size(
             self._config.gather_limit, ""
@@ -47,6 +54,11 @@ class Fsdp(Strategy):
         reduce_unused_parameters(self._units[-1])  # the ranks may differ in what they use
         self.holding = Sliced(self.model, self._ranks, self._config.bucket_bytes)
         self._watch_use()
+        self._sharded = [
+            (module, name, param)
+            for module in self.model.modules()
+            for name, param in own_parameters(module).items()
+        ]
 
     def _shard(self, unit: nn.Module) -> None:
         for param in unit.parameters():
@@ -109,7 +121,7 @@ class Fsdp(Strategy):
                     param.requires_grad_(trainable)
 
         for unit in self._units:
-            places = [(module, name) for module in unit.modules() for name in module._parameters]
+            places = [(module, name) for module in unit.modules() for name in own_parameters(module)]
             unit.register_forward_pre_hook(partial(watch, places))
 
     def _summed(self, piece: Piece) -> Loss:
@@ -119,6 +131,11 @@ class Fsdp(Strategy):
             if "DTensor" in str(error):
                 error.add_note(ONLY_INSIDE)
             raise
+        for module, name, sharded in self._sharded:
+            # The task sees the root's gathered parameters. FSDP would forget that it has frozen one.
+            gathered = module._parameters[name]
+            if gathered is not None and gathered.requires_grad != sharded.requires_grad:
+                sharded.requires_grad_(gathered.requires_grad)
         if isinstance(loss.total, DTensor):
             raise InputError(f"The task's loss() reads sharded parameters. {ONLY_INSIDE}")
         return loss

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from raywake.checkpoint.files import put_weights
 from raywake.checkpoint.slices import Scattered, Slice, assembled, elements
 from raywake.errors import InputError
-from raywake.modules import plain_state, walk
+from raywake.modules import STANDS_FOR, plain_state, walk
 from raywake.training.ranks import Ranks
 
 State = dict[str, Any]
@@ -160,6 +160,7 @@ class Sliced(Whole):
         mirror._parameters = {
             name: self._cuts[param].own for name, param in module._parameters.items() if param is not None
         }
+        vars(mirror)[STANDS_FOR] = module
         mirror._buffers = module._buffers  # the very dict, since a layer may replace a buffer
         mirror._non_persistent_buffers_set = module._non_persistent_buffers_set
         for name, child in module._modules.items():

@@ -1,0 +1,63 @@
+"""For `raywake doctor --rehearse`: digests of the plain attributes that no checkpoint holds by itself."""
+
+import json
+import random
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from raywake.errors import InputError
+from raywake.modules import plain_modules
+from raywake.task import Task
+from raywake.training.local_state import digest
+
+DEPTH = 2  # of objects within objects that are looked into
+_GIVEN = {"config", "context"}  # a task's attributes that the run sets
+_OF_TORCH = {*vars(nn.Module()), "state", "param_groups", "defaults"}  # saved, or not state
+
+
+def write_attributes(folder: Path, step: int, task: Task, model: nn.Module, optimizer: object) -> None:
+    """As they are when `step` steps have finished."""
+    found = dict(_digests("the task's ", task, _GIVEN, DEPTH))
+    for prefix, module in plain_modules(model).items():
+        found.update(_digests(f"the model's {prefix}", module, _OF_TORCH, 1))
+    if hasattr(optimizer, "inner"):  # the fused ones are Raywake's own
+        found.update(_digests("the optimizer's ", optimizer.inner, _OF_TORCH, DEPTH))
+    folder.mkdir(exist_ok=True)
+    (folder / f"{step}-{task.context.rank}.json").write_text(json.dumps(found))
+
+
+def read_attributes(folder: Path, step: int) -> dict[tuple[str, str], str]:
+    """The digests of all workers, by their file's name and the attribute's."""
+    return {
+        (path.name, name): value
+        for path in sorted(folder.glob(f"{step}-*.json"))
+        for name, value in json.loads(path.read_text()).items()
+    }
+
+
+def _digests(lead: str, owner: object, left_out: set[str], depth: int) -> Iterator[tuple[str, str]]:
+    for name, value in getattr(owner, "__dict__", {}).items():
+        if name in left_out:
+            continue
+        try:
+            yield f"{lead}{name}", digest(_state_of(value))
+        except InputError:  # it is no plain value
+            if depth > 1:
+                yield from _digests(f"{lead}{name}.", value, set(), depth - 1)
+
+
+def _state_of(value: Any) -> Any:
+    if isinstance(value, torch.Generator | np.random.RandomState):
+        return value.get_state()
+    if isinstance(value, np.random.Generator):
+        return value.bit_generator.state
+    if isinstance(value, random.Random):
+        return value.getstate()
+    if isinstance(value, nn.Module | torch.optim.Optimizer):
+        return value.state_dict()
+    return value
