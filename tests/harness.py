@@ -108,7 +108,9 @@ def on_ranks(size, function, *arguments):
 
 
 def config_for(run_dir, task):
-    """A short run of one of the tasks in tasks.py, or of a task's full name; or a ready config as it is."""
+    """A short run of one of the tasks in tasks.py, or of a task's full name; or a config as it is."""
+    if isinstance(task, dict):
+        return task
     if task in ready_configs():
         return {"extends": task, "run": {"dir": str(run_dir)}}
     return {
@@ -143,11 +145,12 @@ def train(
     apart=False,
     directory=TESTS,
     device="cpu",
+    rehearsal=None,
 ):
     """The run, with what it told the user as `notes`. One worker runs in this process, unless `apart`."""
     job = make_job(run_dir, task, f"workers.count={workers}", *overrides, directory=directory)
     start = plan_start(job := with_declared_mode(with_stored_settings(job)))
-    job = replace(job, origin=start.origin)
+    job = replace(job, origin=start.origin, rehearsal=rehearsal)
     record = Record("failed", job.config.model_dump(mode="json"), job.paths.directory)
     record.write(job.run)
     if start.latest is None:

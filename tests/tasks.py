@@ -6,6 +6,7 @@ import random
 import signal
 import time
 from pathlib import Path
+from types import MappingProxyType
 
 import numpy as np
 import torch
@@ -379,6 +380,10 @@ class Scripted(Regression):
     def summarize(self, merged):
         sign = 1 if self.context.weights == "ema" else -1
         return {"score": np.float32(self.config.scores[self.context.step - 1]) * sign}
+
+
+class Declaring(Scripted):
+    metric_modes = MappingProxyType({"score": "max"})
 
 
 class Slow(Regression):

@@ -5,6 +5,7 @@ import re
 import subprocess
 import sys
 from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 import torch
@@ -46,7 +47,7 @@ def test_a_kernel_that_differs_is_not_used(monkeypatch):
 
 
 def compile_kernels(capability):
-    """Runs in a process without the interpreter, and prints each kernel's PTX."""
+    """Runs in a process without the interpreter, and prints each kernel's PTX and registers."""
     import triton
     from triton.backends.compiler import GPUTarget
     from triton.compiler import ASTSource
@@ -67,8 +68,9 @@ def compile_kernels(capability):
         signature = {name: types.get(name, "constexpr") for name in kernel.arg_names}
         source = ASTSource(kernel, signature, {name: values[name] for name in signature if name in values})
         compiled = triton.compile(source, target=GPUTarget("cuda", capability, 32))
-        assert compiled.asm["cubin"]
-        print(compiled.asm["ptx"], end="\f")
+        (cubin := Path(os.environ["TRITON_CACHE_DIR"], "kernel.cubin")).write_bytes(compiled.asm["cubin"])
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin], text=True)
+        print(compiled.asm["ptx"], usage, end="\f")
 
 
 @pytest.mark.parametrize("capability", [80, 90])
@@ -83,12 +85,14 @@ def test_compiles_with_vectorised_loads_and_stores(capability, tmp_path):
     def vectors(ptx):
         return [len(re.findall(rf"{kind}\.global\.v4\.b32", ptx)) for kind in ("ld", "st")]
 
-    # A thread has 8 elements of a block: two 16-byte accesses for fp32, one for a 16-bit type. There is a
-    # branch for each type of weight, so a weight or gradient takes 2 + 1 + 1, and an fp32 tensor 3 * 2.
+    # A thread has 4 elements of a block, which in fp32 are one 16-byte access. There is a branch for each
+    # type of weight, so a weight or a gradient takes one such access, and a tensor that is always fp32 three.
     assert f".target sm_{capability}" in adam
-    assert vectors(norm) == [4, 0]
-    assert vectors(adam) == [2 * 4 + 4 * 6, 4 + 4 * 6]
-    assert vectors(sgd) == [2 * 4 + 3 * 6, 4 + 3 * 6]
+    assert vectors(norm) == [1, 0]
+    assert vectors(adam) == [2 + 4 * 3, 1 + 4 * 3]
+    assert vectors(sgd) == [2 + 3 * 3, 1 + 3 * 3]
+    assert "bar.sync" not in adam + sgd
+    assert int(re.search(r"REG:(\d+)", adam)[1]) <= 64
     assert not re.search(r"(sqrt|div)\.(approx|full)", adam)
 
 
