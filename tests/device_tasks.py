@@ -131,6 +131,7 @@ class Settings(Regression):
         log, last = self.context.log, torch.channels_last
         log("tf32", torch.backends.cuda.matmul.allow_tf32)
         log("benchmark", torch.backends.cudnn.benchmark)
+        log("deterministic", torch.are_deterministic_algorithms_enabled())
         log("warns", torch.is_deterministic_algorithms_warn_only_enabled())
         log("channels_last", all(x.is_contiguous(memory_format=last) for x in (batch, model[0].weight)))
         output = model(batch)

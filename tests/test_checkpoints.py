@@ -16,7 +16,8 @@ from harness import assert_same_weights, column, train, weights
 from raywake import InputError, RaywakeError
 from raywake.checkpoint import files
 from raywake.checkpoint.manifest import list_checkpoints
-from raywake.checkpoint.trees import encode, pack, unpack
+from raywake.checkpoint.tensors import encode
+from raywake.checkpoint.trees import pack, unpack
 from raywake.history import SEGMENT_ROWS, HistoryWriter, read_history
 from raywake.storage import Folder
 from raywake_service import Run

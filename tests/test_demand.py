@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from raywake.config import WorkersConfig
 from raywake.mailbox import Heard, Pulse
+from raywake_service import capacity
 from raywake_service.demand import Demand, Node, choose_demand
 from raywake_service.stalls import find_stall
 
@@ -90,3 +91,19 @@ def test_the_stuck_rank_is_the_one_that_is_behind_or_silent():
     )
     assert find_stall(heard((8, 0, 10), (7, 0, 41)), 30) is None  # it has not waited that long
     assert find_stall(heard((8, 0, 99), (8, 0, 99)), 30) is None  # nobody waits: all are busy
+
+
+@pytest.mark.parametrize(
+    ("gpus", "keys", "expected"),
+    [
+        (0, {}, (2, 0)),
+        (1, {}, (1, 1)),
+        (8, {}, (8, 1)),
+        (8, {"count": 2}, (2, 1)),
+        (8, {"gpu": False}, (2, 0)),
+    ],
+)
+def test_with_no_count_a_run_takes_all_of_the_machines_gpus(monkeypatch, gpus, keys, expected):
+    monkeypatch.setattr(capacity, "local_gpus", lambda: gpus)
+    plan = capacity.OneMachine(WorkersConfig(**keys)).chosen
+    assert (plan.count, plan.bundle["GPU"]) == expected

@@ -56,11 +56,13 @@ def test_loader_workers_leave_the_parents_garbage_alone(tmp_path, device):
 def test_the_keys_for_speed_reach_torch_and_do_not_outlast_the_run(tmp_path, device):
     def settings(name, *keys):
         row = train(tmp_path / name, "device_tasks:Settings", *keys, device=device).metrics[0]
-        return {key for key in ("tf32", "benchmark", "warns", "channels_last", "bf16") if row[f"train/{key}"]}
+        names = "tf32", "benchmark", "deterministic", "warns", "channels_last", "bf16"
+        return {name for name in names if row[f"train/{name}"]}
 
     on_gpu = device != "cpu"
     assert settings("default") == ({"tf32"} if on_gpu else set())
-    assert settings("exact", EXACT, "train.deterministic=warn") == {"warns"}
+    assert settings("exact", EXACT, "train.deterministic=warn") == {"deterministic", "warns"}
+    assert settings("strict", EXACT, "train.deterministic=true") == {"deterministic"}
     fast = settings("fast", "train={precision: auto, channels_last: true, cudnn_benchmark: true}")
     assert fast == {"channels_last", "benchmark"} | ({"tf32", "bf16"} if on_gpu else set())
     assert not torch.backends.cuda.matmul.allow_tf32

@@ -198,9 +198,8 @@ def test_a_layer_can_rest_for_a_while(tmp_path):
     assert_same_weights(run, train(tmp_path / "one", "Resting", "task.at=3"), **CLOSE)
 
 
-def test_schedule_steps_deterministic_and_tensorboard_keys(tmp_path):
+def test_schedule_steps_and_tensorboard_keys(tmp_path):
     schedule = "optim={schedule: linear, schedule_steps: 4, final_factor: 0.2}"
-    run = train(tmp_path, "Regression", schedule, "train.deterministic=true", "log.tensorboard=false")
+    run = train(tmp_path, "Regression", schedule, "log.tensorboard=false")
     assert list(column(run, "train/lr").values()) == pytest.approx([0.01, 0.008, 0.006, 0.004, 0.002, 0.002])
-    assert torch.are_deterministic_algorithms_enabled()
     assert not (tmp_path / "tensorboard").exists()

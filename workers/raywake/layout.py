@@ -14,6 +14,7 @@ RAY_SHARDS = f"{WORK}/ray-data"
 PREDICTIONS = "predictions"
 SWEEPS = "sweeps"
 LOGS = "logs"
+TRACES = "traces"
 HUB = "model-config"
 CLAIM = ".raywake-claim"
 EXPORT = "export.json"  # in an exported folder, in place of RECORD

@@ -30,6 +30,7 @@ def _prefetched(steps: Iterator[list[Piece]], device: torch.device) -> Iterator[
     with a `to` of their own move on the caller's stream: nothing could tell the allocator that this stream
     uses their memory, and a later copy on the side stream might overwrite it in the middle of a step.
     """
+    device = torch.empty(0, device=device).device  # with its index: the thread has another current device
     side = torch.cuda.Stream(device)
 
     def upload(item: Any) -> Any:
@@ -43,10 +44,10 @@ def _prefetched(steps: Iterator[list[Piece]], device: torch.device) -> Iterator[
             return _map_pieces(pieces, upload), side.record_event()
 
     def receive(item: Any) -> Any:
-        item = _moved(item, device)
-        if _is_dense(item):
+        if _is_dense(item) and item.device == device:
             item.record_stream(torch.cuda.current_stream(device))
-        return item
+            return item
+        return _moved(item, device)
 
     with ThreadPoolExecutor(1, "raywake-upload") as thread:
 

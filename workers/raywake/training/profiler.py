@@ -6,10 +6,10 @@ from tempfile import TemporaryDirectory
 
 import torch
 
+from raywake.layout import TRACES
 from raywake.mailbox import Note
 from raywake.storage import Folder
 
-TRACES = "traces"  # in the run's directory
 TRACED_STEPS = 3
 
 

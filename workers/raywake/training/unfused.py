@@ -21,6 +21,7 @@ from raywake.optim.fused import CLIP_EPSILON
 from raywake.optim.kernels.table import Scalar
 
 TRAINED_WEIGHTS = "trained_weights"  # in the state of an optimizer with train and eval modes
+WATCHED_STEPS = 3  # at a run's start, in which an optimizer may first set its own rate
 # These treat each element apart from the others, so they give the same on slices of a parameter.
 ELEMENTWISE = (
     "Adadelta",
@@ -82,7 +83,7 @@ class Unfused:
         self.grad_norm, self.skipped = torch.tensor(math.nan), torch.tensor(False)
         self.sets_own_rate = False
         self.used_rate: float | None = None  # in the last step, if it sets its own
-        self._has_stepped = False
+        self._steps_to_watch = WATCHED_STEPS
         self.has_modes = all(callable(getattr(optimizer, name, None)) for name in ("train", "eval"))
         if self.has_modes:
             optimizer.train()  # type: ignore[attr-defined]
@@ -148,7 +149,7 @@ class Unfused:
         return state
 
     def load_state_dict(self, state: Mapping[str, Any], params: Mapping[str, Tensor]) -> None:
-        groups = state["groups"]
+        groups, self._steps_to_watch = state["groups"], 0
         if "rates" in state:
             self.sets_own_rate = True
             groups = [group | {"lr": rate} for group, rate in zip(groups, state["rates"], strict=True)]
@@ -168,9 +169,9 @@ class Unfused:
     def _step_inner(self) -> None:
         """Notices an optimizer that sets its own rate, and finds the one that it uses."""
         before, watch = self._rates(), _RateAtUpdate(self._rates)
-        with watch if self.sets_own_rate or not self._has_stepped else nullcontext():
+        with watch if self.sets_own_rate or self._steps_to_watch else nullcontext():
             self.inner.step()
-        self._has_stepped = True
+        self._steps_to_watch = max(0, self._steps_to_watch - 1)
         self.sets_own_rate |= self._rates() != before
         if self.sets_own_rate and self._is_scheduled:
             raise InputError(

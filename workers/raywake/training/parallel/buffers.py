@@ -33,7 +33,7 @@ class Buffers:
         self._alive: list[object] = []
         self._live: dict[str, Tensor] = {}
         self._agreed: Layout | None = None  # this rank's, when the ranks last compared theirs
-        self._before, self._now, self._shared = _FlatCopy({}), _FlatCopy({}), _FlatCopy({})
+        self._before, self._now, self._shared = (_FlatCopy({}, ranks.device) for _ in range(3))
 
     def share(self) -> None:
         """Give every rank the buffers of rank 0. Before the update, so that their averages are equal too."""
@@ -44,7 +44,8 @@ class Buffers:
             self._agreed = self._now.layout
             layouts = self._ranks.each(lambda: self._now.layout)
             common = [key for key, own in layouts[0].items() if all(it.get(key) == own for it in layouts)]
-            self._shared = _FlatCopy({key: self._live[key] for key in common if key in self._declared})
+            shared = {key: self._live[key] for key in common if key in self._declared}
+            self._shared = _FlatCopy(shared, self._ranks.device)
         if not self._shared.layout:
             return
         if self._ranks.rank == 0:
@@ -94,7 +95,7 @@ class Buffers:
         self._live = dict(keys.values())
         if _layout(self._live) != self._now.layout:
             old = self._before
-            self._before, self._now = _FlatCopy(self._live), _FlatCopy(self._live)
+            self._before, self._now = (_FlatCopy(self._live, self._ranks.device) for _ in range(2))
             kept = {
                 key: view for key, view in old.views.items() if old.layout[key] == self._now.layout.get(key)
             }
@@ -108,13 +109,11 @@ def _layout(tensors: Mapping[str, Tensor]) -> Layout:
 class _FlatCopy:
     """One block of bytes with room for some tensors. The widest type comes first, so each is aligned."""
 
-    def __init__(self, tensors: Mapping[str, Tensor]) -> None:
+    def __init__(self, tensors: Mapping[str, Tensor], device: torch.device) -> None:
         self.layout = _layout(tensors)
         keys = sorted(tensors, key=lambda key: -tensors[key].itemsize)
         sizes = [tensors[key].nbytes for key in keys]
-        self.flat = torch.zeros(
-            sum(sizes), dtype=torch.uint8, device=tensors[keys[0]].device if keys else None
-        )
+        self.flat = torch.zeros(sum(sizes), dtype=torch.uint8, device=device)
         self.views = {
             key: part.view(tensors[key].dtype).view(tensors[key].shape)
             for key, part in zip(keys, self.flat.split(sizes), strict=True)
