@@ -2,6 +2,7 @@
 
 import time
 import types
+from pathlib import Path
 
 import torch
 from torch import nn
@@ -82,6 +83,16 @@ class Growing(Animal):
     def before_pass(self, model, batch):
         if not hasattr(model, "extra"):
             model.extra = nn.Parameter(torch.zeros(1))
+
+
+class Shrinking(Animal):
+    """It has one more parameter while the file exists."""
+
+    def build_model(self):
+        model = super().build_model()
+        if Path(self.config.file).exists():
+            model.gain = nn.Parameter(torch.ones(1))
+        return model
 
 
 class PrunedLate(Animal):

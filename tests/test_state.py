@@ -2,6 +2,7 @@
 
 import collections
 import json
+import shutil
 import warnings
 
 import numpy as np
@@ -51,7 +52,18 @@ def test_a_stop_in_a_validation_that_changes_the_task_resumes_exactly(tmp_path, 
     keys = "state_tasks:CountsValidation", "eval.batch_size=2"
     assert steps(train(tmp_path / "b", *keys, workers=workers, stop_at=5)) == [3]
     straight = train(tmp_path / "a", *keys, workers=workers)
-    assert_same_weights(train(tmp_path / "b", *keys, workers=workers), straight)
+    for _ in range(2):  # the second time, that checkpoint has its scores
+        resumed = train(tmp_path / "b", *keys, workers=workers)
+        assert_same_weights(resumed, straight)
+        shutil.rmtree(resumed.checkpoint("last").path)
+
+
+def test_weights_with_a_parameter_that_the_model_has_lost_are_refused(tmp_path, cli):
+    (switch := tmp_path / "switch").touch()
+    run = train(tmp_path / "run", "state_tasks:Shrinking", f"task.file={switch}")
+    switch.unlink()
+    status, _, err = cli("eval", run.path)
+    assert (status, "gain" in err) == (2, True)
 
 
 @pytest.mark.parametrize(

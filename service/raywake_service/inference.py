@@ -23,7 +23,7 @@ from raywake.task import Context, Task
 from raywake.training.batchnorm import measured_statistics
 from raywake.training.building import new_model, place
 from raywake.training.evaluation import Evaluator, store_written
-from raywake.training.local_state import LocalState
+from raywake.training.local_state import LocalState, declare_late_buffers
 from raywake.training.loop import worker_task
 from raywake.training.losses import autocast
 from raywake.training.ranks import Ranks
@@ -47,6 +47,7 @@ class _Loaded:
         place(self.job, task, self.model)
         self._local = LocalState(task, self.model)
         self._local_state = files.first_workers_state(saved.checkpoint)
+        declare_late_buffers(self.model, self._local_state)
         self.ranks = Ranks(task.context.device, alone=True)
         self.splits = Splits(self.job, task, self.ranks, {})
 

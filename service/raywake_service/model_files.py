@@ -74,16 +74,17 @@ def _save_model(saved: Saved, state: dict[str, Any], directory: Path) -> None:
 
 def _call_hook(saved: Saved, state: dict[str, Any], directory: Path) -> None:
     from raywake.training.building import new_model, place  # late: most exports build no model
-    from raywake.training.local_state import LocalState
+    from raywake.training.local_state import LocalState, declare_late_buffers
     from raywake.training.loop import worker_task
 
     job, context = saved.job, Context(saved.checkpoint.step, restoring=True)
     with task_errors("during the export"), redirect_stdout(sys.stderr), worker_task(job, context) as task:
         model = new_model(job, task)
         place(job, task, model)
-        local = LocalState(task, model)
+        local, own = LocalState(task, model), files.first_workers_state(saved.checkpoint)
+        declare_late_buffers(model, own)
         files.put_weights(model, state, saved.checkpoint.path)
-        local.load_state_dict(files.first_workers_state(saved.checkpoint))
+        local.load_state_dict(own)
         with torch.no_grad():
             task.save_model(model.eval(), directory)
     for text, warning in context._take_notes():

@@ -80,7 +80,7 @@ def with_stored_settings(job: Job) -> Job:
     before, config = validate(Config, Record.read(job.run).config), job.config.model_copy(deep=True)
     if config.workers.count == "auto":
         config.workers.count = before.workers.count
-    if config.checkpoint.every == "auto" and "every" not in config.checkpoint.model_fields_set:
+    if config.checkpoint.every == "auto":
         config.checkpoint.every = before.checkpoint.every
     if config.train.precision == "auto":
         config.train.precision = before.train.precision

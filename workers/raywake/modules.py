@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-EXTRA_STATE = "_extra_state"  # ends the key of what a module's get_extra_state() gives
 STANDS_FOR = "_stands_for"  # the attribute by which a mirror of a module names the real one
 # By name, since importing torch.compile's wrapper takes seconds.
 _WRAPPED_CHILD = {
@@ -83,13 +82,14 @@ def is_dense(tensor: Tensor) -> bool:
     return tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_quantized)
 
 
-def place_of_buffer(modules: Mapping[str, nn.Module], key: str) -> tuple[nn.Module, str] | None:
-    """The module and the name, if the key is a buffer's or is free for one. `modules` is `plain_modules`."""
-    prefix = key[: key.rfind(".") + 1]
-    module, name = modules.get(prefix), key[len(prefix) :]
-    if module is None or name == EXTRA_STATE:
-        return None
-    return (module, name) if name in module._buffers or not hasattr(module, name) else None
+def buffer_places(model: nn.Module) -> dict[str, tuple[nn.Module, str]]:
+    """The module and the name of each buffer of the `state_dict`, by its key. Also of those that are None."""
+    return {
+        prefix + name: (module, name)
+        for prefix, module in plain_modules(model).items()
+        for name, _ in module._buffers.items()
+        if name not in module._non_persistent_buffers_set
+    }
 
 
 def set_buffer(module: nn.Module, name: str, value: Tensor, device: torch.device) -> None:

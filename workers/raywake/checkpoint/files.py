@@ -16,7 +16,7 @@ from raywake.checkpoint.slices import Scattered, Slice, Stored, assembled
 from raywake.checkpoint.tensors import check_storable, encode
 from raywake.checkpoint.trees import holds_tensors, pack, unpack
 from raywake.errors import InputError
-from raywake.modules import is_dense, place_of_buffer, plain_modules, plain_state, set_buffer, wrapped_state
+from raywake.modules import buffer_places, is_dense, set_buffer, wrapped_state
 from raywake.storage import Bytes, Folder
 
 if TYPE_CHECKING:
@@ -192,17 +192,10 @@ def put_weights(model: nn.Module, state: Mapping[str, Any], source: str, strict:
 
 
 def _fit_buffers(model: nn.Module, state: Mapping[str, Any]) -> None:
-    """Training may have resized a buffer, or made one that the model is not built with."""
-    own, modules = plain_state(model), plain_modules(model)
-    for key, value in state.items():
-        place = place_of_buffer(modules, key)
-        if place is None or not isinstance(value, Tensor):
-            continue
-        if key not in own and place[1] not in place[0]._non_persistent_buffers_set:
-            set_buffer(*place, value, next(model.parameters()).device)
-        elif (
-            place[1] in place[0]._buffers
-            and key in own
-            and (own[key].shape != value.shape or not is_dense(value))
+    """Training may have resized a buffer, or given one that was None a value."""
+    for key, (module, name) in buffer_places(model).items():
+        value, buffer = state.get(key), module._buffers[name]
+        if isinstance(value, Tensor) and (
+            buffer is None or buffer.shape != value.shape or not is_dense(value)
         ):
-            set_buffer(*place, value, own[key].device)
+            set_buffer(module, name, value, next(model.parameters()).device)

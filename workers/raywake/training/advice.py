@@ -80,7 +80,10 @@ def ranking_notes(timeline: Timeline, has_scores: bool) -> Iterator[Note]:
         yield Note(f"{problem}. Set checkpoint.mode, or the task's metric_modes.", warning=True)
     if config.checkpoint.every != "auto" and (share := timeline.share_of_validations_saved()) < 0.5:
         problem = f"Only {share:.0%} of the validations fall on a save, so the best step may not be kept"
-        yield Note(f"{problem}. checkpoint.every=auto saves each one that is among the best.", warning=True)
+        yield Note(
+            f"{problem}. In a new run, checkpoint.every=auto saves each one that is among the best.",
+            warning=True,
+        )
 
 
 class AveragesWatch:

@@ -13,8 +13,9 @@ from raywake.config import Config
 from raywake.data.order import SampleOrder
 from raywake.errors import InputError
 from raywake.mailbox import Note
-from raywake.modules import place_of_buffer, plain_modules, plain_state
+from raywake.modules import buffer_places, plain_state
 from raywake.training.learner import Learner
+from raywake.training.local_state import declare_late_buffers
 from raywake.training.unfused import TRAINED_WEIGHTS
 
 KEYS_SHOWN = 12
@@ -42,8 +43,8 @@ def _whole_state(origin: Origin, learner: Learner, order: SampleOrder) -> Iterat
     contents.weights["base"] = contents.weights[origin.weights]
     if origin.weights != "base":  # or they would replace the chosen weights again
         contents.components["optimizer"].pop(TRAINED_WEIGHTS, None)
-    modules = plain_modules(learner.model)
-    buffers = {key for key in contents.weights["base"] if place_of_buffer(modules, key)}
+    declare_late_buffers(learner.model, files.first_workers_state(checkpoint))
+    buffers = buffer_places(learner.model)
     if problems := _compare(plain_state(learner.model), contents.weights["base"], buffers)[1]:
         raise InputError(
             "\n".join([f"init.checkpoint: {origin} does not fit the task's model.", *problems])
@@ -86,11 +87,11 @@ def _unwrapped(state: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, An
 def _unsized_buffers(model: nn.Module) -> set[str]:
     """The keys of buffers that get their size in training: None or empty ones, and observers'."""
     return {
-        prefix + name
-        for prefix, module in plain_modules(model).items()
-        for name, buffer in module._buffers.items()
-        if name not in module._non_persistent_buffers_set
-        if buffer is None or not buffer.numel() or hasattr(module, "calculate_qparams")
+        key
+        for key, (module, name) in buffer_places(model).items()
+        if (buffer := module._buffers[name]) is None
+        or not buffer.numel()
+        or hasattr(module, "calculate_qparams")
     }
 
 

@@ -18,7 +18,7 @@ from raywake.optim.scaler import LossScaler
 from raywake.optim.schedules import Schedule
 from raywake.seeds import Stream
 from raywake.task import Task
-from raywake.training.local_state import LocalState, WorkerStates
+from raywake.training.local_state import LocalState, WorkerStates, declare_late_buffers
 from raywake.training.losses import autocast
 from raywake.training.optimizer import build_optimizer
 from raywake.training.optimizer_state import OptimizerState
@@ -230,6 +230,8 @@ class Learner:
 
     def restore(self, step: int, contents: Contents, source: str) -> list[Note]:
         """From what `select` gave. An average that it lacks starts from the base weights."""
+        for state in contents.components.get(WORKER_STATES, [])[:1]:
+            declare_late_buffers(self.model, state)
         self._holding.put(contents.weights["base"], source)
         notes = []
         for name, average in self.averages.items():

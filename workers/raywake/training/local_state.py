@@ -11,9 +11,9 @@ from raywake.checkpoint.trees import host_copy, map_tensors, pack, tensors_in
 from raywake.errors import InputError
 from raywake.job import overrides
 from raywake.modules import (
+    buffer_places,
     named_parameters,
     own_buffers,
-    place_of_buffer,
     plain_modules,
     set_buffer,
 )
@@ -34,6 +34,7 @@ class LocalState:
         self._task, self._model, self._unshared = task, model, unshared
         self._modes = {prefix: module.training for prefix, module in plain_modules(model).items()}
         self._trainable = [name for name, param in named_parameters(model).items() if param.requires_grad]
+        self._declared = set(buffer_places(model))
         self._digests = {key: digest(buffer) for key, buffer in self._transient().items()}
 
     def state_dict(self) -> dict[str, Any]:
@@ -47,6 +48,7 @@ class LocalState:
                 name for name in self._trainable if name in params and not params[name].requires_grad
             ],
             "transient_buffers": transient,
+            "late_buffers": [key for key in buffer_places(self._model) if key not in self._declared],
         }
         if self._task.context.rank:  # rank 0's are in the weights
             state["buffers"] = self._unshared()
@@ -69,10 +71,11 @@ class LocalState:
             params[name].requires_grad_(name not in resting)
         for kind in ("buffers", "transient_buffers"):
             for key, value in state.get(kind, {}).items():
-                if place := place_of_buffer(modules, key):
-                    set_buffer(*place, value, self._task.context.device)
+                prefix, name = _split(key)
+                if prefix in modules:
+                    set_buffer(modules[prefix], name, value, self._task.context.device)
                     if kind == "transient_buffers":
-                        place[0]._non_persistent_buffers_set.add(place[1])
+                        modules[prefix]._non_persistent_buffers_set.add(name)
         for prefix, extra in state.get("extra_state", {}).items():
             modules[prefix].set_extra_state(extra)
         if "task" in state:
@@ -102,23 +105,45 @@ class LocalState:
 
 
 class WorkerStates:
-    """A checkpoint's component that holds each worker's `LocalState`."""
+    """A checkpoint's component that holds each worker's `LocalState`.
+
+    Attributes:
+        lack_validation: whether the states that were loaded are from before their step's validation.
+    """
 
     def __init__(self, local: LocalState, ranks: Ranks) -> None:
         self._local, self._ranks = local, ranks
         self._gathered: list[dict[str, Any]] = []
+        self.lack_validation = False
 
-    def gather(self) -> None:
+    def gather(self, before_validation: bool = False) -> None:
         """Take the states as they are now, for the saves that follow. A collective."""
         self._gathered = self._ranks.gather(self._local.state_dict())
+        if before_validation and any(self._gathered):
+            self._gathered[0]["before_validation"] = True
 
     def state_dict(self) -> list[dict[str, Any]]:
         return self._gathered if any(self._gathered) else []
 
     def load_state_dict(self, states: list[dict[str, Any]]) -> None:
         """At another worker count, all get the state of rank 0."""
+        self.lack_validation = bool(states) and "before_validation" in states[0]
         own = self._ranks.rank if len(states) == self._ranks.size else 0
         self._local.load_state_dict(states[own] if states else {})
+
+
+def declare_late_buffers(model: nn.Module, state: Mapping[str, Any]) -> None:
+    """Before the weights are loaded: make room for the buffers that training has added to the model."""
+    modules = plain_modules(model)
+    for prefix, name in map(_split, state.get("late_buffers", ())):
+        if prefix in modules and not hasattr(modules[prefix], name):
+            modules[prefix].register_buffer(name, None)
+
+
+def _split(key: str) -> tuple[str, str]:
+    """A key's prefix, as `plain_modules` has it, and the rest."""
+    head, dot, name = key.rpartition(".")
+    return head + dot, name
 
 
 def digest(value: Any) -> str:

@@ -127,7 +127,9 @@ class Loop:
             return Outcome(True, self.test(keeper.finish()))
         except Stopped:
             if self.has_unsaved_steps() and self.check_finite():
-                self.save({}, gather=not self.is_validating)
+                if not self.is_validating:
+                    learner.workers.gather(before_validation=timeline.validates(learner.step))
+                keeper.save({}, self.flush)
             keeper.settle()
             return Outcome(False)
 
@@ -145,7 +147,8 @@ class Loop:
             self.snapshotter.begin(self.keeper.step)
         self.host.tell(Progress(step, steps, {}))
         # A stop can cut short the validation of the step that it saves.
-        if self.found and not self.found[-1].metrics and self.timeline.validates(step):
+        is_unscored = self.found and (not self.found[-1].metrics or self.learner.workers.lack_validation)
+        if is_unscored and self.timeline.validates(step):
             scores = self.validate()
             self.flush()
             self.found[-1] = self.keeper.rescore(self.found[-1], scores)
@@ -244,7 +247,7 @@ class Loop:
 
     def validate(self) -> dict[str, float]:
         # A save that cuts this short needs the workers' state from before it, since a resume validates again.
-        self.learner.workers.gather()
+        self.learner.workers.gather(before_validation=True)
         self.is_validating = True
         try:
             scores = self.score()
@@ -261,10 +264,9 @@ class Loop:
             self.host.tell(note)
         return scores
 
-    def save(self, scores: dict[str, float], gather: bool = True) -> None:
-        if gather:
-            self.check_structure()
-            self.learner.workers.gather()
+    def save(self, scores: dict[str, float]) -> None:
+        self.check_structure()
+        self.learner.workers.gather()
         self.keeper.save(scores, self.flush)  # the history is never behind a checkpoint
 
     def check_structure(self) -> None:

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from raywake.checkpoint.trees import map_tensors, tensors_in
-from raywake.errors import InputError
 from raywake.modules import named_parameters
 from raywake.optim.fused import FusedOptimizer
 from raywake.training.parallel.holdings import Whole
@@ -48,10 +47,6 @@ class OptimizerState:
 
     def select(self, saved: Mapping[str, Any]) -> dict[str, Any]:
         """Read this worker's part of a state that was opened lazily."""
-        known = named_parameters(self._holding.module)
-        for name in saved["parameters"]:
-            if name not in known:
-                raise InputError(f"The checkpoint has trained {name}, which the task's model does not have.")
         return {**saved, "parameters": self._holding.select_moments(saved["parameters"])}
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:

@@ -36,7 +36,7 @@ class Structure:
             if param.requires_grad and param not in known:
                 raise InputError(
                     f"The parameter {name} was made after build_model(), so the optimizer does not train it. "
-                    "Make it there, and change its values in place."
+                    "Make it there and change its values in place, or freeze it."
                 )
         renamed = sorted(now.keys() ^ self._built.keys())
         if renamed and not self._has_warned:

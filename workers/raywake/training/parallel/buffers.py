@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from raywake.modules import is_dense, own_buffers, plain_modules, saved_buffers
+from raywake.modules import buffer_places, is_dense, own_buffers, plain_modules, saved_buffers
 from raywake.optim.kernels.watch import fingerprint
 from raywake.training.ranks import Ranks
 
@@ -23,12 +23,7 @@ class Buffers:
     def __init__(self, model: nn.Module, ranks: Ranks) -> None:
         self._modules, self._ranks = plain_modules(model), ranks
         self._holders = [module._buffers for module in self._modules.values()]
-        self._declared = {  # alike on all ranks
-            prefix + name
-            for prefix, module in self._modules.items()
-            for name, _ in module._buffers.items()
-            if name not in module._non_persistent_buffers_set
-        }
+        self._declared = set(buffer_places(model))  # alike on all ranks
         self._fingerprint: object = None
         self._alive: list[object] = []
         self._live: dict[str, Tensor] = {}
