@@ -34,15 +34,15 @@ kernel = Extension(
     py_limited_api=True,
 )
 # Apart from the kernel, since it needs Python's headers too.
-watch = Extension(
-    "raywake.optim.kernels._watch",
-    ["workers/raywake/optim/kernels/watch.c"],
+fingerprint = Extension(
+    "raywake.optim.kernels._fingerprint",
+    ["workers/raywake/optim/kernels/fingerprint.c"],
     optional=True,
     py_limited_api=True,
 )
 
 setup(
-    ext_modules=[kernel, watch],
+    ext_modules=[kernel, fingerprint],
     cmdclass={"build_ext": BuildKernel},
     options={"bdist_wheel": {"py_limited_api": "cp311"}},
 )

@@ -22,11 +22,11 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import raywake
 import raywake_service
-from raywake.checkpoint.files import Contents, Draft
-from raywake.checkpoint.saver import Saver
-from raywake.storage import Folder
-from raywake_service.cluster import Cluster
-from raywake_service.logs import output_to
+from raywake.checkpoint.async_saver import Saver
+from raywake.checkpoint.save_load import Contents, Draft
+from raywake.storage.path import Folder
+from raywake_service.cluster.session import Cluster
+from raywake_service.console.capture import output_to
 from raywake_service.processes import environment
 
 DECAY, LR, TOKENS = 0.99, 1e-5, 16

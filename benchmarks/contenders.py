@@ -144,12 +144,12 @@ def read(library: Any, folder: str, kind: str, count: int, cache: str | None, wo
 def in_run(library: Any, folder: str, kind: str, count: int) -> list[float]:
     """Samples a CPU second: from `Loader`, and as the loop gets them for three kinds of task."""
     from raywake import Task
+    from raywake.config.input_path import PathContext
+    from raywake.distributed import Ranks
     from raywake.job import Job
-    from raywake.paths import PathContext
-    from raywake.storage import Folder
-    from raywake.training.ranks import Ranks
+    from raywake.storage.path import Folder
     from raywake.training.splits import Splits
-    from raywake_service.config import load_config
+    from raywake_service.config.compose import load_config
 
     class Plain(Task):
         def dataset(self, split: str) -> Any:

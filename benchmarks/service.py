@@ -15,8 +15,8 @@ from pathlib import Path
 
 import requests
 
-from raywake.history import HistoryWriter, read_history
-from raywake.storage import Folder
+from raywake.storage.metrics_log import HistoryWriter, read_history
+from raywake.storage.path import Folder
 
 RUNS, ROWS = 1000, 1_000_000
 NAMES = "loss", "lr", "grad_norm", "loss_scale", "steps_per_s", "samples_per_s", "data_wait", "epoch"

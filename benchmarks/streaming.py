@@ -151,13 +151,14 @@ class Bench:
 
     def ray_data(self) -> None:
         """The tokens as Parquet, on a Ray that is running: the best of three epochs."""
-        from raywake.data import Loader, ray_shards, read_files
-        from raywake.data.batches import collate
-        from raywake.data.ray_data import RayDataSource, RowStream
-        from raywake.data.shares import even_shares
-        from raywake.storage import Folder
-        from raywake_service.cluster import Cluster
-        from raywake_service.logs import output_to
+        from raywake.data import Loader, read_files
+        from raywake.data.collate import collate
+        from raywake.data.ingest import ray_materialize
+        from raywake.data.sampling.partition import even_shares
+        from raywake.data.sources.ray_data import RayDataSource, RowStream
+        from raywake.storage.path import Folder
+        from raywake_service.cluster.session import Cluster
+        from raywake_service.console.capture import output_to
 
         count, folder = CASES["1024 x int32 tokens, warm"][1], self.scratch / "parquet"
         folder.mkdir()
@@ -182,8 +183,8 @@ class Bench:
             rates = {
                 "Ray Data's own iter_torch_batches": rate(lambda: rows.iter_torch_batches(**shuffled)),
                 "ray_data: stream": rate(lambda: source.read(source.order(BATCH), even_shares(1), [0], 0)),
-                "ray_data: shards, written once": rate(lambda: ray_shards.write_rows(rows, shards), 1),
-                "ray_data: shards, read": rate(lambda: Loader(ray_shards.StoredRows(shards), BATCH)),
+                "ray_data: shards, written once": rate(lambda: ray_materialize.write_rows(rows, shards), 1),
+                "ray_data: shards, read": rate(lambda: Loader(ray_materialize.StoredRows(shards), BATCH)),
             }
         table(["Tokens from Parquet", "Samples a second"], [list(item) for item in rates.items()])
 

@@ -5,8 +5,8 @@ import time
 
 import numpy as np
 
-from raywake.data.order import SampleOrder
-from raywake.data.shares import even_shares
+from raywake.data.sampling.order import SampleOrder
+from raywake.data.sampling.partition import even_shares
 
 RANKS, PER_NODE, BATCH = 1024, 8, 32768
 SHARDS, WINDOW_SHARDS = 8192, 4

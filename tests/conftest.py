@@ -38,7 +38,7 @@ def _own_cache(monkeypatch, tmp_path_factory):
 @pytest.fixture(scope="module")
 def cluster():
     """A private Ray, which `raywake_service.train` finds connected. Left idle, it would slow other files."""
-    from raywake_service.cluster import Cluster
+    from raywake_service.cluster.session import Cluster
     from raywake_service.processes import environment
 
     # As on a real cluster, the nodes have the tasks' module installed.
@@ -76,7 +76,7 @@ def need():
 @pytest.fixture
 def cli(monkeypatch, capfd):
     """Runs the command line in this process, and returns its exit status, stdout and stderr."""
-    from raywake_service.cli import main
+    from raywake_service.cli.app import main
 
     def run(*arguments):
         capfd.readouterr()
@@ -91,15 +91,15 @@ def cli(monkeypatch, capfd):
 @pytest.fixture(params=["c", "reference", "triton", pytest.param("gpu", marks=pytest.mark.gpu)])
 def kernel(request, monkeypatch, need):
     """Runs a test with the C kernel, as without a compiler, in Triton's interpreter, and on a GPU."""
-    from raywake.optim.kernels import cpu, dispatch, watch
+    from raywake.optim.kernels import cpu, dispatch, fingerprint
 
     device = "cpu"
     if request.param == "c":
         need(cpu.library(), "the C kernel is not built: install a C compiler, then Raywake again")
     elif request.param == "reference":
         monkeypatch.setattr(cpu, "library", lambda: None)
-        monkeypatch.setattr(watch, "_fingerprint", lambda _: None)
-        monkeypatch.setattr(watch, "_locate", lambda _: None)
+        monkeypatch.setattr(fingerprint, "_fingerprint", lambda _: None)
+        monkeypatch.setattr(fingerprint, "_locate", lambda _: None)
     elif request.param == "triton":
         if torch.cuda.is_available():
             pytest.skip("runs on the GPU instead")

@@ -13,18 +13,20 @@ import torch
 import torch.distributed as dist
 from safetensors.torch import load
 
-from raywake.checkpoint import files, ray_store
+from raywake.checkpoint import save_load
 from raywake.checkpoint.retention import surplus
+from raywake.config.input_path import PathContext
+from raywake.events import Note
 from raywake.job import Job
-from raywake.mailbox import Note
-from raywake.paths import PathContext
-from raywake.storage import Folder
+from raywake.storage.path import Folder
 from raywake.tracebacks import as_raywake_error
 from raywake.training import loop
-from raywake_service import Run, preflight
-from raywake_service.config import load_config, ready_configs
-from raywake_service.resume import plan_start, with_declared_mode, with_stored_settings
-from raywake_service.runs import Record
+from raywake.training.ray import checkpoint_fs
+from raywake_service import Run
+from raywake_service.config.compose import load_config, ready_configs
+from raywake_service.launch import preflight
+from raywake_service.launch.resume import plan_start, with_declared_mode, with_stored_settings
+from raywake_service.runs.run import Record
 
 TESTS = Path(__file__).parent
 REPOSITORY = TESTS.parent
@@ -34,8 +36,12 @@ PROCESSES = multiprocessing.get_context("forkserver")
 PROCESSES.set_forkserver_preload(
     [
         *("pytest", "hypothesis.strategies", "torch._dynamo", "transformers.modeling_utils"),
-        *("raywake.training.parallel.fsdp", "raywake.training.loop", "raywake.training.board"),
-        *("raywake_service.config", "raywake_service.preflight", "raywake_service.resume"),
+        *("raywake.training.parallel.fsdp", "raywake.training.loop", "raywake.training.metrics.tensorboard"),
+        *(
+            "raywake_service.config.compose",
+            "raywake_service.launch.preflight",
+            "raywake_service.launch.resume",
+        ),
     ]
 )
 
@@ -54,7 +60,7 @@ class PlainHost:
         self.listed += checkpoints
         for checkpoint in surplus(self.listed, self.job.config):
             self.listed.remove(checkpoint)
-            ray_store.filesystem(self.job.run).delete_dir(checkpoint.folder.path)
+            checkpoint_fs.filesystem(self.job.run).delete_dir(checkpoint.folder.path)
 
     def settle(self):
         pass
@@ -168,7 +174,7 @@ def train(
 def weights(run, name="base", which="last"):
     checkpoint = run.checkpoint(which)
     if checkpoint.ranks:
-        return files.load_weights(checkpoint, name)
+        return save_load.load_weights(checkpoint, name)
     return load(checkpoint.folder.read("model.safetensors" if name == "base" else "model-EMA.safetensors"))
 
 

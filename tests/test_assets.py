@@ -8,9 +8,9 @@ import pytest
 
 from harness import contents, make_job, train
 from raywake import InputError
-from raywake.assets import fetch_assets, store_assets
-from raywake.storage import Folder
-from raywake_service import preflight
+from raywake.checkpoint.assets import fetch_assets, store_assets
+from raywake.storage.path import Folder
+from raywake_service.launch import preflight
 
 MANIFEST = "assets-manifest.json"
 DAMAGE = {

@@ -8,12 +8,12 @@ from safetensors.torch import load_file
 
 import tasks
 from harness import PlainHost, assert_same_weights, column, make_job, train, weights
-from raywake.checkpoint import files
-from raywake.config import AverageConfig
+from raywake.checkpoint import save_load
+from raywake.config.schema import AverageConfig
 from raywake.data import Loader
-from raywake.mailbox import Note
+from raywake.events import Note
 from raywake.training import loop
-from raywake.training.advice import too_slow
+from raywake.training.diagnostics import too_slow
 from test_step import assert_matches, plain_torch
 
 
@@ -27,7 +27,7 @@ def test_named_averages_are_each_tracked_scored_and_saved(tmp_path):
             expected = {
                 key: decay * expected[key] + (1 - decay) * w for key, w in weights(run, "base", step).items()
             }
-        torch.testing.assert_close(files.load_weights(run.checkpoint("last"), name), expected)
+        torch.testing.assert_close(save_load.load_weights(run.checkpoint("last"), name), expected)
     assert len({run.checkpoint("last").metrics[f"val/{name}/loss"] for name in ("base", *decays)}) == 5
     assert (tmp_path / "run/checkpoints/step-00000006/model-EMA-slow.safetensors").exists()
 

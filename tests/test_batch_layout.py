@@ -14,16 +14,16 @@ import raywake
 from harness import make_job, on_ranks, train
 from raywake import InputError
 from raywake.data import Loader
-from raywake.data.batches import collate
-from raywake.data.collator import PROBE_ROWS
-from raywake.data.indexed import spread_indices
-from raywake.data.ray_data import RowStream
+from raywake.data.batch_layout import PROBE_ROWS
+from raywake.data.collate import collate
+from raywake.data.sources.map_style import spread_indices
+from raywake.data.sources.ray_data import RowStream
+from raywake.distributed import Ranks
 from raywake.streaming import ShardWriter, StreamingDataset
-from raywake.streaming.decoding import Decoder
-from raywake.training.ranks import Ranks
+from raywake.streaming.mds.decoding import Decoder
 from raywake.training.splits import Splits
-from raywake_service.inference import evaluate
-from raywake_service.saved import Choice, Saved
+from raywake_service.inference.evaluate import evaluate
+from raywake_service.runs.weights import Choice, Saved
 
 RAGGED = [[1, 2], [3, 4, 5], [6, 7, 8], [9, 10, 11], [12, 13, 14]]
 CHATS = [

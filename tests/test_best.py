@@ -4,7 +4,7 @@ import pytest
 
 from harness import column, steps, train
 from raywake import InputError
-from raywake.directions import direction_of
+from raywake.config.metric_modes import direction_of
 
 HIGHER = """
     accuracy val_acc acc1 top1 top_5 top5_accuracy balanced_accuracy f1 macro_f1 f1_score F2 fbeta precision

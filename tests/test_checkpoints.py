@@ -14,12 +14,12 @@ from safetensors.torch import load, save
 import tasks
 from harness import assert_same_weights, column, train, weights
 from raywake import InputError, RaywakeError
-from raywake.checkpoint import files
+from raywake.checkpoint import save_load
 from raywake.checkpoint.manifest import list_checkpoints
-from raywake.checkpoint.tensors import encode
-from raywake.checkpoint.trees import pack, unpack
-from raywake.history import SEGMENT_ROWS, HistoryWriter, read_history
-from raywake.storage import Folder
+from raywake.checkpoint.serialization import encode
+from raywake.checkpoint.state_tree import pack, unpack
+from raywake.storage.metrics_log import SEGMENT_ROWS, HistoryWriter, read_history
+from raywake.storage.path import Folder
 from raywake_service import Run
 
 
@@ -57,11 +57,11 @@ def test_storage_that_is_not_a_local_path(tmp_path):
     remote = Folder(fs.SubTreeFileSystem(str(tmp_path), fs.LocalFileSystem()), "run", "store://")
     for name in ("metrics", "checkpoints/one"):
         (tmp_path / "run" / name).mkdir(parents=True)  # an object store needs no directories
-    contents = files.Contents({"base": {"w": torch.ones(3)}}, {"part": {"n": 1}})
-    files.save(remote / "checkpoints/one", 1, {}, contents)
+    contents = save_load.Contents({"base": {"w": torch.ones(3)}}, {"part": {"n": 1}})
+    save_load.save(remote / "checkpoints/one", 1, {}, contents)
     (found,) = list_checkpoints(remote)
     assert found.path == "store://run/checkpoints/one"
-    torch.testing.assert_close(vars(files.load(found)), vars(contents))
+    torch.testing.assert_close(vars(save_load.load(found)), vars(contents))
 
     first = HistoryWriter(remote, 0)
     for step in range(1, SEGMENT_ROWS + 20):

@@ -10,18 +10,19 @@ import pytest
 import raywake_service
 from harness import PROCESSES, config_for, train
 from raywake import InputError, RaywakeError
-from raywake.storage import Folder
-from raywake_service import Run, claim
-from raywake_service.claim import Claim
-from raywake_service.runs import Record
+from raywake.storage.path import Folder
+from raywake_service import Run
+from raywake_service.runs import lock
+from raywake_service.runs.lock import Claim
+from raywake_service.runs.run import Record
 
 
 def hasten(set_value, space=None):
     """With `space`, this process seems to be on a machine of its own."""
     for name, seconds in {"RENEW_SECONDS": 0.2, "LAPSE_SECONDS": 4, "SETTLE_SECONDS": 0.5}.items():
-        set_value(claim, name, seconds)
+        set_value(lock, name, seconds)
     if space:
-        set_value(claim, "process_space", lambda: space)
+        set_value(lock, "process_space", lambda: space)
 
 
 def drive(location, space, ready):
@@ -39,7 +40,7 @@ def test_a_live_driver_keeps_others_out_and_a_dead_one_does_not(request, tmp_pat
     hasten(monkeypatch.setattr)
     location = str(tmp_path) if place == "disk" else request.getfixturevalue("s3").uri
     train(location, "Regression", stop_at=2)
-    monkeypatch.setattr(claim, "LAPSE_SECONDS", 120)  # a busy machine may hold up a renewal
+    monkeypatch.setattr(lock, "LAPSE_SECONDS", 120)  # a busy machine may hold up a renewal
     ready = PROCESSES.Event()
     (first := PROCESSES.Process(target=drive, args=(location, "far" * ("," in place), ready))).start()
     try:
@@ -62,11 +63,11 @@ def test_a_driver_whose_claim_was_taken_stops_and_leaves_it(s3, monkeypatch):
     run = Folder.at(s3.uri)
     with Claim(run) as held:
         held.check()
-        taken = run.read_record(".raywake-claim", claim.FORMAT, 1) | {"token": "theirs", "pid": 7}
+        taken = run.read_record(".raywake-claim", lock.FORMAT, 1) | {"token": "theirs", "pid": 7}
 
         def take_over():
             for _ in range(100):  # a renewal that is under way can undo one write
-                run.write_record(".raywake-claim", claim.FORMAT, 1, taken)
+                run.write_record(".raywake-claim", lock.FORMAT, 1, taken)
                 time.sleep(0.3)
                 held.check()
 
@@ -80,25 +81,25 @@ def test_a_copy_of_a_live_run_is_not_claimed(s3, monkeypatch):
     live, copy = Folder.at(f"{s3.uri}/live"), Folder.at(f"{s3.uri}/copy")
     with Claim(live):
         copy.write(".raywake-claim", live.read(".raywake-claim"))
-        assert (claim.has_driver(live), claim.has_driver(copy)) == (True, False)
+        assert (lock.has_driver(live), lock.has_driver(copy)) == (True, False)
 
 
 def test_a_disk_without_locks_gets_a_lease(tmp_path, monkeypatch):
     hasten(monkeypatch.setattr)
-    monkeypatch.setattr(claim, "_try_lock", lambda *_: None)
+    monkeypatch.setattr(lock, "_try_lock", lambda *_: None)
     with (
         Claim(run := Folder.at(tmp_path)),
         pytest.raises(InputError, match=f"Process {os.getpid()} on"),
         Claim(run),
     ):
         pass
-    assert not claim.has_driver(run)
+    assert not lock.has_driver(run)
 
 
 def test_a_claim_that_is_renewed_while_it_is_read_still_counts(s3):
     run = Folder.at(s3.uri)
     holder = {"path": s3.uri, "host": "far", "space": "far", "pid": 7, "started": 0, "token": "theirs"}
-    run.write_record(".raywake-claim", claim.FORMAT, 1, holder | {"renewed": int(time.time())})
+    run.write_record(".raywake-claim", lock.FORMAT, 1, holder | {"renewed": int(time.time())})
     asked, renewed = threading.Event(), threading.Event()
 
     def hold_up(method, path):  # between the request for its size and the one for its bytes
@@ -108,8 +109,8 @@ def test_a_claim_that_is_renewed_while_it_is_read_still_counts(s3):
 
     s3.fails = hold_up
     with ThreadPoolExecutor() as pool:
-        answer = pool.submit(claim.has_driver, run)
+        answer = pool.submit(lock.has_driver, run)
         assert asked.wait(60)
-        run.write_record(".raywake-claim", claim.FORMAT, 1, holder | {"renewed": int(time.time()) + 0.125})
+        run.write_record(".raywake-claim", lock.FORMAT, 1, holder | {"renewed": int(time.time()) + 0.125})
         renewed.set()
         assert answer.result()

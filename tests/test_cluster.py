@@ -15,7 +15,7 @@ import torch
 from harness import column, contents, weights
 from many_nodes import ManyNodes
 from raywake import InputError
-from raywake.storage import Folder
+from raywake.storage.path import Folder
 from raywake.streaming import ShardWriter
 from raywake_service import Client, Run
 

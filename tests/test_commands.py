@@ -103,11 +103,14 @@ def test_refusals(cli, run, tmp_path, arguments, message):
 @pytest.mark.parametrize(
     ("code", "absent"),
     [
-        ("from raywake_service.cli import app; app(['--help'], standalone_mode=False)", "torch ray"),
-        ("import raywake_service.summary", "torch ray"),
+        ("from raywake_service.cli.app import app; app(['--help'], standalone_mode=False)", "torch ray"),
+        ("import raywake_service.cli.summary", "torch ray"),
         ("import raywake.optim, raywake.data; raywake.EMA", "ray pydantic omegaconf"),
         ("import raywake.training.loop", "ray raywake_service"),
-        ("import raywake_service.launcher, raywake_service.inference", "torch._dynamo ray.train"),
+        (
+            "import raywake_service.launch.train, raywake_service.inference.evaluate",
+            "torch._dynamo ray.train",
+        ),
         ("import raywake.recipes.classification.sources", "torch"),
     ],
 )

@@ -6,9 +6,9 @@ from pydantic import BaseModel
 
 from harness import REPOSITORY, TESTS
 from raywake import InputError
-from raywake.config import Config
+from raywake.config.schema import Config
 from raywake.job import RECIPES, import_object
-from raywake_service.config import load_config, override, ready_configs
+from raywake_service.config.compose import load_config, override, ready_configs
 
 MINIMAL = "task: {name: language_model}\n"
 

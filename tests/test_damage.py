@@ -9,7 +9,7 @@ import torch
 import raywake_service
 from harness import assert_same_weights, column, config_for, contents, make_job, steps, train, weights
 from raywake import InputError
-from raywake_service.resume import plan_start
+from raywake_service.launch.resume import plan_start
 
 LONGER = "train.max_steps=9"
 EMA_FILE = "model-EMA.safetensors"

@@ -7,11 +7,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from raywake.config import WorkersConfig
-from raywake.mailbox import Heard, Pulse
-from raywake_service import capacity
-from raywake_service.demand import Demand, Node, choose_demand
-from raywake_service.stalls import find_stall
+from raywake.config.schema import WorkersConfig
+from raywake.events import Heard, Pulse
+from raywake_service.cluster import scaling_policy
+from raywake_service.cluster.resources import Demand, Node, choose_demand
+from raywake_service.launch.watchdog import find_stall
 
 
 def node(name, cpus, gpus=0, used=0, labels=None, **more):
@@ -104,6 +104,6 @@ def test_the_stuck_rank_is_the_one_that_is_behind_or_silent():
     ],
 )
 def test_with_no_count_a_run_takes_all_of_the_machines_gpus(monkeypatch, gpus, keys, expected):
-    monkeypatch.setattr(capacity, "local_gpus", lambda: gpus)
-    plan = capacity.OneMachine(WorkersConfig(**keys)).chosen
+    monkeypatch.setattr(scaling_policy, "local_gpus", lambda: gpus)
+    plan = scaling_policy.OneMachine(WorkersConfig(**keys)).chosen
     assert (plan.count, plan.bundle["GPU"]) == expected

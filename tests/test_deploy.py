@@ -15,8 +15,8 @@ import yaml
 
 from harness import REPOSITORY
 from raywake.sizes import parse_size
-from raywake_service.cli import app
-from raywake_service.config import load_config
+from raywake_service.cli.app import app
+from raywake_service.config.compose import load_config
 
 VERSION = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())["project"]["version"]
 RAY = re.search(r"(?m)^ray==(.+)$", (REPOSITORY / "constraints.txt").read_text())[1]

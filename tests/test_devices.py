@@ -9,9 +9,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from harness import assert_same_weights, column, train
 from raywake import EMA, InputError, RaywakeError
+from raywake.distributed import Ranks
 from raywake.optim import SGD
 from raywake.training.parallel.buffers import Buffers
-from raywake.training.ranks import Ranks
 from reference import CLOSE
 
 EXACT = "train.tf32=false"

@@ -8,7 +8,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import tasks
 from harness import REPOSITORY, assert_same_weights, column, train, weights
 from raywake import InputError
-from raywake.data.batches import collate
+from raywake.data.collate import collate
 
 
 def by_hand(state, split, count):

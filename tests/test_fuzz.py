@@ -16,7 +16,7 @@ import pytest
 
 from harness import PROCESSES, REPOSITORY, train
 from raywake import InputError
-from raywake.checkpoint import files
+from raywake.checkpoint import save_load
 from raywake.recipes.retrieval import captions
 from raywake.recipes.retrieval.regions import read_regions
 from raywake.recipes.tagging.corpus import Reader
@@ -24,7 +24,7 @@ from raywake.recipes.tagging.lexicon import Source
 from raywake.recipes.tagging.tags import TagSet
 from raywake.streaming import ShardWriter, StreamingDataset
 from raywake_service import Run
-from raywake_service.config import load_config
+from raywake_service.config.compose import load_config
 from raywake_service.pages.report import write_report
 from shards import FIXTURES, picture
 
@@ -150,7 +150,7 @@ def test_shards_of_version_1(tmp_path, need, name):
 def read_run(folder):
     (run := Run(folder)).to_dict()
     write_report([run.path], f"{folder}/report.html")
-    files.load_weights(run.checkpoint("last"), "ema")
+    save_load.load_weights(run.checkpoint("last"), "ema")
 
 
 @pytest.mark.parametrize("name", ["run.json", "checkpoints/*/manifest.json", "metrics/*"])

@@ -13,9 +13,9 @@ from harness import assert_same_weights, column, train, weights
 from raywake.checkpoint import snapshots
 from raywake.checkpoint.staging import Staging
 from raywake.data import Loader
-from raywake.storage import Folder
-from raywake.training import learner
-from raywake.training.ranks import Ranks
+from raywake.distributed import Ranks
+from raywake.storage.path import Folder
+from raywake.training import train_state
 from reference import CLOSE
 from retrieval_files import WORDS, write_split
 from tagging_files import make_files
@@ -76,7 +76,7 @@ def nccl(tmp_path, monkeypatch):
     """A group of one rank, on which a run uses the strategy that it would use on several."""
     store = dist.FileStore(str(tmp_path / "store"), 1)
     dist.init_process_group("nccl", store=store, rank=0, world_size=1, device_id=torch.device(GPU))
-    choose, hosts, start = learner.strategy_class, dist.new_group(backend="gloo"), Ranks.__init__
+    choose, hosts, start = train_state.strategy_class, dist.new_group(backend="gloo"), Ranks.__init__
 
     def with_hosts(ranks, *arguments, **keywords):
         start(ranks, *arguments, **keywords)
@@ -84,7 +84,7 @@ def nccl(tmp_path, monkeypatch):
 
     def on_gpu(run_dir, *arguments, **options):
         with monkeypatch.context() as patch:
-            patch.setattr(learner, "strategy_class", lambda name, workers: choose(name, 2))
+            patch.setattr(train_state, "strategy_class", lambda name, workers: choose(name, 2))
             patch.setattr(Ranks, "__init__", with_hosts)
             return train(run_dir, *arguments, device=GPU, **options)
 

@@ -12,11 +12,11 @@ from hypothesis import strategies as st
 
 from raywake import InputError
 from raywake.data import Loader
-from raywake.data.batches import collate
-from raywake.data.order import SampleOrder
-from raywake.data.permutation import permute
-from raywake.data.shares import Cut, Piece, even_shares
-from raywake.data.transfer import on_device
+from raywake.data.collate import collate
+from raywake.data.device_prefetch import on_device
+from raywake.data.sampling.order import SampleOrder
+from raywake.data.sampling.partition import Cut, Piece, even_shares
+from raywake.data.sampling.permutation import permute
 from tasks import Jittered, points
 
 

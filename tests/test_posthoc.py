@@ -13,11 +13,11 @@ from torch import nn
 import tasks
 from harness import train
 from raywake import EMA, InputError
-from raywake.checkpoint import files, snapshots
+from raywake.checkpoint import save_load, snapshots
 from raywake.ema import Snapshot, reconstruct
 from raywake.ema.decay import gamma_of
 from raywake.ema.posthoc import coefficients, overlap
-from raywake.storage import Folder
+from raywake.storage.path import Folder
 
 DIRECT = "ema.averages={direct: {sigma_rel: 0.08}}"
 
@@ -96,7 +96,7 @@ def test_a_run_rebuilds_the_average_that_it_tracked(tmp_path, task, lr):
     for checkpoint in run.checkpoints[1:]:  # one between two snapshots, and the last
         rebuilt = snapshots.rebuild(Folder.at(tmp_path), checkpoint, 0.08)
         model.load_state_dict(rebuilt, strict=True)
-        tracked, base = (files.load_weights(checkpoint, name) for name in ("direct", "base"))
+        tracked, base = (save_load.load_weights(checkpoint, name) for name in ("direct", "base"))
         for part in (keys, ["2.running_mean", "2.running_var"] if task == "Noisy" else keys):
             assert distance(rebuilt, tracked, part) < 0.01 * distance(tracked, base, part)
 
@@ -113,7 +113,7 @@ def test_skipped_steps_and_a_resume_do_not_disturb_the_snapshots(tmp_path):
         snapshots.rebuild(Folder.at(run.path), run.checkpoint("last"), 0.08) for run in (resumed, straight)
     )
     torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
-    tracked, base = (files.load_weights(straight.checkpoint("last"), name) for name in ("direct", "base"))
+    tracked, base = (save_load.load_weights(straight.checkpoint("last"), name) for name in ("direct", "base"))
     assert distance(ours, tracked, ["0.weight"]) < 0.01 * distance(tracked, base, ["0.weight"])
 
 

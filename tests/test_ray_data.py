@@ -11,8 +11,8 @@ import pytest
 
 import harness
 from harness import assert_same_weights, config_for
-from raywake.data.ray_shards import StoredRows, write_rows
-from raywake.storage import Folder
+from raywake.data.ingest.ray_materialize import StoredRows, write_rows
+from raywake.storage.path import Folder
 from raywake_service import train
 from shards import picture
 from tasks import points

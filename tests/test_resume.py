@@ -9,7 +9,7 @@ import raywake_service
 import tasks
 from harness import assert_same_weights, column, config_for, contents, steps, train, weights
 from raywake import InputError
-from raywake.checkpoint import files
+from raywake.checkpoint import save_load
 from raywake_service import Run
 
 
@@ -55,7 +55,7 @@ def test_tied_weights_masks_and_extra_state_resume(tmp_path):
     train(tmp_path / "run", "Unusual", stop_at=2)
     resumed = train(tmp_path / "run", "Unusual")
     assert_same_weights(straight, resumed)
-    state = files.load_weights(resumed.checkpoint("last"), "ema")
+    state = save_load.load_weights(resumed.checkpoint("last"), "ema")
     tasks.Stateful().load_state_dict(state, strict=True)
     assert state["_extra_state"] == {"calls": 6, "shape": (1, 2)}
 

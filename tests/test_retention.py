@@ -14,10 +14,10 @@ from pyarrow import fs
 import raywake_service
 from harness import column, config_for, contents, steps, train, weights
 from raywake import InputError
-from raywake.checkpoint import ray_store
 from raywake.checkpoint.manifest import Checkpoint
 from raywake.checkpoint.retention import surplus
-from raywake.storage import Folder
+from raywake.storage.path import Folder
+from raywake.training.ray import checkpoint_fs
 
 SCORES = st.sampled_from([None, float("nan"), float("inf"), -float("inf"), -1.0, 0.0, 1.0, 2.0])
 
@@ -191,6 +191,6 @@ def test_no_final_model_is_written_over_the_users_own_or_when_it_is_off(tmp_path
 
 
 def test_ray_finds_no_snapshot_in_a_new_run_that_is_named_checkpoints(tmp_path):
-    store = ray_store.filesystem(Folder.at(run := tmp_path / "checkpoints"))
-    assert store.get_file_info(f"{run}/{ray_store.SNAPSHOT}").type == fs.FileType.NotFound
+    store = checkpoint_fs.filesystem(Folder.at(run := tmp_path / "checkpoints"))
+    assert store.get_file_info(f"{run}/{checkpoint_fs.SNAPSHOT}").type == fs.FileType.NotFound
     assert store.get_file_info(f"{run}/checkpoints/gone").type == fs.FileType.Directory

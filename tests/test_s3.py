@@ -7,7 +7,7 @@ import pytest
 import raywake_service
 from harness import assert_same_weights, column, config_for, steps, train
 from raywake import InputError, RaywakeError
-from raywake.storage import Folder
+from raywake.storage.path import Folder
 from raywake_service import Run
 
 LATEST_TWO = "checkpoint={keep: 2, monitor: null}"

@@ -13,10 +13,11 @@ import torch
 
 import raywake_service
 from harness import PROCESSES, assert_same_weights, config_for, contents, steps, train
-from raywake import RaywakeError, storage
+from raywake import RaywakeError
 from raywake.checkpoint.staging import Staging
-from raywake.retries import Patience
-from raywake.training.learner import Learner
+from raywake.storage import path as storage
+from raywake.storage.retry import Patience
+from raywake.training.train_state import Learner
 from raywake_service import Run
 
 

@@ -10,14 +10,14 @@ from torch import nn
 import wide_tasks
 from harness import assert_same_weights, column, make_job, on_ranks, train
 from raywake import InputError
-from raywake.data.order import SampleOrder
+from raywake.data.sampling.order import SampleOrder
+from raywake.distributed import Ranks
 from raywake.optim.schedules import Schedule
-from raywake.training.advice import lane_notes
-from raywake.training.learner import Learner
-from raywake.training.parallel.exchange import Exchange
-from raywake.training.parallel.one_message import OneMessage
-from raywake.training.ranks import Ranks
+from raywake.training.diagnostics import lane_notes
+from raywake.training.parallel.comm_hooks import Exchange
+from raywake.training.parallel.flat_allreduce import OneMessage
 from raywake.training.splits import Splits
+from raywake.training.train_state import Learner
 from reference import CLOSE, assert_matches, plain_torch
 
 

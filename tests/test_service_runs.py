@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from safetensors.torch import load
 
 from harness import column, train, weights
-from raywake import history
-from raywake.storage import Folder
+from raywake.storage import metrics_log
+from raywake.storage.path import Folder
 from raywake_service.pages.curves import read_metrics, thinned
 from serving import serving
 
@@ -106,7 +106,7 @@ def test_thinning_keeps_the_ends_and_the_extremes(values, points):
 def test_a_long_history_comes_in_parts_and_ends_as_the_whole_one(tmp_path):
     run, chance = Folder.at(tmp_path), random.Random(0)
     for start, end in (0, 30_000), (20_000, 26_000), (25_000, 25_000), (24_000, 60_000):
-        writer = history.HistoryWriter(run, start)
+        writer = metrics_log.HistoryWriter(run, start)
         for step in range(start + 1, end + 1):
             spike = {(0, 21_000): 99, (0, 777): 50}.get((start, step))  # the first is lost with its attempt
             rare = {"val/ema/loss": chance.choice([chance.random(), None])} if step % 1999 == 0 else {}
@@ -114,8 +114,8 @@ def test_a_long_history_comes_in_parts_and_ends_as_the_whole_one(tmp_path):
         writer.flush()
     first = read_metrics(run, 100, seconds=0)
     assert (first.complete, first.restarts) == (False, [20_000, 25_000, 24_000])
-    assert first.series["train/loss"].steps[-1] == history.last_step(run) == 60_000
-    whole, rows = read_metrics(run, 100), {row["step"]: row for row in history.read_history(run)}
+    assert first.series["train/loss"].steps[-1] == metrics_log.last_step(run) == 60_000
+    whole, rows = read_metrics(run, 100), {row["step"]: row for row in metrics_log.read_history(run)}
     assert read_metrics(run, 100, seconds=0) == whole
     loss, rare = whole.series["train/loss"], whole.series["val/ema/loss"]
     assert (whole.complete, len(loss.steps) <= 100, max(loss.values)) == (True, True, 50)

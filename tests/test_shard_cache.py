@@ -17,7 +17,7 @@ from harness import PROCESSES
 from raywake import InputError, RaywakeError
 from raywake.data import Loader
 from raywake.streaming import StreamingDataset
-from raywake.streaming.cache import Cache, entry_name
+from raywake.streaming.cache.disk import Cache, entry_name
 from shards import (
     EMPTY_BYTES,
     SAMPLE_BYTES,

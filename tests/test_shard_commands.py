@@ -14,18 +14,19 @@ import pytest
 
 from harness import contents
 from raywake import InputError
-from raywake.data import inputs, read_files
-from raywake.data.conversion import Conversion
+from raywake.data import read_files
+from raywake.data.ingest import discovery
+from raywake.data.ingest.schema import Conversion
 from raywake.streaming import ShardWriter, StreamingDataset
-from raywake.streaming.decoding import Decoder
-from raywake.streaming.packing import Packer
-from raywake_service.progress import Display
+from raywake.streaming.mds.decoding import Decoder
+from raywake.streaming.mds.packing import Packer
+from raywake_service.console.progress import Display
 from shards import picture, served, summary, write
 
 
 def converted(*paths, options=()):
     """The encodings and the samples that `shard write` gives, without Ray."""
-    conversion = Conversion.of(found := inputs.Inputs.find(paths), options)
+    conversion = Conversion.of(found := discovery.Inputs.find(paths), options)
     packer = Packer.of(conversion.columns)
     records = [record for part in found.parts() for record in conversion.records(packer, part)]
     decoder = Decoder(packer.columns, None, {}, False)
@@ -89,12 +90,12 @@ def test_parquet_keeps_its_types(tmp_path):
 
 @pytest.mark.parametrize("part_bytes", [1, 7, 16, 100])
 def test_large_files_are_cut_without_losing_or_repeating_a_row(tmp_path, monkeypatch, part_bytes):
-    monkeypatch.setattr(inputs, "PART_BYTES", part_bytes)
+    monkeypatch.setattr(discovery, "PART_BYTES", part_bytes)
     lines = ["é" * (1 + n % 9) for n in range(40)]
     (tmp_path / "a.txt").write_text("\n".join(lines))
     pq.write_table(pa.table({"text": lines}), tmp_path / "a.parquet", row_group_size=7)
     for name in ("a.txt", "a.parquet"):
-        assert len(inputs.Inputs.find([tmp_path / name]).parts()) > 2
+        assert len(discovery.Inputs.find([tmp_path / name]).parts()) > 2
         assert converted(tmp_path / name)[1] == [{"text": line} for line in lines]
     (tmp_path / "b.jsonl").write_text('{"a": 1}\n' * 1001 + '{"a": "x"}')
     with pytest.raises(InputError, match=r"b\.jsonl, line 1002: the column a is int.*--column"):
@@ -155,7 +156,7 @@ def test_in_a_terminal_the_bar_fills_with_the_share_that_is_done(monkeypatch):
 @pytest.mark.usefixtures("cluster")
 class TestOnRay:
     def test_writing_in_parallel_gives_the_files_of_one_writer(self, cli, tmp_path, monkeypatch, s3):
-        monkeypatch.setattr(inputs, "PART_BYTES", 9000)
+        monkeypatch.setattr(discovery, "PART_BYTES", 9000)
         rows = [{"id": n, "text": "x" * (n % 50 + 9000 * (n == 77))} for n in range(1200)]
         (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, rows)))
         with ShardWriter(

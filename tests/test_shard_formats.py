@@ -17,8 +17,9 @@ from PIL import Image
 
 from raywake import InputError, RaywakeError
 from raywake.data import Loader
-from raywake.streaming import ShardWriter, StreamingDataset, index
-from raywake.streaming.hashes import HASHES
+from raywake.streaming import ShardWriter, StreamingDataset
+from raywake.streaming.mds import index
+from raywake.streaming.mds.hashes import HASHES
 from shards import COLUMNS, FIXTURES, ids, picture, sample, summary, write
 
 V1 = [

@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader
 
 from raywake import InputError
 from raywake.data import BatchSampler, Loader
-from raywake.data.batches import collate
+from raywake.data.collate import collate
 from raywake.streaming import ShardWriter, StreamingDataset
 from shards import batch_ids, edit_index, flat, ids, write
 

@@ -10,12 +10,12 @@ import torch.nn.functional as F
 
 from harness import assert_same_weights, column, make_job, train, weights
 from raywake import InputError
-from raywake.recipes import holdout
+from raywake.recipes.common import holdout
 from raywake.recipes.language_model.model import Transformer
 from raywake.recipes.language_model.text import IGNORED
 from raywake.recipes.language_model.tokens import fold
 from raywake.streaming import ShardWriter
-from raywake_service import preflight
+from raywake_service.launch import preflight
 from shards import picture
 from tasks import points
 

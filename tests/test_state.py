@@ -13,10 +13,10 @@ from torch import nn
 import zoo_tasks
 from harness import TESTS, assert_same_weights, column, config_for, steps, train
 from raywake import EMA, InputError, RaywakeError
-from raywake.checkpoint import files
-from raywake.checkpoint.trees import pack, unpack
+from raywake.checkpoint import save_load
+from raywake.checkpoint.state_tree import pack, unpack
 from raywake.optim import SGD, AdamW
-from raywake_service.config import load_config
+from raywake_service.config.compose import load_config
 
 VALUES = [
     *(None, True, 3, 2.5, "text", b"\0bytes", float("inf"), torch.float16, torch.device("cpu")),
@@ -36,10 +36,10 @@ def test_a_value_comes_back_with_its_type(value):
 
 def test_at_another_worker_count_all_get_the_task_state_of_rank_0(tmp_path):
     first = train(tmp_path, "zoo_tasks:Queue", "train.max_steps=2", workers=2).checkpoint("last")
-    before = [state["task"]["state"]["seen"] for state in files.load_component(first, "workers")]
+    before = [state["task"]["state"]["seen"] for state in save_load.load_component(first, "workers")]
     assert before[0] != before[1]
     last = train(tmp_path, "zoo_tasks:Queue", "train.max_steps=3", workers=3).checkpoint("last")
-    after = [state["task"]["state"]["seen"] for state in files.load_component(last, "workers")]
+    after = [state["task"]["state"]["seen"] for state in save_load.load_component(last, "workers")]
     assert [(seen >= before[0], (seen - before[0]).total()) for seen in after] == [
         (True, 2),
         (True, 2),
@@ -168,7 +168,7 @@ def test_optimizers_that_share_an_average_update_it_once_a_step():
 @pytest.fixture
 def rehearse(monkeypatch):
     """With the harness in place of a new process and its Ray."""
-    from raywake_service import rehearsal
+    from raywake_service.doctor import rehearsal
 
     def in_place(config, plan):
         source = config.model_dump(mode="json")

@@ -7,11 +7,11 @@ import torch.distributed as dist
 import tasks
 from harness import assert_same_weights, column, make_job, on_ranks, train, weights
 from raywake import InputError, RaywakeError
-from raywake.optim.scaler import LossScaler
+from raywake.distributed import Ranks
 from raywake.optim.schedules import Schedule
-from raywake.training.learner import Learner
-from raywake.training.ranks import Ranks
+from raywake.training.optimization.scaler import LossScaler
 from raywake.training.splits import Splits
+from raywake.training.train_state import Learner
 from reference import CLOSE, assert_matches, plain_torch
 
 LAYOUTS = [(1, "null"), (1, 3), (2, "null"), (2, 1), (3, 2)]

@@ -10,9 +10,9 @@ from safetensors.torch import load_file
 import wide_tasks
 from harness import assert_same_weights, column, make_job, steps, train
 from raywake import InputError, RaywakeError
-from raywake.checkpoint import files, snapshots
-from raywake.storage import Folder
-from raywake_service import preflight
+from raywake.checkpoint import save_load, snapshots
+from raywake.storage.path import Folder
+from raywake_service.launch import preflight
 from reference import CLOSE, assert_matches, plain_torch
 
 SHARDED = ["zero", "fsdp"]
@@ -143,12 +143,14 @@ def test_post_hoc_averages_come_from_sharded_snapshots(tmp_path):
         run = spread(tmp_path / way, way, 3, "ema.posthoc={every: 2}")
         rebuilt.append(snapshots.rebuild(Folder.at(run.path), run.checkpoint("last"), 0.2))
     torch.testing.assert_close(rebuilt[1:], rebuilt[:1] * 2, **CLOSE)
-    assert not torch.allclose(rebuilt[0]["gain"], files.load_weights(run.checkpoint("last"), "base")["gain"])
+    assert not torch.allclose(
+        rebuilt[0]["gain"], save_load.load_weights(run.checkpoint("last"), "base")["gain"]
+    )
 
 
 def test_state_that_is_no_tensor_is_kept_beside_slices(tmp_path):
     spread(tmp_path, "fsdp", 2, task="Unusual", stop_at=2)
-    state = files.load_weights(spread(tmp_path, "zero", 2, task="Unusual").checkpoint("last"), "ema")
+    state = save_load.load_weights(spread(tmp_path, "zero", 2, task="Unusual").checkpoint("last"), "ema")
     assert state["_extra_state"] == {"calls": 6, "shape": (1, 2)}
     assert state["mask"][3] == -math.inf
 
@@ -165,7 +167,7 @@ def test_a_model_on_the_meta_device_starts_the_same_under_any_strategy(tmp_path,
     alone = spread(tmp_path / "a", "ddp", 1, task="wide_tasks:OnMeta")
     run = spread(tmp_path / "b", "fsdp", 3, "task.file=sharded", task="wide_tasks:OnMeta")
     assert_same_weights(run, alone, **CLOSE)
-    state = files.load_weights(run.checkpoint(), "base")
+    state = save_load.load_weights(run.checkpoint(), "base")
     assert torch.equal(state["entry.weight"], state["exit.weight"])
     assert not torch.allclose(state["layers.0.wide.weight"], state["layers.1.wide.weight"], atol=0.1)
     assert cli("eval", alone.path)[0] == 0

@@ -14,10 +14,11 @@ import pytest
 
 from harness import config_for, contents
 from raywake import InputError
-from raywake_service import Client, concealment
-from raywake_service.config import load_config
+from raywake_service import Client
+from raywake_service.config import redaction
+from raywake_service.config.compose import load_config
 from raywake_service.jobs import bundle, probe
-from raywake_service.jobs.installed import Installed
+from raywake_service.jobs.cluster_env import Installed
 from raywake_service.jobs.submission import Submission
 
 SAME = Installed(
@@ -33,7 +34,7 @@ SAME = Installed(
 def _in_a_project(tmp_path, monkeypatch):
     (tmp_path / "project").mkdir()
     monkeypatch.chdir(tmp_path / "project")
-    monkeypatch.setattr(concealment, "_seen", set())
+    monkeypatch.setattr(redaction, "_seen", set())
     for name in ("RAY_ADDRESS", "RAY_API_SERVER_ADDRESS", "http_proxy", "HTTP_PROXY"):
         monkeypatch.delenv(name, raising=False)
 
@@ -211,7 +212,7 @@ def test_secret_variables_stay_out_of_what_ray_records():
 def test_conceal(monkeypatch, text, shown):
     monkeypatch.setenv("MY_API_KEY", "0123456789")
     monkeypatch.setenv("TOKENIZERS_SETTING", "parallelism")
-    assert concealment.conceal(text) == shown
+    assert redaction.conceal(text) == shown
 
 
 @pytest.mark.ray

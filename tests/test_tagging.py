@@ -11,8 +11,8 @@ from encoders import HAN, tiny_encoder
 from harness import assert_same_weights, column, train, weights
 from raywake import Context, InputError
 from raywake.recipes.tagging.task import Tagging
-from raywake.training.optimizer import parameter_groups
-from raywake_service.config import load_config
+from raywake.training.optimization.factory import parameter_groups
+from raywake_service.config.compose import load_config
 from tagging_files import OTHERS, make_files, write_conll
 
 FIT = "train.max_steps=60", "eval.every=60", "checkpoint.every=null", "task.dropout=0", "optim.lr=0.005"

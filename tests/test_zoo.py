@@ -12,7 +12,7 @@ from torch.utils.data import default_collate
 import zoo_tasks
 from harness import column, train
 from raywake import Context
-from raywake.checkpoint import files
+from raywake.checkpoint import save_load
 from zoo_tasks import ZOO
 
 STEPS, BATCH, SAMPLES, DECAY = 6, 8, 24, 0.8
@@ -86,7 +86,7 @@ def assert_matches_the_plain_loop(finished, name, workers):
         base, average, losses = plain_loop(getattr(zoo_tasks, name), workers)
     assert list(column(finished, "train/loss").values()) == pytest.approx(losses, rel=1e-4)
     for which, expected in {"base": base, "ema": average}.items():
-        found = files.load_weights(finished.checkpoint("last"), which)
+        found = save_load.load_weights(finished.checkpoint("last"), which)
         torch.testing.assert_close({key: found[key] for key in expected}, expected, rtol=1e-4, atol=1e-5)
 
 

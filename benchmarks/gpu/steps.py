@@ -14,12 +14,12 @@ from typing import Any
 import torch
 from torch import nn
 
+from raywake.config.input_path import PathContext
 from raywake.job import Job
-from raywake.paths import PathContext
-from raywake.storage import Folder
+from raywake.storage.path import Folder
 from raywake.training import loop
-from raywake_service import preflight
-from raywake_service.config import load_config
+from raywake_service.config.compose import load_config
+from raywake_service.launch import preflight
 from report import Figure
 from workloads import Workload
 

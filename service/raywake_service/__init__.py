@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from raywake_service.jobs.client import Client
     from raywake_service.jobs.info import JobInfo
-    from raywake_service.launcher import train
-    from raywake_service.runs import Run
+    from raywake_service.launch.train import train
+    from raywake_service.runs.run import Run
 
 __all__ = ["Client", "JobInfo", "Run", "train"]
 
 # Imported on first use, so that `raywake --help` loads neither torch nor Ray.
-_HOMES = {"train": "launcher", "Run": "runs", "Client": "jobs.client", "JobInfo": "jobs.info"}
+_HOMES = {"train": "launch.train", "Run": "runs.run", "Client": "jobs.client", "JobInfo": "jobs.info"}
 
 
 def __getattr__(name: str) -> Any:

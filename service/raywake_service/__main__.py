@@ -1,3 +1,3 @@
-from raywake_service.cli import main
+from raywake_service.cli.app import main
 
 main()

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 from raywake.errors import InputError, RaywakeError
 
 if TYPE_CHECKING:
+    from raywake.config.input_path import InputPath
     from raywake.ema import EMA
-    from raywake.paths import InputPath
     from raywake.task import Context, Loss, Sum, Task
 
 __all__ = ["EMA", "Context", "InputError", "InputPath", "Loss", "RaywakeError", "Sum", "Task"]
@@ -15,7 +15,7 @@ __all__ = ["EMA", "Context", "InputError", "InputPath", "Loss", "RaywakeError", 
 # Imported on first use, so that importing one part of the package does not load torch or pydantic.
 _HOMES = {
     "EMA": "ema",
-    "InputPath": "paths",
+    "InputPath": "config.input_path",
     "Context": "task",
     "Loss": "task",
     "Sum": "task",

@@ -13,18 +13,18 @@ from typing import Any, NamedTuple
 
 from pydantic import BaseModel
 
-from raywake.assets import fetch_assets
-from raywake.checkpoint.origin import Origin
-from raywake.config import Config
+from raywake.checkpoint.assets import fetch_assets
+from raywake.checkpoint.init_source import Origin
+from raywake.config.input_path import PathContext
+from raywake.config.schema import Config
+from raywake.config.validation import validate
 from raywake.errors import InputError, suggest
-from raywake.layout import WORK
-from raywake.paths import PathContext
 from raywake.seeds import Stream, derive, seed_all
-from raywake.storage import Folder
+from raywake.storage.path import Folder
+from raywake.storage.run_layout import WORK
 from raywake.streaming.defaults import Defaults, using
 from raywake.task import Context, Task
 from raywake.tracebacks import explain
-from raywake.validation import validate
 
 RECIPES = {
     "language_model": "raywake.recipes.language_model.task:LanguageModel",

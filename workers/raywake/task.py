@@ -11,7 +11,7 @@ import torch
 from pydantic import BaseModel
 from torch import Tensor, nn
 
-from raywake.data.batches import collate
+from raywake.data.collate import collate
 
 
 class Loss(NamedTuple):
@@ -182,6 +182,6 @@ class Task:
 
         The default uses the model's `save_pretrained`, if it has one.
         """
-        from raywake.checkpoint.pretrained import save_pretrained  # late: only an export needs it
+        from raywake.checkpoint.huggingface.pretrained import save_pretrained  # late: only an export needs it
 
         save_pretrained(model, directory, partial(self.context.note, warning=True))

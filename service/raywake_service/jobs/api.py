@@ -13,7 +13,7 @@ from ray.exceptions import AuthenticationError
 from ray.job_submission import JobSubmissionClient
 
 from raywake.errors import InputError, RaywakeError
-from raywake_service.concealment import conceal, remember
+from raywake_service.config.redaction import conceal, remember
 from raywake_service.jobs.bundle import Files, pack
 
 DEFAULT_ADDRESS = "http://127.0.0.1:8265"

@@ -11,9 +11,9 @@ from typing import Any
 
 from pathspec import GitIgnoreSpec
 
-from raywake.config import Config
+from raywake.config.schema import Config
 from raywake.errors import InputError
-from raywake.layout import RECORD
+from raywake.storage.run_layout import RECORD
 from raywake_service.jobs.probe import PACKAGES
 
 MOST_BYTES = 100 * 10**6  # Ray's dashboard takes no larger upload

@@ -4,9 +4,9 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 
-from raywake.config import Config
+from raywake.config.schema import Config
 from raywake.errors import InputError, RaywakeError, suggest
-from raywake_service.config import Source, load_config
+from raywake_service.config.compose import Source, load_config
 from raywake_service.jobs.api import IsService, NotFound, Unreachable
 from raywake_service.jobs.info import NAME, JobInfo
 from raywake_service.jobs.ray_jobs import RayJobs

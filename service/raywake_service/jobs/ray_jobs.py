@@ -13,12 +13,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from raywake.errors import InputError, RaywakeError
-from raywake_service.concealment import conceal
-from raywake_service.findings import Finding
+from raywake_service.config.redaction import conceal
+from raywake_service.doctor.result import Finding
 from raywake_service.jobs import probe
 from raywake_service.jobs.api import JobsApi, NotFound
+from raywake_service.jobs.cluster_env import Installed, check_ray
 from raywake_service.jobs.info import NAME, JobInfo
-from raywake_service.jobs.installed import Installed, check_ray
 
 if TYPE_CHECKING:
     from raywake_service.jobs.submission import Submission

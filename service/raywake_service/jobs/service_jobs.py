@@ -6,9 +6,9 @@ from typing import Any
 import requests
 from pydantic import TypeAdapter
 
-from raywake.config import Config
+from raywake.config.schema import Config
 from raywake.errors import InputError, RaywakeError
-from raywake_service.concealment import conceal, remember
+from raywake_service.config.redaction import conceal, remember
 from raywake_service.jobs.api import CONNECT_SECONDS, NotFound, Refused, Unreachable
 from raywake_service.jobs.info import JobInfo
 

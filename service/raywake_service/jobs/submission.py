@@ -10,15 +10,15 @@ from typing import Any
 
 from packaging.requirements import InvalidRequirement, Requirement
 
-from raywake.config import Config
+from raywake.config.input_path import PathContext
+from raywake.config.schema import Config
 from raywake.errors import InputError
 from raywake.job import Job, MissingPackage
-from raywake.paths import PathContext
-from raywake.storage import Folder
-from raywake_service import preflight
-from raywake_service.concealment import LISTED, conceal, is_secret_variable, remember
-from raywake_service.jobs import bundle, parcel, probe
-from raywake_service.jobs.installed import Installed
+from raywake.storage.path import Folder
+from raywake_service.config.redaction import LISTED, conceal, is_secret_variable, remember
+from raywake_service.jobs import bundle, payload, probe
+from raywake_service.jobs.cluster_env import Installed
+from raywake_service.launch import preflight
 
 STOP_SECONDS = 900  # between Ray's SIGTERM and its SIGKILL, for the last checkpoint; by default there are 3
 INSTALL_SECONDS = 1800
@@ -63,18 +63,18 @@ class Submission:
         variables = {"RAY_JOB_STOP_WAIT_TIME_S": str(STOP_SECONDS), **self.variables}
         variables |= {LISTED: ",".join(self.secrets)} if self.secrets else {}
         own = [] if there.has_this_raywake else [bundle.own_files(there.machine == probe.machine())]
-        users = self.files | {parcel.NAME: parcel.encode(keys, self.secrets)}
+        users = self.files | {payload.NAME: payload.encode(keys, self.secrets)}
         environment: dict[str, Any] = {
             # Not as `working_dir`, which nodes on one machine would delete from under each other.
             "py_modules": [upload(files) for files in (*own, users)],
-            "worker_process_setup_hook": parcel.HOOK,
+            "worker_process_setup_hook": payload.HOOK,
             "env_vars": variables,
         }
         if packages := [*there.lacking(), *self.pip]:
             environment |= {"pip": packages, "config": {"setup_timeout_seconds": INSTALL_SECONDS}}
         python = "python" if packages else shlex.quote(there.executable)  # Ray puts pip's own on the PATH
         return {
-            "entrypoint": f"exec {python} -P -m raywake_service.jobs.entry {command}",
+            "entrypoint": f"exec {python} -P -m raywake_service.cli.job_entry {command}",
             "runtime_env": environment,
         }
 

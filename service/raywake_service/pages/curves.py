@@ -12,9 +12,9 @@ import pyarrow as pa
 from pyarrow import json as arrow_json
 from pydantic import BaseModel, Field
 
-from raywake import history
-from raywake.history import Segment
-from raywake.storage import REQUESTS_AT_ONCE, Folder
+from raywake.storage import metrics_log
+from raywake.storage.metrics_log import Segment
+from raywake.storage.path import REQUESTS_AT_ONCE, Folder
 
 POINTS = 1000
 REMEMBERED_RUNS = 32
@@ -50,7 +50,7 @@ def thinned(curve: Curve, points: int) -> Curve:
 
 def read_metrics(run: Folder, points: int = POINTS, seconds: float = math.inf) -> Metrics:
     """After `seconds` it answers with what it has read, which is spread evenly over the history."""
-    give_up, segments = time.monotonic() + seconds, history.segments(run)
+    give_up, segments = time.monotonic() + seconds, metrics_log.segments(run)
     each = max(4, 2 ** math.ceil(math.log2(2 * points / max(1, len(segments)))))
     known = _memory(str(run), each)
     parts = {segment: part for segment in segments if (part := known.get(segment))}
@@ -80,7 +80,7 @@ def _memory(run: str, points: int) -> dict[Segment, _Part]:
 
 
 def _read(run: Folder, points: int, segment: Segment) -> _Part:
-    with history.opened(run, segment) as (resumed_from, rows):
+    with metrics_log.opened(run, segment) as (resumed_from, rows):
         if not rows.strip():
             return _Part(resumed_from, {})
         options = arrow_json.ReadOptions(use_threads=False, block_size=len(rows) + 1)

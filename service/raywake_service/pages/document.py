@@ -7,7 +7,7 @@ from importlib import resources
 from string import Template
 from typing import Any
 
-from raywake.storage import finite_json
+from raywake.storage.path import finite_json
 
 SCRIPTS = "elements.js", "plot.js", "views.js", "app.js"
 

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from raywake.errors import InputError
-from raywake.storage import Folder
+from raywake.storage.path import Folder
 from raywake_service.pages import views
 from raywake_service.pages.curves import read_metrics
 from raywake_service.pages.document import document
-from raywake_service.runs import Run
+from raywake_service.runs.run import Run
 
 
 def write_report(locations: Sequence[str], output: str) -> Folder:

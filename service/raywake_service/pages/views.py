@@ -4,12 +4,12 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel, Field
 
-from raywake.layout import LOGS
-from raywake.storage import Folder
-from raywake_service.concealment import conceal
+from raywake.storage.path import Folder
+from raywake.storage.run_layout import LOGS
+from raywake_service.config.redaction import conceal
 from raywake_service.jobs.info import JobInfo
-from raywake_service.runs import Run
-from raywake_service.sweeps import Sweep, read_sweeps
+from raywake_service.runs.posthoc_scores import Sweep, read_sweeps
+from raywake_service.runs.run import Run
 
 LOG_FILES, LOG_BYTES = 3, 2**16
 

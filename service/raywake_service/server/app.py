@@ -14,15 +14,15 @@ from fastapi.security import HTTPBearer
 from pydantic import BaseModel
 
 from raywake.errors import InputError, RaywakeError
-from raywake_service.concealment import conceal
+from raywake_service.config.redaction import conceal
 from raywake_service.pages.document import document
-from raywake_service.server import refusals
-from raywake_service.server.desk import Desk
-from raywake_service.server.gate import Gate, problem
+from raywake_service.server import errors as refusals
+from raywake_service.server.admission import Desk
+from raywake_service.server.job_queue import Queue
+from raywake_service.server.middleware import Gate, problem
 from raywake_service.server.policy import Policy
-from raywake_service.server.queue import Queue
 from raywake_service.server.routes import Parts, router
-from raywake_service.server.store import Store
+from raywake_service.server.run_store import Store
 
 
 class Problem(BaseModel):

@@ -12,14 +12,14 @@ from typing import Any
 import torch
 from omegaconf import OmegaConf
 
-from raywake.config import Config
+from raywake.config.input_path import PathContext
+from raywake.config.schema import Config
 from raywake.errors import InputError
 from raywake.job import RECIPES, Job
-from raywake.paths import PathContext
-from raywake.storage import Folder
-from raywake_service import preflight
-from raywake_service.config import ready_configs
-from raywake_service.server.refusals import Forbidden
+from raywake.storage.path import Folder
+from raywake_service.config.compose import ready_configs
+from raywake_service.launch import preflight
+from raywake_service.server.errors import Forbidden
 
 MOST_LOADER_WORKERS = 32
 HUB_KEYS = "model", "encoder", "tokenizer"  # of the recipes: a Hugging Face name, or a folder

@@ -10,16 +10,16 @@ from pydantic import BaseModel
 
 from raywake.errors import InputError
 from raywake.job import RECIPES
-from raywake_service.concealment import stored
-from raywake_service.config import ready_configs
+from raywake_service.config.compose import ready_configs
+from raywake_service.config.redaction import stored
 from raywake_service.jobs.info import JobInfo
 from raywake_service.pages.curves import POINTS, Metrics, read_metrics
 from raywake_service.pages.views import Details, Kept, Log
-from raywake_service.server.desk import Changes, Desk, Order
+from raywake_service.server.admission import Changes, Desk, Order
 from raywake_service.server.downloads import weights_of
-from raywake_service.server.queue import Queue
-from raywake_service.server.refusals import Conflict, Unknown
-from raywake_service.server.store import Page, Store
+from raywake_service.server.errors import Conflict, Unknown
+from raywake_service.server.job_queue import Queue
+from raywake_service.server.run_store import Page, Store
 
 READING_SECONDS = 0.35  # that one request spends on the parts of a history that are new to the service
 

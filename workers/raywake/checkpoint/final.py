@@ -3,30 +3,32 @@
 from collections.abc import Callable
 from contextlib import suppress
 
-from raywake.checkpoint import directories, files, retention
+from raywake.checkpoint import atomic, retention, save_load
 from raywake.checkpoint.manifest import MANIFEST, Checkpoint, read_final, weights_file
-from raywake.config import PROFILE, Config
+from raywake.config.schema import PROFILE, Config
 from raywake.errors import DamageError
-from raywake.layout import FINAL
-from raywake.mailbox import Note
-from raywake.storage import Folder
+from raywake.events import Note
+from raywake.storage.path import Folder
+from raywake.storage.run_layout import FINAL
 
 
 def write_final(run: Folder, source: Checkpoint, config: Config, tell: Callable[[Note], None]) -> None:
     folder, names = run / FINAL, [name for name in source.weights if not name.startswith(PROFILE)]
-    weights = {name: files.load_weights(source, name, lazy=True) for name in names}
+    weights = {name: save_load.load_weights(source, name, lazy=True) for name in names}
     if earlier := read_final(run):
         if _outdoes(earlier, source, config):
             with suppress(DamageError):
                 earlier.verify()
                 tell(Note(f"{folder} stays as it is: no checkpoint equals its model of step {earlier.step}."))
                 return
-        directories.remove(earlier)
+        atomic.remove(earlier)
     if folder.info().is_file or any(map(folder.has, [MANIFEST, *map(weights_file, names)])):
         problem = f"{folder} holds a model that this run did not write, so the final one is not written."
         tell(Note(f"{problem} `raywake export` gives it.", warning=True))
         return
-    files.save(folder, source.step, source.metrics, files.Contents(weights, files.for_inference(source)))
+    save_load.save(
+        folder, source.step, source.metrics, save_load.Contents(weights, save_load.for_inference(source))
+    )
 
 
 def _outdoes(earlier: Checkpoint, source: Checkpoint, config: Config) -> bool:

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from raywake.errors import DamageError, InputError, suggest
-from raywake.layout import CHECKPOINTS, EXPORT, FINAL
-from raywake.storage import Bytes, Folder, finite_json, read_chunks
+from raywake.storage.path import Bytes, Folder, finite_json, read_chunks
+from raywake.storage.run_layout import CHECKPOINTS, EXPORT, FINAL
 
 FORMAT, VERSION = "raywake.checkpoint", 3
 ALWAYS_SHARDED = 2  # version 1 was never sharded, and version 3 is where it has "ranks"

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 
 from raywake.checkpoint.manifest import Checkpoint
-from raywake.config import Config
+from raywake.config.schema import Config
 
 
 def ranked(checkpoints: Sequence[Checkpoint], config: Config) -> list[Checkpoint]:

@@ -12,14 +12,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from raywake.checkpoint import directories, files
+from raywake.checkpoint import atomic, save_load
 from raywake.checkpoint.manifest import Checkpoint, list_checkpoints, step_name
-from raywake.config import PROFILE
+from raywake.config.schema import PROFILE
 from raywake.ema.posthoc import Snapshot, reconstruct
 from raywake.errors import InputError
-from raywake.layout import SNAPSHOTS
 from raywake.modules import plain_state
-from raywake.storage import Folder
+from raywake.storage.path import Folder
+from raywake.storage.run_layout import SNAPSHOTS
 
 
 def moving_keys(model: nn.Module, averaged: Container[str]) -> dict[str, str]:
@@ -33,7 +33,7 @@ def moving_keys(model: nn.Module, averaged: Container[str]) -> dict[str, str]:
 def drop_after(run: Folder, step: int | None) -> None:
     for snapshot in list_checkpoints(run, SNAPSHOTS):
         if step is None or snapshot.step > step:
-            directories.remove(snapshot)
+            atomic.remove(snapshot)
 
 
 def distance(value: Tensor, start: Tensor) -> Tensor:
@@ -51,12 +51,12 @@ def rebuild(run: Folder, checkpoint: Checkpoint, sigma_rel: float) -> dict[str, 
         raise InputError(
             f"--sigma-rel: {run} has no post-hoc snapshots. They need ema.posthoc=true in training."
         )
-    start = files.load(origin(run))
-    nearest = files.load_weights(checkpoint, min(widths, key=lambda name: abs(widths[name] - sigma_rel)))
+    start = save_load.load(origin(run))
+    nearest = save_load.load_weights(checkpoint, min(widths, key=lambda name: abs(widths[name] - sigma_rel)))
     initial = {key: item for key, item in start.weights["base"].items() if item.shape == nearest[key].shape}
 
     def load(source: Checkpoint, name: str) -> dict[str, Any]:
-        state = files.load_weights(source, name)
+        state = save_load.load_weights(source, name)
         if source is checkpoint:
             return {key: state[key] for key in initial}
         return {
@@ -67,7 +67,7 @@ def rebuild(run: Folder, checkpoint: Checkpoint, sigma_rel: float) -> dict[str, 
     earlier = [item for item in list_checkpoints(run, SNAPSHOTS) if item.step < checkpoint.step]
     for source in [*earlier, checkpoint]:
         for name, width in _profiles(source).items():
-            steps = files.describe_components(source)["averages"][name]["step"]  # not the skipped ones
+            steps = save_load.describe_components(source)["averages"][name]["step"]  # not the skipped ones
             snapshots.append(Snapshot(steps, width, partial(load, source, name)))
     rebuilt = reconstruct(snapshots, sigma_rel)
     return nearest | {

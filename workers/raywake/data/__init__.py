@@ -4,13 +4,13 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from raywake.data.ingest.ray_read import read_files
     from raywake.data.loader import BatchSampler, Loader
-    from raywake.data.ray_files import read_files
 
 __all__ = ["BatchSampler", "Loader", "read_files"]
 
 # Imported on first use, so that Ray Data's tasks do not load torch.
-_HOMES = {"BatchSampler": "loader", "Loader": "loader", "read_files": "ray_files"}
+_HOMES = {"BatchSampler": "loader", "Loader": "loader", "read_files": "ingest.ray_read"}
 
 
 def __getattr__(name: str) -> Any:

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from raywake.data.batches import Collate, collate
-from raywake.data.indexed import IndexedSource
-from raywake.data.order import SampleOrder
-from raywake.data.sharded import ShardSource, open_source, ranks_on_node
-from raywake.data.shares import equal_shares, even_shares
-from raywake.data.transfer import on_device
+from raywake.data.collate import Collate, collate
+from raywake.data.device_prefetch import on_device
+from raywake.data.sampling.order import SampleOrder
+from raywake.data.sampling.partition import equal_shares, even_shares
+from raywake.data.sources.map_style import IndexedSource
+from raywake.data.sources.streaming import ShardSource, open_source, ranks_on_node
 from raywake.errors import InputError
 
 

@@ -9,8 +9,8 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from raywake.ema.binding import Binding
 from raywake.ema.decay import Decay, Warmup
+from raywake.ema.model_tensors import Binding
 from raywake.errors import InputError, RaywakeError, suggest
 from raywake.modules import is_dense, overwrite, plain_state
 from raywake.optim.kernels.dispatch import Dispatcher

@@ -13,6 +13,7 @@ from torch.optim.optimizer import ParamsT, _global_optimizer_post_hooks, _global
 
 from raywake.errors import InputError, RaywakeError
 from raywake.optim.kernels.dispatch import Dispatcher
+from raywake.optim.kernels.fingerprint import fingerprint, locate
 from raywake.optim.kernels.table import (
     MAX_AVERAGES,
     Algorithm,
@@ -23,7 +24,6 @@ from raywake.optim.kernels.table import (
     conform,
     wide_dtype,
 )
-from raywake.optim.kernels.watch import fingerprint, locate
 
 if TYPE_CHECKING:
     from raywake.ema import EMA

@@ -16,19 +16,19 @@ from typing import Any, Self, TypeVar
 import numpy as np
 
 from raywake.errors import DamageError, InputError
-from raywake.retries import BRIEF_SECONDS, Patience
 from raywake.sizes import format_size, parse_size
-from raywake.storage import Folder
-from raywake.streaming.cache import Cache, default_directory
-from raywake.streaming.columns import Columns
-from raywake.streaming.decoding import UNDECODABLE, Decoder, Decoders
+from raywake.storage.path import Folder
+from raywake.storage.retry import BRIEF_SECONDS, Patience
+from raywake.streaming.cache.disk import Cache, default_directory
+from raywake.streaming.cache.download import Fetcher
+from raywake.streaming.cache.open_shards import Shelf
+from raywake.streaming.cache.prefetch import Prefetcher
 from raywake.streaming.defaults import current_defaults
-from raywake.streaming.fetching import Fetcher
-from raywake.streaming.index import Shard, read_index
-from raywake.streaming.prefetch import Prefetcher
+from raywake.streaming.mds.columns import Columns
+from raywake.streaming.mds.decoding import UNDECODABLE, Decoder, Decoders
+from raywake.streaming.mds.index import Shard, read_index
 from raywake.streaming.remote import Location, open_remote
 from raywake.streaming.selection import Selection
-from raywake.streaming.shelf import Shelf
 
 T = TypeVar("T")
 SHARDS_AHEAD = 4  # when iterating in stored order

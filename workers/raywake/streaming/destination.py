@@ -6,10 +6,10 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from raywake.errors import InputError
-from raywake.retries import Patience
-from raywake.storage import Bytes, Folder
+from raywake.storage.path import Bytes, Folder
+from raywake.storage.retry import Patience
 from raywake.streaming.defaults import current_defaults
-from raywake.streaming.index import INDEXES
+from raywake.streaming.mds.index import INDEXES
 from raywake.streaming.remote import is_url
 
 _SHARD = re.compile(r"(shard\.\d{5,}|\d{6,})\.mds(\.(zstd|gz|bz2|br|snappy))?|compression\.txt")

@@ -15,7 +15,7 @@ from urllib.parse import quote, urlsplit
 from pyarrow import fs
 
 from raywake.errors import InputError
-from raywake.storage import Folder
+from raywake.storage.path import Folder
 
 Location = str | os.PathLike[str] | Folder
 

@@ -8,7 +8,7 @@ from typing import Any, Literal, Self
 
 from raywake.errors import InputError, RaywakeError
 from raywake.streaming.destination import clear, open_destination, publish
-from raywake.streaming.packing import Packer
+from raywake.streaming.mds.packing import Packer
 
 IN_FLIGHT = 2  # shards that are being compressed and stored while the next one fills
 

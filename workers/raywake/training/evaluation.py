@@ -12,18 +12,18 @@ from typing import Any
 import torch
 from torch import nn
 
-from raywake.data.shares import Piece
+from raywake.data.sampling.partition import Piece
+from raywake.distributed import Ranks
 from raywake.errors import InputError
+from raywake.events import Scoring
 from raywake.job import Job
-from raywake.mailbox import Scoring
 from raywake.modules import evaluating
 from raywake.seeds import Stream
-from raywake.storage import Folder
+from raywake.storage.path import Folder
 from raywake.task import Task
 from raywake.training.losses import autocast, summed
-from raywake.training.ranks import Ranks
+from raywake.training.metrics.accumulator import Statistics, merge
 from raywake.training.splits import Splits
-from raywake.training.statistics import Statistics, merge
 
 REPORT_SECONDS = 2.0
 

@@ -7,7 +7,8 @@ import torch
 import xxhash
 from torch import Tensor, nn
 
-from raywake.checkpoint.trees import host_copy, map_tensors, pack, tensors_in
+from raywake.checkpoint.state_tree import host_copy, map_tensors, pack, tensors_in
+from raywake.distributed import Ranks
 from raywake.errors import InputError
 from raywake.job import overrides
 from raywake.modules import (
@@ -18,7 +19,6 @@ from raywake.modules import (
     set_buffer,
 )
 from raywake.task import Task
-from raywake.training.ranks import Ranks
 
 
 class LocalState:

@@ -6,28 +6,29 @@ from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from raywake.checkpoint import files, hub
+from raywake.checkpoint import save_load
+from raywake.checkpoint.huggingface import weight_names
 from raywake.checkpoint.manifest import Checkpoint
 from raywake.devices import backend_settings, peak_memory
+from raywake.distributed import Ranks
+from raywake.events import Note, Outcome, Progress
 from raywake.job import Job
-from raywake.layout import PREDICTIONS
-from raywake.mailbox import Note, Outcome, Progress
 from raywake.seeds import Stream
+from raywake.storage.run_layout import PREDICTIONS
 from raywake.task import Context, Task
-from raywake.training.advice import AveragesWatch, lane_notes, opening_notes, ranking_notes
-from raywake.training.attributes import write_attributes
-from raywake.training.beginning import begin_from, check_start
+from raywake.training.attribute_digests import write_attributes
+from raywake.training.cadence import Timeline
+from raywake.training.checkpointer import Keeper
+from raywake.training.diagnostics import AveragesWatch, lane_notes, opening_notes, ranking_notes
 from raywake.training.evaluation import Evaluator, Stopped
-from raywake.training.host import Host
-from raywake.training.keeper import Keeper
-from raywake.training.learner import Learner
-from raywake.training.profiler import StepProfiler
-from raywake.training.ranks import Ranks
-from raywake.training.recorder import Pace, Recorder
-from raywake.training.snapshotter import Snapshotter
+from raywake.training.metrics.accumulator import Statistics, merge
+from raywake.training.metrics.logger import Pace, Recorder
+from raywake.training.metrics.profiler import StepProfiler
+from raywake.training.posthoc import Snapshotter
+from raywake.training.runtime import Host
 from raywake.training.splits import Splits, check_sizes, split_names
-from raywake.training.statistics import Statistics, merge
-from raywake.training.timeline import Timeline
+from raywake.training.train_state import Learner
+from raywake.training.warm_start import begin_from, check_start
 
 CHECK_FINITE_EVERY = 100  # steps, on a GPU, however seldom the run logs
 
@@ -142,7 +143,7 @@ class Loop:
         for note in (*notes, *ranking, *lane_notes(self.order, len(self.ranks.nodes()))):
             self.host.tell(note)
         self.keeper.check_storable()
-        self.ranks.from_first(lambda: hub.store_config(self.job.run, model))
+        self.ranks.from_first(lambda: weight_names.store_config(self.job.run, model))
         if self.config.ema and self.config.ema.posthoc:
             self.snapshotter.begin(self.keeper.step)
         self.host.tell(Progress(step, steps, {}))
@@ -278,10 +279,10 @@ class Loop:
         if not self.splits.size("test"):
             return None
         self.context.step = best.step
-        states = files.load_component(best, files.WORKER_STATES) or []
+        states = save_load.load_component(best, save_load.WORKER_STATES) or []
         scores: dict[str, float] = {}
         for weights in filter(best.weights.__contains__, self.config.scored_weights):
-            self.learner.put_weights(files.load_weights(best, weights, lazy=True), best.path)
+            self.learner.put_weights(save_load.load_weights(best, weights, lazy=True), best.path)
             self.learner.workers.load_state_dict(states)
             with self.learner.strategy.scoring():
                 scores |= self.score_split("test", weights, whole=True)

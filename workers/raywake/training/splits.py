@@ -6,22 +6,23 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from raywake.config import Config
-from raywake.data import batches, ray_shards
-from raywake.data.collator import Collator
-from raywake.data.indexed import is_indexable
-from raywake.data.order import SampleOrder
-from raywake.data.ray_data import RayDataSource, RowStream, is_ray_dataset
-from raywake.data.sharded import ShardSource, open_source, ranks_on_node
-from raywake.data.shares import Piece, Source, even_shares, filled, whole_batches
-from raywake.data.transfer import on_device
+from raywake.config.schema import Config
+from raywake.data import collate as batches
+from raywake.data.batch_layout import Collator
+from raywake.data.device_prefetch import on_device
+from raywake.data.ingest import ray_materialize
+from raywake.data.sampling.order import SampleOrder
+from raywake.data.sampling.partition import Piece, Source, even_shares, filled, whole_batches
+from raywake.data.sources.map_style import is_indexable
+from raywake.data.sources.ray_data import RayDataSource, RowStream, is_ray_dataset
+from raywake.data.sources.streaming import ShardSource, open_source, ranks_on_node
+from raywake.distributed import Ranks
 from raywake.errors import InputError
 from raywake.job import Job
-from raywake.layout import RAY_SHARDS
 from raywake.seeds import Stream
-from raywake.storage import Folder
+from raywake.storage.path import Folder
+from raywake.storage.run_layout import RAY_SHARDS
 from raywake.task import Task
-from raywake.training.ranks import Ranks
 
 
 def split_names(config: Config) -> list[str]:
@@ -36,8 +37,8 @@ def shards_of(job: Job, split: str) -> Folder:
 
 def make_dataset(job: Job, task: Task, split: str) -> Any:
     """Seeded, so that a dataset drawn or split at random is the same in every process."""
-    if job.config.data.ray_data == "shards" and ray_shards.is_written(shards_of(job, split)):
-        return ray_shards.StoredRows(shards_of(job, split))
+    if job.config.data.ray_data == "shards" and ray_materialize.is_written(shards_of(job, split)):
+        return ray_materialize.StoredRows(shards_of(job, split))
     job.seed(Stream.TASK, task.context)
     dataset = task.dataset(split)
     if not (dataset is None or is_indexable(dataset) or is_ray_dataset(dataset)):
@@ -151,7 +152,7 @@ class Splits:
         data, collate = self._job.config.data, collate_of(self._task)
         dataset = self._streams.get(split) or make_dataset(self._job, self._task, split)
         if is_ray_dataset(dataset) and data.ray_data == "shards":  # the driver could not make it
-            self._ranks.from_first(lambda: ray_shards.write_rows(dataset, shards_of(self._job, split)))
+            self._ranks.from_first(lambda: ray_materialize.write_rows(dataset, shards_of(self._job, split)))
             dataset = make_dataset(self._job, self._task, split)
         if is_ray_dataset(dataset):
             dataset = RowStream.of(dataset)

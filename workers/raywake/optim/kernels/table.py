@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from raywake.optim.kernels.watch import address, locate
+from raywake.optim.kernels.fingerprint import address, locate
 
 Scalar = float | Tensor
 """A number on the host, or one that stays on an accelerator so that the host need not wait for it."""

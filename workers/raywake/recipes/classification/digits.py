@@ -5,7 +5,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from raywake import InputError
-from raywake.recipes.files import resolve
+from raywake.recipes.common.files import resolve
 
 
 def write_digits(directory: str) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 
 from raywake import InputError
-from raywake.recipes.hub import load_model, loading, transformers
+from raywake.recipes.common.hub import load_model, loading, transformers
 
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from raywake import InputError
 from raywake.recipes.classification.sources import Label, Selection, as_label
-from raywake.recipes.holdout import hold_out_shards
+from raywake.recipes.common.holdout import hold_out_shards
 from raywake.streaming import StreamingDataset
 
 

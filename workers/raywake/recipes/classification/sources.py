@@ -14,7 +14,7 @@ from pyarrow import fs
 
 from raywake import InputError
 from raywake.recipes.classification.images import ImageFormat
-from raywake.recipes.files import resolve
+from raywake.recipes.common.files import resolve
 
 IMAGE_SUFFIXES = (".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp")
 SPLIT_FOLDERS = {"train", "val", "valid", "validation", "test"}

@@ -27,7 +27,7 @@ from raywake.recipes.classification.sources import (
     image_files,
     open_source,
 )
-from raywake.recipes.files import read_asset
+from raywake.recipes.common.files import read_asset
 from raywake.streaming import has_index
 
 ASSET, ASSET_VERSION = "classification.json", 1

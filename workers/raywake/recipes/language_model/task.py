@@ -12,8 +12,8 @@ from pydantic import BaseModel, BeforeValidator, Field, NonNegativeFloat, Positi
 from torch import Tensor, nn
 
 from raywake import InputError, InputPath, Loss, Task
-from raywake.recipes import hub
-from raywake.recipes.holdout import hold_out_shards
+from raywake.recipes.common import hub
+from raywake.recipes.common.holdout import hold_out_shards
 from raywake.recipes.language_model.model import BYTES, Transformer
 from raywake.recipes.language_model.text import (
     IGNORED,

@@ -6,7 +6,14 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from raywake import InputError
-from raywake.recipes.files import is_json_object, is_text, json_object, line_error, read_lines, unquoted
+from raywake.recipes.common.files import (
+    is_json_object,
+    is_text,
+    json_object,
+    line_error,
+    read_lines,
+    unquoted,
+)
 
 # Rows of one length: token ids and, where the file gives them, sentence ids and position ids.
 Text = tuple[tuple[int, ...], ...]

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from raywake import InputError
-from raywake.recipes.encoders import PLAIN_BERTS
+from raywake.recipes.common.encoders import PLAIN_BERTS
 from raywake.recipes.retrieval.batches import Batch
 from raywake.recipes.retrieval.settings import Settings
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from raywake.recipes.files import line_error
+from raywake.recipes.common.files import line_error
 from raywake.recipes.retrieval.captions import Caption, Text
 from raywake.recipes.retrieval.store import Store
 

@@ -14,11 +14,11 @@ from PIL import Image
 from torch import Tensor
 
 from raywake import InputError
-from raywake.recipes import hub
 from raywake.recipes.classification.images import open_image
 from raywake.recipes.classification.models import hub_inputs
 from raywake.recipes.classification.sources import image_files
-from raywake.recipes.files import is_text
+from raywake.recipes.common import hub
+from raywake.recipes.common.files import is_text
 from raywake.recipes.retrieval.regions import as_line
 
 BATCH = 16

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from raywake import InputError
-from raywake.recipes.files import line_error, read_lines, unquoted
+from raywake.recipes.common.files import line_error, read_lines, unquoted
 
 WHOLE_IMAGE = (0, 0, 1, 1, 1)
 _COLUMNS = "image id, width, height, number of boxes, boxes, features and class probabilities"

@@ -6,7 +6,7 @@ from pyarrow import fs
 from pydantic import BaseModel, Field, PositiveFloat, PositiveInt, model_validator
 
 from raywake import InputError, InputPath
-from raywake.recipes.files import resolve
+from raywake.recipes.common.files import resolve
 
 SPLITS = {"train": ("train",), "val": ("val", "dev"), "test": ("test",)}  # with their names in a folder
 Fraction = Annotated[float, Field(ge=0, lt=1)]

@@ -6,7 +6,7 @@ import numpy as np
 import xxhash
 from pyarrow import fs
 
-from raywake.recipes.files import resolve
+from raywake.recipes.common.files import resolve
 from raywake.recipes.retrieval.regions import Regions, read_regions
 from raywake.streaming import ShardWriter, StreamingDataset
 

@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 
 from raywake import Context, InputError, Task
-from raywake.recipes.encoders import load_encoder, longest_input, open_encoder
-from raywake.recipes.files import read_asset
-from raywake.recipes.holdout import evenly
+from raywake.recipes.common.encoders import load_encoder, longest_input, open_encoder
+from raywake.recipes.common.files import read_asset
+from raywake.recipes.common.holdout import evenly
 from raywake.recipes.retrieval import batches, ranking
 from raywake.recipes.retrieval.batches import Batch
 from raywake.recipes.retrieval.captions import Caption, Reader

@@ -9,7 +9,7 @@ from pathlib import PurePath
 from typing import Any, Literal
 
 from raywake import InputError
-from raywake.recipes.files import is_json_object, is_text, json_object, line_error, read_lines
+from raywake.recipes.common.files import is_json_object, is_text, json_object, line_error, read_lines
 
 Format = Literal["auto", "conll", "jsonl", "text"]
 Unit = Literal["characters", "words"]

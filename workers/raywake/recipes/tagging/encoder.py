@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from raywake import InputError
-from raywake.recipes.encoders import PLAIN_BERTS, first_position
+from raywake.recipes.common.encoders import PLAIN_BERTS, first_position
 from raywake.recipes.tagging.batches import Batch
 
 

@@ -14,7 +14,7 @@ import numpy as np
 import xxhash
 
 from raywake import InputError
-from raywake.recipes.files import BUFFER_BYTES, open_bytes
+from raywake.recipes.common.files import BUFFER_BYTES, open_bytes
 from raywake.recipes.tagging.trie import Trie
 from raywake.recipes.tagging.vectors import read_vectors, read_words
 

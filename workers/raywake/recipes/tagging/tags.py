@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from raywake import InputError
-from raywake.recipes.files import line_error, read_lines
+from raywake.recipes.common.files import line_error, read_lines
 from raywake.recipes.tagging.corpus import Sentence
 
 # BMES and BILOU are BIOES under other letters.

@@ -13,9 +13,9 @@ from pydantic import BaseModel, Field, PositiveInt, model_validator
 from torch import Tensor
 
 from raywake import Context, InputError, InputPath, Task
-from raywake.recipes.encoders import PLAIN_BERTS, load_encoder, longest_input, open_encoder
-from raywake.recipes.files import open_bytes, read_asset, resolve
-from raywake.recipes.holdout import evenly
+from raywake.recipes.common.encoders import PLAIN_BERTS, load_encoder, longest_input, open_encoder
+from raywake.recipes.common.files import open_bytes, read_asset, resolve
+from raywake.recipes.common.holdout import evenly
 from raywake.recipes.tagging import results
 from raywake.recipes.tagging.batches import Batch, Batcher, Sample
 from raywake.recipes.tagging.corpus import Format, Reader, Sentence, Unit, unit_of

@@ -7,7 +7,7 @@ from itertools import islice
 
 import numpy as np
 
-from raywake.recipes.files import line_error, read_lines
+from raywake.recipes.common.files import line_error, read_lines
 
 _HEADER = re.compile(r"\d{1,12} +(\d{1,6})", re.ASCII)
 

@@ -7,17 +7,17 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from raywake.data.leaves import map_leaves
-from raywake.data.shares import Piece
+from raywake.data.pytree import map_leaves
+from raywake.data.sampling.partition import Piece
+from raywake.distributed import Ranks
 from raywake.errors import InputError
 from raywake.job import Job
 from raywake.task import Loss, Task
-from raywake.training.activations import checkpoint_activations
-from raywake.training.building import blocks_of, new_model, place
-from raywake.training.compiling import LossHook, compiled_loss
 from raywake.training.losses import summed
-from raywake.training.parallel.holdings import Whole
-from raywake.training.ranks import Ranks
+from raywake.training.model.activation_checkpointing import checkpoint_activations
+from raywake.training.model.compiling import LossHook, compiled_loss
+from raywake.training.model.model_setup import blocks_of, new_model, place
+from raywake.training.parallel.model_state import Whole
 
 T = TypeVar("T")
 
@@ -50,7 +50,7 @@ class Strategy:
         self.model = new_model(job, task)
         self._norm = None
         if self._config.sync_batchnorm and ranks.size > 1:
-            from raywake.training.parallel.sync_norm import SyncNorm  # late: it imports torch's compiler
+            from raywake.training.parallel.sync_batchnorm import SyncNorm  # late: it imports torch's compiler
 
             self._norm, self.trains_in_step = SyncNorm(self.model), True
         self._task_loss = self._compile_and_checkpoint()

@@ -6,9 +6,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from raywake.distributed import Ranks
 from raywake.modules import buffer_places, is_dense, own_buffers, plain_modules, saved_buffers
-from raywake.optim.kernels.watch import fingerprint
-from raywake.training.ranks import Ranks
+from raywake.optim.kernels.fingerprint import fingerprint
 
 Layout = dict[str, tuple[torch.dtype, torch.Size]]
 

@@ -10,12 +10,12 @@ from torch.nn.parallel import DistributedDataParallel
 from raywake.errors import InputError
 from raywake.modules import has_sparse_gradients
 from raywake.torch_versions import DDP_SYNCS_BUFFERS
-from raywake.training.activations import without_reentrance
-from raywake.training.building import place
+from raywake.training.model.activation_checkpointing import without_reentrance
+from raywake.training.model.model_setup import place
 from raywake.training.parallel.base import Strategy
-from raywake.training.parallel.exchange import Exchange
-from raywake.training.parallel.holdings import Sliced, Whole
-from raywake.training.parallel.one_message import OneMessage, suits
+from raywake.training.parallel.comm_hooks import Exchange
+from raywake.training.parallel.flat_allreduce import OneMessage, suits
+from raywake.training.parallel.model_state import Sliced, Whole
 
 HIDDEN_PARAMETERS = (
     "Some of the model's gradients come from a backward pass of its own, as in hand-written reentrant "

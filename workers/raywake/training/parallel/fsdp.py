@@ -12,16 +12,16 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
-from raywake.data.shares import Piece
+from raywake.data.sampling.partition import Piece
 from raywake.errors import InputError
 from raywake.modules import own_parameters
 from raywake.sizes import parse_size
 from raywake.task import Loss
 from raywake.torch_versions import reduce_unused_parameters
-from raywake.training.building import place
 from raywake.training.losses import HALF_TYPES, half_type
+from raywake.training.model.model_setup import place
 from raywake.training.parallel.base import Strategy
-from raywake.training.parallel.holdings import Sliced
+from raywake.training.parallel.model_state import Sliced
 
 T = TypeVar("T")
 ONLY_INSIDE = (

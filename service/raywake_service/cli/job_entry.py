@@ -1,0 +1,30 @@
+"""What a submitted job runs on the cluster: `python -m raywake_service.cli.job_entry train|doctor`."""
+
+import json
+import sys
+
+from raywake.config.schema import Config
+from raywake.config.validation import validate
+from raywake_service.cli import app
+from raywake_service.config.redaction import conceal, remember
+from raywake_service.jobs import payload
+from raywake_service.jobs.probe import PREFIX
+
+
+def run() -> None:
+    remember(keys := payload.unpack())
+    config = None if keys is None else validate(Config, keys)
+    if config is not None and sys.argv[1] == "train":
+        app.launch_and_print(config, "auto")
+        return
+    from raywake_service.cluster.session import Cluster
+    from raywake_service.doctor.checks import on_the_cluster
+
+    with Cluster(0, "auto") as cluster:
+        cluster.start()
+        findings = [item._replace(text=conceal(item.text)) for item in on_the_cluster(config)]
+    print(PREFIX + json.dumps(findings))
+
+
+if __name__ == "__main__":
+    app.run_command(run)

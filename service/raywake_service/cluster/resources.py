@@ -1,0 +1,107 @@
+"""What a worker needs, and how many workers fit on a set of nodes. Plain arithmetic, with no Ray."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from raywake.config.schema import WorkersConfig
+from raywake.sizes import format_size, parse_size
+
+ACCELERATOR = "accelerator_type:"  # starts the name of the resource by which Ray marks a kind of GPU
+Resources = Mapping[str, float]
+
+
+@dataclass(frozen=True)
+class Node:
+    id: str
+    host: str
+    total: Resources
+    free: Resources
+    labels: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Demand:
+    workers: WorkersConfig
+    gpu: bool
+    spare_cpus: int = 0  # Ray Data would wait for ever if the workers held every CPU
+
+    @property
+    def bundle(self) -> dict[str, float]:
+        """What each worker reserves."""
+        workers = self.workers
+        bundle = {"CPU": workers.threads or 1, "GPU": int(self.gpu), **workers.resources}
+        bundle["memory"] = parse_size(workers.memory, "workers.memory") if workers.memory else 0
+        if workers.accelerator_type:
+            bundle[ACCELERATOR + workers.accelerator_type] = 0.001
+        return {name: amount for name, amount in bundle.items() if amount}
+
+    def room(self, nodes: Sequence[Node], free: bool = False, ours: Sequence[str] = ()) -> int:
+        """How many workers the nodes could hold. With `free`, beside what others are using.
+
+        `ours` has the node of each worker of this job, whose resources count as free.
+        """
+        held, bundle, slots = Counter(ours), self.bundle, []
+        for node in filter(self.suits, nodes):
+            there = node.free if free else node.total
+            slots.append(held[node.id] + min(int(there.get(k, 0) / v + 1e-6) for k, v in bundle.items()))
+        placed = {"strict_pack": max(slots, default=0), "strict_spread": sum(map(bool, slots))}
+        cpus = sum((node.free if free else node.total).get("CPU", 0) for node in nodes)
+        by_cpus = len(ours) + int((cpus - self.spare_cpus) // bundle["CPU"])
+        return max(0, min(placed.get(self.workers.placement, sum(slots)), by_cpus, self.workers.most))
+
+    def suits(self, node: Node) -> bool:
+        return self.workers.labels.items() <= node.labels.items()
+
+    def shortfall(self, nodes: Sequence[Node], place: str = "the cluster") -> str:
+        """Why the nodes cannot hold the fewest workers: the key, the figures and the fix."""
+        workers, count = self.workers, self.workers.fewest
+        if not (suited := list(filter(self.suits, nodes))):
+            wanted = ", ".join(f"{key}={value}" for key, value in workers.labels.items())
+            return f"workers.labels: no node of {place} has {wanted}. `ray list nodes` shows their labels."
+        total = sum((Counter(node.total) for node in suited), Counter[str]())
+        need = f"{count} workers need" if count > 1 else "1 worker needs"
+        has = "the nodes with those labels have" if workers.labels else f"{place} has"
+        if workers.accelerator_type and not total[ACCELERATOR + workers.accelerator_type]:
+            kinds = sorted(name.removeprefix(ACCELERATOR) for name in total if name.startswith(ACCELERATOR))
+            fix = (
+                f"Choose from: {', '.join(kinds)}."
+                if kinds
+                else "It lists no type of GPU, so leave the key out."
+            )
+            return f"workers.accelerator_type: {place} has no {workers.accelerator_type}. {fix}"
+        if self.gpu and total["GPU"] < count:
+            fix = "Lower workers.count, or set" if total["GPU"] else "To train on CPUs, set"
+            problem = f"{need} a GPU{' each' * (count > 1)}, but {has} {total['GPU']:g}"
+            return f"workers.gpu: {problem}. {fix} workers.gpu=false."
+        for name, each in self.bundle.items():
+            if total[name] < (needed := each * count + self.spare_cpus * (name == "CPU")):
+                key = {"CPU": "threads", "memory": "memory"}.get(name, "resources")
+                aside = ", one of them for Ray Data" * (name == "CPU" and self.spare_cpus)
+                return (
+                    f"workers.count: {need} {_amount(name, needed)}{aside}, but {has} "
+                    f"{_amount(name, total[name])}. Lower workers.count or workers.{key}."
+                )
+        each_one = ", ".join(_amount(name, amount) for name, amount in self.bundle.items())
+        strict = f" under workers.placement={workers.placement}" * workers.placement.startswith("strict")
+        return (
+            f"workers.count: {need} {each_one} each, and the nodes of {place} fit {self.room(nodes)} such "
+            f"workers{strict}. Lower workers.count, or what each worker asks for."
+        )
+
+
+def _amount(name: str, amount: float) -> str:
+    if name.startswith(ACCELERATOR):
+        return f"of type {name.removeprefix(ACCELERATOR)}"
+    if name == "memory":
+        return f"{format_size(round(amount))} of memory"
+    return f"{amount:g} {name}{'s' * (amount != 1)}" if name in ("CPU", "GPU") else f"{amount:g} of {name}"
+
+
+def choose_demand(workers: WorkersConfig, nodes: Sequence[Node], spare_cpus: int = 0) -> Demand:
+    """With `gpu: auto`, GPUs if the nodes have enough of them."""
+    with_gpus = Demand(workers, True, spare_cpus)
+    if workers.gpu == "auto" and not workers.accelerator_type:
+        gpus = sum(node.total.get("GPU", 0) for node in nodes if with_gpus.suits(node))
+        return Demand(workers, gpus >= workers.fewest, spare_cpus)
+    return Demand(workers, workers.gpu is not False, spare_cpus)

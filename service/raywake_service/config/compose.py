@@ -1,0 +1,173 @@
+"""Composes a config from a file, what it extends, and `key=value` overrides; then validates it."""
+
+import codecs
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+import yaml
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from raywake.config.schema import Config
+from raywake.config.validation import validate
+from raywake.errors import InputError, suggest
+from raywake_service.config.redaction import remember
+
+Source = str | os.PathLike[str] | Mapping[str, Any]
+MAX_BYTES = 2**20
+_READY = Path(str(resources.files("raywake_service.configs")))
+_KEY = re.compile(r"[\w-]+(\.[\w-]+|\[\d+\])*")
+
+
+def ready_configs() -> dict[str, Path]:
+    return {path.stem: path for path in sorted(_READY.glob("*.yaml"))}
+
+
+def load_config(source: Source, overrides: Sequence[str] = ()) -> Config:
+    return _validated(*compose(source, overrides))
+
+
+def compose(source: Source, overrides: Sequence[str]) -> tuple[dict[Any, Any], str]:
+    """The keys, not yet validated, and what to call their origin in an error."""
+    overrides = [overrides] if isinstance(overrides, str) and overrides else overrides
+    if isinstance(source, Mapping):
+        name, default_dir = "the config", {}
+        with reported(name):
+            tree = _extended(OmegaConf.create(dict(source)), Path.cwd(), [])
+    else:
+        path = _find(os.fspath(source), Path.cwd())
+        name, tree, default_dir = str(path), _read(path, []), {"run": {"dir": f"runs/{path.stem}"}}
+    with reported(name):
+        tree = _merged(OmegaConf.create(default_dir), tree)
+    return _resolved(tree, overrides, name)
+
+
+def override(config: Config, overrides: Sequence[str]) -> Config:
+    """A run's stored config, which has no interpolations left, with some keys changed."""
+    if not overrides:
+        return config
+    with reported("the run's config"):
+        tree = OmegaConf.create(_escaped(config.model_dump(mode="json")))
+    return _validated(*_resolved(tree, overrides, "the run's config"))
+
+
+def _escaped(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _escaped(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_escaped(item) for item in value]
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
+
+
+def _resolved(tree: DictConfig, overrides: Sequence[str], name: str) -> tuple[dict[Any, Any], str]:
+    for item in overrides:
+        key, equals, text = item.partition("=")
+        if not (equals and _KEY.fullmatch(key)):
+            raise InputError(f"{item!r} is not an override. Write key=value, as in train.max_steps=100.")
+        with reported(item):
+            OmegaConf.update(tree, key, _value(key, text))
+    with reported(name):
+        keys = OmegaConf.to_container(tree, resolve=True, throw_on_missing=True)
+    assert isinstance(keys, dict)
+    # A section whose keys are all commented out reads as null. Only for the EMA does that mean "off".
+    keys = {key: {} if value is None and key != "ema" else value for key, value in keys.items()}
+    return keys, f"{name}{' with its overrides' * bool(overrides)}"
+
+
+def _validated(keys: dict[Any, Any], origin: str) -> Config:
+    remember(keys)
+    try:
+        return validate(Config, keys)
+    except InputError as error:
+        raise InputError(f"In {origin}:\n{error}") from None
+
+
+def _value(key: str, text: str) -> Any:
+    """A number, switch, null, [list], {mapping} or quoted string as in YAML. Other text stays as typed."""
+    if key == "checkpoint.name" and not text.startswith(('"', "'")):
+        return text  # a template may start with a brace
+    if text.startswith(("[", "{", '"', "'")) or (key != "run.dir" and re.fullmatch(r"[\w.+~-]+", text)):
+        value = OmegaConf.to_container(OmegaConf.from_dotlist([f"value={text}"]))["value"]  # type: ignore[index, call-overload]
+        return text if isinstance(value, int) and re.fullmatch(r"0\d+", text) else value  # not octal
+    return text
+
+
+def _find(name: str, folder: Path) -> Path:
+    if (path := folder / os.path.expanduser(name)).exists() and not path.is_dir():
+        return Path(os.path.abspath(path))
+    ready = ready_configs()
+    if (stem := name.removesuffix(".yaml")) in ready:
+        return ready[stem]
+    near = [*ready, *(item.name for item in path.parent.glob("*.y*ml"))]
+    raise InputError(
+        f"There is no config file {path}, and no ready config of that name. {suggest(name, near)}"
+    )
+
+
+def _read(path: Path, chain: list[Path]) -> DictConfig:
+    if path in chain:
+        raise InputError(f"extends goes in a circle: {' -> '.join(map(str, [*chain, path]))}.")
+    with reported(str(path)):
+        with path.open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
+        if len(data) > MAX_BYTES:
+            raise InputError(f"{path} is over {MAX_BYTES:,} bytes, which is too large for a config.")
+        text = data.decode(
+            "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+        )
+        if spacing := re.search(r"^[^#\n'\"]*?(^ *|:)\xa0", text, re.MULTILINE):
+            line = text.count("\n", 0, spacing.end()) + 1
+            raise InputError(f"{path}, line {line}: a no-break space. Replace it with an ordinary one.")
+        if not isinstance(yaml.compose(text, yaml.SafeLoader), yaml.MappingNode):
+            raise InputError(f"{path} must be a YAML mapping, with at least `task: {{name: ...}}`.")
+        tree = OmegaConf.create(text)
+        assert isinstance(tree, DictConfig)
+        return _extended(tree, path.parent, [*chain, path])
+
+
+def _extended(tree: DictConfig, folder: Path, chain: list[Path]) -> DictConfig:
+    parents = tree.pop("extends", None) or []
+    trees = []
+    for parent in parents if OmegaConf.is_list(parents) or parents == [] else [parents]:
+        path = _find(str(parent), folder)
+        # A digits.yaml of the user's own can extend the ready one.
+        trees.append(_read(ready_configs().get(path.stem, path) if chain[-1:] == [path] else path, chain))
+        if path.parent == _READY and chain:
+            del trees[-1]["run"]["dir"]  # or the run would land on top of the ready job's
+    return _merged(*trees, tree)
+
+
+def _merged(*trees: DictConfig) -> DictConfig:
+    merged = OmegaConf.merge(*trees)
+    assert isinstance(merged, DictConfig)
+    return merged
+
+
+@contextmanager
+def reported(name: str) -> Iterator[None]:
+    """Turn the libraries' errors into ours."""
+    try:
+        yield
+    except InputError:
+        raise
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        hint = " Indent with spaces." if "\\t" in (error.problem or "") else ""
+        raise InputError(f"{name}{line}: not valid YAML: {error.problem}.{hint}") from None
+    except OmegaConfBaseException as error:
+        key = f"{error.full_key}: " if error.full_key else ""
+        raise InputError(f"In {name}:\n{key}{str(error).splitlines()[0]}") from None
+    except UnicodeError as error:
+        line = (
+            f", line {error.object[: error.start].count(10) + 1}"
+            if isinstance(error, UnicodeDecodeError)
+            else ""
+        )
+        raise InputError(f"{name}{line}: not UTF-8 text. Save the file as UTF-8.") from None
+    except (OSError, yaml.YAMLError, RecursionError, ValueError, TypeError) as error:
+        raise InputError(f"Cannot read {name}: {str(error).splitlines()[0]}") from None

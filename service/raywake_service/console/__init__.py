@@ -1,0 +1,1 @@
+"""The terminal during a command: the progress display, captured output, and signals."""

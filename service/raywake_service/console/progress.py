@@ -1,0 +1,117 @@
+"""The one live display of a run. Where there is no terminal, it prints a line now and then."""
+
+import time
+from collections import deque
+from contextlib import suppress
+from typing import Self, TextIO
+
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.spinner import Spinner
+from rich.table import Table
+from rich.text import Text
+
+from raywake.events import Note, Progress
+from raywake_service.config.redaction import conceal
+
+LINE_SECONDS = 10.0
+
+
+def clock(seconds: float) -> str:
+    minutes, seconds = divmod(round(seconds), 60)
+    return (
+        f"{minutes // 60}:{minutes % 60:02d}:{seconds:02d}" if minutes >= 60 else f"{minutes}:{seconds:02d}"
+    )
+
+
+class Display:
+    def __init__(self, terminal: TextIO) -> None:
+        self._console = Console(file=terminal, soft_wrap=True, highlight=False)
+        self._live = Live(
+            console=self._console,
+            refresh_per_second=4,
+            transient=True,
+            redirect_stdout=False,
+            redirect_stderr=False,
+        )
+        self._metrics: dict[str, float] = {}
+        self._marks: deque[tuple[float, int]] = deque(maxlen=200)  # recent (time, step), for the time left
+        self._printed = 0.0
+
+    def __enter__(self) -> Self:
+        if self._console.is_interactive:
+            self._live.start()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._live.stop()
+
+    def waiting(self, text: str) -> None:
+        if self._console.is_interactive:
+            self._live.update(Spinner("dots", Text(text)))
+        else:
+            self.note(Note(text))
+
+    def counted(self, what: str, samples: int, share: float | None = None) -> None:
+        """For work other than training. `share` is how much of it is done, if that is known."""
+        text, now = (
+            f"{what}: {samples:,} samples" + (f", {share:.0%}" if share is not None else ""),
+            time.monotonic(),
+        )
+        if self._console.is_interactive:
+            line = Table.grid(padding=(0, 2))
+            line.add_row(ProgressBar(None if share is None else 1, share or 0, width=40), Text(text))
+            self._live.update(line)
+        elif now - self._printed > LINE_SECONDS or share == 1:
+            self._printed = now
+            self._console.print(Text(text))
+
+    def note(self, note: Note) -> None:
+        note = note._replace(text=conceal(note.text))
+        with suppress(OSError):  # the disk may be full
+            print(note.text, flush=True)  # to the log
+        self._console.print(Text(f"Warning: {note.text}", "yellow") if note.warning else Text(note.text))
+
+    def progress(self, event: Progress) -> None:
+        now = time.monotonic()
+        self._metrics |= event.metrics
+        if not event.metrics:  # the workers have just started
+            self._marks.clear()
+            self._live.update(Spinner("dots", Text("Running the first steps")))
+            return
+        self._marks.append((now, event.step))
+        head, tail = f"step {event.step}/{event.steps}", self._figures(event)
+        scores = "  ".join(f"{name} {value:.4f}" for name, value in self._scores()[:4])
+        if self._console.is_interactive:
+            self._live.update(self._panel(event, head, tail, scores))
+        elif "train/loss" in event.metrics and (
+            now - self._printed > LINE_SECONDS or event.step == event.steps
+        ):
+            self._printed = now
+            self._console.print(Text(f"{head}  {tail}"))
+
+    def _scores(self) -> list[tuple[str, float]]:
+        """The same score of each set of weights side by side, since only the first few are shown."""
+        scores = [(name, value) for name, value in self._metrics.items() if not name.startswith("train/")]
+        order = list(dict.fromkeys(name.split("/", 2)[-1] for name, _ in scores))
+        return sorted(scores, key=lambda item: order.index(item[0].split("/", 2)[-1]))
+
+    def _figures(self, event: Progress) -> str:
+        forms = {
+            "train/loss": "loss {:.4f}",
+            "train/lr": "lr {:.2e}",
+            "train/samples_per_s": "{:,.0f} samples/s",
+        }
+        parts = [form.format(self._metrics[name]) for name, form in forms.items() if name in self._metrics]
+        (first_time, first_step), (now, _) = self._marks[0], self._marks[-1]
+        rate = self._metrics.get("train/steps_per_s")
+        if now - first_time > 2 and event.step > first_step:  # this rate includes validation and saving
+            rate = (event.step - first_step) / (now - first_time)
+        return "  ".join(parts + ([f"{clock(max(0, event.steps - event.step) / rate)} left"] if rate else []))
+
+    @staticmethod
+    def _panel(event: Progress, head: str, tail: str, scores: str) -> RenderableType:
+        top = Table.grid(padding=(0, 2))
+        top.add_row(Text(head, "bold"), ProgressBar(event.steps, event.step, width=40))
+        return Group(top, Text(tail), Text(scores, "dim", overflow="ellipsis", no_wrap=True))

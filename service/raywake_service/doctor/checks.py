@@ -1,0 +1,151 @@
+"""What `raywake doctor` finds on the machine, or the cluster, that it runs on."""
+
+import os
+import platform
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import ray
+import torch
+
+from raywake.config.input_path import PathContext
+from raywake.config.schema import Config, WorkersConfig
+from raywake.errors import RaywakeError
+from raywake.job import Job
+from raywake.optim.kernels.dispatch import describe_kernel
+from raywake.optim.kernels.table import Algorithm
+from raywake.storage.path import Folder
+from raywake.training.ray.worker import SHARE_IT, sees
+from raywake_service.cluster import nodes
+from raywake_service.cluster.resources import Demand, Node, choose_demand
+from raywake_service.cluster.scaling_policy import OneMachine
+from raywake_service.doctor.rehearsal import rehearse
+from raywake_service.doctor.result import Finding, attempt
+from raywake_service.launch import preflight
+from raywake_service.processes import local_gpus, usable_cores
+
+NODE_SECONDS = 300  # a node may have packages to install
+
+
+def on_this_machine(config: Config | None, with_rehearsal: bool = False) -> Iterator[Finding]:
+    yield Finding("versions", True, versions())
+    yield Finding("machine", True, f"{usable_cores()} cores, {local_gpus()} GPUs")
+    yield Finding("kernel", True, f"on CPUs, {_kernel('cpu')}")
+    if local_gpus():
+        yield Finding("kernel", True, f"on GPUs, {_kernel('cuda')}")
+    if config is not None:
+        yield attempt("config", lambda: _check_task(config))
+        yield attempt("storage", lambda: _check_storage(config))
+        yield attempt("resources", lambda: _described(OneMachine(config.workers).chosen.count))
+        if with_rehearsal:
+            yield attempt("rehearsal", lambda: rehearse(config))
+
+
+def on_the_cluster(config: Config | None) -> Iterator[Finding]:
+    """Ray must be connected."""
+    present = nodes.live_nodes()
+    demand = choose_demand(config.workers if config else WorkersConfig(count=1), present)
+    hosts = [node for node in present if demand.room([node]) or config is None]
+    if config is None:
+        yield from _visit(hosts, None, "")
+        return
+    yield attempt("config", lambda: _check_task(config))
+    yield _room(demand, present)
+    try:
+        with _marked(config.run.dir) as (folder, mark):
+            yield from _visit(hosts, folder, mark)
+    except (RaywakeError, OSError) as error:
+        yield Finding("storage", False, f"run.dir: the head node cannot write there: {error}")
+
+
+def versions() -> str:
+    return f"Python {platform.python_version()}, Ray {ray.__version__}, torch {torch.__version__}"
+
+
+def _kernel(device: str) -> str:
+    return describe_kernel(torch.device(device), 1, Algorithm.ADAM)
+
+
+def _described(count: int) -> str:
+    return f"room for {count} worker{'s' * (count != 1)}"
+
+
+def _check_task(config: Config) -> str:
+    with preflight.task_errors("while starting"):
+        preflight.check_job(Job(config, PathContext(os.getcwd()), Folder.at(config.run.dir)))
+    return f"{config.task.name} takes its keys"
+
+
+def _check_storage(config: Config) -> str:
+    try:
+        with _marked(config.run.dir) as (folder, _):
+            return f"{folder} can be written"
+    except OSError as error:
+        raise RaywakeError(f"run.dir: cannot write there: {error}") from None
+
+
+@contextmanager
+def _marked(location: str) -> Iterator[tuple[Folder, str]]:
+    """A file that holds its own name: in the run or, on a disk, in the nearest folder that exists."""
+    folder, mark = Folder.at(location), f".raywake-doctor-{uuid.uuid4().hex}"
+    while folder.is_local and not os.path.exists(folder.path):
+        folder = folder.parent
+    folder.write(mark, mark.encode())
+    try:
+        yield folder, mark
+    finally:
+        with suppress(RaywakeError, OSError):
+            folder.delete(mark)
+
+
+def _room(demand: Demand, present: list[Node]) -> Finding:
+    if (whole := demand.room(present)) < demand.workers.fewest:
+        return Finding("resources", False, f"{demand.shortfall(present)} An autoscaler may add nodes.")
+    kind = "on GPUs" if demand.gpu else "on CPUs"
+    return Finding(
+        "resources", True, f"{_described(whole)} {kind}, {demand.room(present, free=True)} free now"
+    )
+
+
+def _visit(hosts: list[Node], folder: Folder | None, mark: str) -> Iterator[Finding]:
+    """Nodes with the same finding share a line."""
+    all_gpus = {"env_vars": {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}}
+    look: Any = ray.remote(num_cpus=0, max_calls=1, max_retries=0, runtime_env=all_gpus)(_look)
+    calls = [
+        look.options(label_selector={nodes.NODE_ID: node.id}).remote(
+            bool(node.total.get("GPU")), folder, mark
+        )
+        for node in hosts
+    ]
+    ray.wait(calls, num_returns=len(calls), timeout=NODE_SECONDS)
+    found: dict[Finding, list[str]] = {}
+    for node, call in zip(hosts, calls, strict=True):
+        try:
+            findings = ray.get(call, timeout=0)
+        except ray.exceptions.RayError as error:
+            findings = [Finding("node", False, f"no report: {str(error).strip().splitlines()[-1]}")]
+        for finding in findings:
+            found.setdefault(finding, []).append(node.host)
+    for finding, names in sorted(found.items()):
+        which = f"{len(names)} nodes" if finding.ok and names[1:] else ", ".join(names)
+        yield finding._replace(text=f"{which}: {finding.text}")
+
+
+def _look(has_gpus: bool, folder: Folder | None, mark: str) -> list[Finding]:
+    findings = [Finding("versions", True, versions()), Finding("kernel", True, f"on CPUs, {_kernel('cpu')}")]
+    if has_gpus and torch.cuda.is_available():
+        findings.append(Finding("kernel", True, f"on GPUs, {_kernel('cuda')}"))
+    elif has_gpus:
+        problem = (
+            f"Ray lists GPUs, but torch {torch.__version__} finds none. Install a CUDA build, and the driver."
+        )
+        findings.append(Finding("gpu", False, problem))
+
+    def shared(folder: Folder) -> str:
+        if not sees(folder, mark, mark):
+            raise RaywakeError(f"cannot see what the head wrote to {folder}. {SHARE_IT}")
+        return f"{folder} is shared with the head"
+
+    return findings + ([attempt("storage", lambda: shared(folder))] if folder else [])

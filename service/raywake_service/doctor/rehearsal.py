@@ -1,0 +1,137 @@
+"""`raywake doctor --rehearse`: shows on the user's own task that a resumed run is the uninterrupted one."""
+
+import json
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from torch import Tensor
+
+from raywake.checkpoint import save_load
+from raywake.checkpoint.manifest import Checkpoint, list_checkpoints
+from raywake.config.schema import Config
+from raywake.config.validation import validate
+from raywake.errors import RaywakeError
+from raywake.job import Rehearsal
+from raywake.storage.path import Folder
+from raywake.storage.run_layout import FINAL
+from raywake.training.attribute_digests import read_attributes
+from raywake.training.local_state import digest
+from raywake_service.console.signals import Interrupted
+from raywake_service.processes import local_gpus
+
+STEPS, SAVE_EVERY = 6, 3
+EVAL_BATCHES = 2
+ATTRIBUTES_SHOWN = 3
+
+
+def rehearse(config: Config) -> str:
+    """Says that the bits agree. Raises if they do not, or if the job fails."""
+    with TemporaryDirectory(prefix="raywake-") as scratch:
+        straight, resumed, run = (Path(scratch, name) for name in ("straight", "resumed", "run"))
+        config = _shortened(config, run)
+        _train_apart(config, Rehearsal(str(straight), STEPS))
+        middle, *later = list_checkpoints(Folder.at(run))
+        if not later:
+            raise RaywakeError(
+                f"A rehearsal needs a run of more than {SAVE_EVERY} steps. Raise train.max_steps."
+            )
+        for checkpoint in later:  # as if the run had been killed before them
+            shutil.move(checkpoint.path, straight)
+        shutil.rmtree(run / FINAL, ignore_errors=True)
+        expected = Checkpoint.read(Folder.at(straight / later[-1].name))
+        _train_apart(config, Rehearsal(str(resumed), expected.step - middle.step))
+        difference = next(_differences(expected, list_checkpoints(Folder.at(run))[-1]), None)
+        what = f"resumed from step {middle.step} in a new process"
+        if difference is None:
+            return f"{what}, the run has the same bits at step {expected.step}"
+        before, after = (read_attributes(folder, middle.step) for folder in (straight, resumed))
+        lost = list(dict.fromkeys(key[1] for key in before | after if before.get(key) != after.get(key)))
+        raise RaywakeError(
+            f"{what}, the run differs at step {expected.step}: {difference}. {_cause(lost, config)}"
+        )
+
+
+def _shortened(config: Config, run: Path) -> Config:
+    """The run keeps its length, and so its schedule. The rehearsal stops it early."""
+    config = config.model_copy(deep=True)
+    config.run.dir, config.run.resume, config.workers.max_failures = str(run), "auto", 0
+    config.checkpoint.every, config.checkpoint.every_seconds, config.checkpoint.keep = SAVE_EVERY, None, None
+    config.eval.every = config.eval.every and SAVE_EVERY
+    config.eval.limit_batches, config.eval.predictions = EVAL_BATCHES, None
+    return config
+
+
+def _train_apart(config: Config, rehearsal: Rehearsal) -> None:
+    """In a new process, with a Ray of its own."""
+    message = json.dumps([config.model_dump(mode="json"), rehearsal])
+    command = [sys.executable, "-P", "-m", __name__]
+    result = subprocess.run(command, input=message, text=True, capture_output=True)
+    if result.returncode < 0 or result.returncode > 128:
+        raise Interrupted(abs(result.returncode) % 128)
+    if result.returncode:
+        raise RaywakeError(result.stderr.partition("Error: ")[2].strip() or result.stderr.strip())
+
+
+def _differences(expected: Checkpoint, found: Checkpoint) -> Iterator[str]:
+    theirs, ours = _entries(expected), _entries(found)
+    for name in theirs | ours:
+        a, b = theirs.get(name), ours.get(name)
+        if digest(a) == digest(b):
+            continue
+        if isinstance(a, Tensor) and isinstance(b, Tensor) and a.shape == b.shape and a.is_floating_point():
+            yield f"{name} is off by {(a.double() - b.double()).to_dense().abs().max():.3g}"
+        else:
+            yield f"{name} is not the same"
+
+
+def _entries(checkpoint: Checkpoint) -> dict[str, Any]:
+    """The weights first, since they matter most."""
+    contents = save_load.load(checkpoint)
+    entries = {
+        f"{key} of the {name} weights": item
+        for name, state in contents.weights.items()
+        for key, item in state.items()
+    }
+    return entries | dict(_leaves("the saved ", contents.components))
+
+
+def _leaves(lead: str, state: Any) -> Iterator[tuple[str, Any]]:
+    for key, item in state.items() if isinstance(state, Mapping) else enumerate(state):
+        if isinstance(item, Mapping | list):
+            yield from _leaves(f"{lead}{key}/", item)
+        else:
+            yield f"{lead}{key}", item
+
+
+def _cause(lost: list[str], config: Config) -> str:
+    if lost:
+        return (
+            f"The resume did not bring back {', '.join(lost[:ATTRIBUTES_SHOWN])}. A task saves such values "
+            "in state_dict() and load_state_dict(), a module in a buffer or its extra state, and an "
+            "optimizer in its state_dict()."
+        )
+    if local_gpus() and config.workers.gpu is not False and config.train.deterministic is not True:
+        return "Some GPU kernels add in no fixed order. Set train.deterministic=true."
+    return (
+        "No attribute of the task, the model or the optimizer was lost. Look for a global variable, state in "
+        "the dataset, the clock, or a generator of your own that is not seeded."
+    )
+
+
+def _train() -> None:
+    """What the new process runs."""
+    from raywake_service.launch.train import launch
+
+    keys, rehearsal = json.load(sys.stdin)
+    launch(validate(Config, keys), None, Rehearsal(*rehearsal))
+
+
+if __name__ == "__main__":
+    from raywake_service.cli.app import run_command
+
+    run_command(_train)

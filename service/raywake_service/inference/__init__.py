@@ -1,0 +1,1 @@
+"""Uses saved weights in this process: evaluation, prediction and export."""

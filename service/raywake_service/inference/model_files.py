@@ -1,0 +1,151 @@
+"""The files of an exported folder that are for other libraries: a model's config, and `save_model`'s."""
+
+import json
+import shutil
+import sys
+from collections.abc import Mapping
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+
+from raywake.checkpoint import save_load
+from raywake.checkpoint.huggingface import weight_names
+from raywake.checkpoint.manifest import MANIFEST, STATE, STATE_TENSORS, weights_file
+from raywake.errors import InputError, RaywakeError
+from raywake.job import overrides
+from raywake.storage.run_layout import ASSET_MANIFEST, ASSETS, EXPORT, RECORD
+from raywake.task import Context
+from raywake_service.config.redaction import conceal
+from raywake_service.launch.preflight import task_errors
+from raywake_service.runs.weights import Saved
+
+WEIGHTS = weights_file("base")
+LIBRARY_WEIGHTS = "pretrained.safetensors"  # where `save_model` has written other weights under our name
+_RESERVED = ASSET_MANIFEST, ASSETS, EXPORT, MANIFEST, RECORD, STATE, STATE_TENSORS
+
+
+def write_model_files(saved: Saved, state: dict[str, Any], assets: Path, directory: Path) -> None:
+    """Fill the empty `directory`. `assets` holds the task's, and `state` is what `WEIGHTS` will hold."""
+    _save_model(saved, state, directory)
+    if taken := [name for name in _RESERVED if (directory / name).exists()]:
+        raise InputError(
+            f"The task's save_model() wrote {taken[0]}, a name that the export needs. Choose another one."
+        )
+    written = {path.name for path in directory.iterdir()}
+    is_described = not written.isdisjoint([weight_names.CONFIG, weight_names.ADAPTER_CONFIG])
+    companions = weight_names.companions(saved.job.run, assets, is_described)
+    if (
+        written.isdisjoint([weight_names.CONFIG, WEIGHTS])
+        and weight_names.CONFIG in companions
+        and _misleads(saved, state)
+    ):
+        del companions[weight_names.CONFIG]
+        if not is_described:
+            _warn(
+                f"The export has no {weight_names.CONFIG}, since transformers cannot read the keys of {WEIGHTS}."
+            )
+    for name, source in companions.items():
+        if not (directory / name).exists():
+            source.parent.download(source.name, directory / name)
+    _make_way(state, directory)
+
+
+def _misleads(saved: Saved, state: Mapping[str, Any]) -> bool:
+    """Whether `from_pretrained`, given a config and our file, would leave wrapped layers random."""
+    return weight_names.needs_model(saved.job.run, state) and any(map(weight_names.is_wrapped_key, state))
+
+
+def _save_model(saved: Saved, state: dict[str, Any], directory: Path) -> None:
+    """Calls the hook where it can add something. Only a task's own hook must succeed."""
+    job = saved.job
+    try:
+        with task_errors("while starting"), redirect_stdout(sys.stderr):
+            has_own_hook = overrides(job.task_class(), "save_model")
+    except RaywakeError as error:
+        _warn(f"The export lacks what the task's save_model() may add. {error}")
+        return
+    if not (has_own_hook or weight_names.needs_model(job.run, state)):
+        return
+    try:
+        _call_hook(saved, state, directory)
+    except RaywakeError as error:
+        if has_own_hook:
+            raise
+        shutil.rmtree(directory)
+        directory.mkdir()
+        _warn(f"The model could not be saved for from_pretrained; a save_model() can do that. {error}")
+
+
+def _call_hook(saved: Saved, state: dict[str, Any], directory: Path) -> None:
+    from raywake.training.local_state import LocalState, declare_late_buffers
+    from raywake.training.loop import worker_task
+    from raywake.training.model.model_setup import (
+        new_model,
+        place,  # late: most exports build no model
+    )
+
+    job, context = saved.job, Context(saved.checkpoint.step, restoring=True)
+    with task_errors("during the export"), redirect_stdout(sys.stderr), worker_task(job, context) as task:
+        model = new_model(job, task)
+        place(job, task, model)
+        local, own = LocalState(task, model), save_load.first_workers_state(saved.checkpoint)
+        declare_late_buffers(model, own)
+        save_load.put_weights(model, state, saved.checkpoint.path)
+        local.load_state_dict(own)
+        with torch.no_grad():
+            task.save_model(model.eval(), directory)
+    for text, warning in context._take_notes():
+        if warning:
+            _warn(text)
+        else:
+            print(conceal(text), file=sys.stderr)
+
+
+def _make_way(state: Mapping[str, Any], directory: Path) -> None:
+    """`WEIGHTS` keeps the model's own keys. Where the library needs others, its config names their file."""
+    theirs, index = directory / WEIGHTS, directory / f"{WEIGHTS}.index.json"
+    config = _transformers_config(directory)
+    if theirs.exists() and _is_same(theirs, state):
+        theirs.unlink()
+    elif theirs.exists() and config is None:
+        raise InputError(
+            f"The task's save_model() wrote other weights as {WEIGHTS}, which is the export's own file. "
+            "Write them under another name, or in a subfolder."
+        )
+    elif config is not None and (theirs.exists() or index.exists()):
+        named = theirs.rename(directory / LIBRARY_WEIGHTS) if theirs.exists() else index
+        config[weight_names.WEIGHTS_KEY] = named.name
+        (directory / weight_names.CONFIG).write_text(json.dumps(config, indent=2, sort_keys=True) + "\n")
+
+
+def _transformers_config(directory: Path) -> dict[str, Any] | None:
+    try:
+        config = json.loads((directory / weight_names.CONFIG).read_bytes())
+    except (OSError, ValueError):
+        return None
+    return config if isinstance(config, dict) and "transformers_version" in config else None
+
+
+def _is_same(path: Path, state: Mapping[str, Any]) -> bool:
+    """Whether the file holds `state`. It may have a tied weight under just one of its names."""
+
+    def equal(a: Any, b: Any) -> bool:
+        comparable = isinstance(a, torch.Tensor) and (a.dtype, a.shape) == (b.dtype, b.shape)
+        return comparable and torch.equal(a, b)
+
+    try:
+        with safe_open(path, "pt") as file:
+            keys = set(file.keys())
+            if not all(equal(state.get(key), file.get_tensor(key)) for key in keys):
+                return False
+    except SafetensorError:
+        return False
+    rest = (item for key, item in state.items() if key not in keys and isinstance(item, torch.Tensor))
+    return all(any(equal(item, state[key]) for key in keys) for item in rest)
+
+
+def _warn(text: str) -> None:
+    print(conceal(f"Warning: {text}"), file=sys.stderr)

@@ -1,0 +1,201 @@
+"""Decides what a config means for the directory that it names: a new run, a resume, or a refusal."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from raywake.checkpoint import save_load
+from raywake.checkpoint.init_source import Origin
+from raywake.checkpoint.manifest import Checkpoint, list_checkpoints
+from raywake.checkpoint.scan import Survey, require_averages
+from raywake.config.schema import Config
+from raywake.config.validation import validate
+from raywake.data.sampling.order import SampleOrder
+from raywake.errors import DamageError, InputError
+from raywake.job import Job
+from raywake.storage.run_layout import (
+    ASSET_MANIFEST,
+    ASSETS,
+    CHECKPOINTS,
+    HUB,
+    METRICS,
+    PREDICTIONS,
+    RECORD,
+    SNAPSHOTS,
+    WORK,
+)
+from raywake.training.ray import checkpoint_fs
+from raywake_service.config.redaction import is_concealed, stored
+from raywake_service.launch.init_source import find_origin
+from raywake_service.runs.run import Record
+
+# A change to one of these would give a run that is neither the old one nor a new one.
+FIXED = (
+    "run.seed",
+    "task.",
+    "init.",
+    "data.shuffle",
+    "data.shuffle_rows",
+    "data.drop_last",
+    "data.lanes",
+    "data.window",
+    "data.ray_data",
+    "train.batch_size",
+    "train.limit_batches",
+    "optim.name",
+)
+# These say where and how a run is carried out, and not what it is.
+INCIDENTAL = (
+    "run.dir",
+    "run.resume",
+    "run.retry_seconds",
+    "workers.",
+    "data.loader_workers",
+    "data.cache_",
+    "ema.restart_if_missing",
+)
+KEEP = "checkpoint.keep"
+_OURS = (
+    CHECKPOINTS,
+    SNAPSHOTS,
+    METRICS,
+    ASSETS,
+    ASSET_MANIFEST,
+    WORK,
+    PREDICTIONS,
+    HUB,
+    checkpoint_fs.SNAPSHOT,
+)
+
+
+@dataclass
+class Start:
+    previous: Record | None = None
+    latest: Checkpoint | None = None  # the workers fall back to an earlier one if its hash is wrong
+    origin: Origin | None = None
+    changes: dict[str, tuple[Any, Any]] = field(default_factory=dict)  # by key: before, now
+    no_steps: str | None = None  # why there is nothing to train
+
+    @property
+    def lowers_keep(self) -> bool:
+        before, now = self.changes.get(KEEP, (None, None))
+        return now is not None and (before is None or now < before)
+
+
+def with_stored_settings(job: Job) -> Job:
+    """Where the config leaves a choice to Raywake, a run that has begun keeps the one that it had.
+
+    So a default that changes applies to new runs only.
+    """
+    if not (job.run.has(RECORD) and (list_checkpoints(job.run) or Record.read(job.run).status == "finished")):
+        return job
+    before, config = validate(Config, Record.read(job.run).config), job.config.model_copy(deep=True)
+    if config.workers.count == "auto":
+        config.workers.count = before.workers.count
+    if config.checkpoint.every == "auto":
+        config.checkpoint.every = before.checkpoint.every
+    if config.train.precision == "auto":
+        config.train.precision = before.train.precision
+    if config.train.tf32 == "auto":
+        config.train.tf32 = before.train.tf32
+    return replace(job, config=config)
+
+
+def with_declared_mode(job: Job) -> Job:
+    """The direction that the task declares for the monitor goes into the config, for all who read the run."""
+    config = job.config.model_copy(deep=True)
+    declared = job.new_task().metric_modes.get(config.monitored_name)
+    if declared not in (None, "min", "max"):
+        raise InputError(f"The task's metric_modes must hold 'min' or 'max'; got {declared!r}.")
+    config.checkpoint.mode = config.checkpoint.mode or declared
+    return replace(job, config=config)
+
+
+def plan_start(job: Job) -> Start:
+    """Changes nothing in storage."""
+    run, config = job.run, job.config
+    if not run.has(RECORD):
+        if taken := list(filter(run.has, _OURS)):
+            raise InputError(f"run.dir: {run} is not a run, but holds {taken[0]}. Choose another directory.")
+        return _first_start(job, None)
+    previous, survey = Record.read(run), Survey(run, config)
+    if survey.latest is None and previous.status == "finished":
+        if _changes(job, previous):
+            raise InputError(f"{run} has finished, and has no checkpoint left. Choose another run.dir.")
+        return Start(previous, no_steps="has already finished")
+    if survey.latest is None:
+        return _first_start(job, previous)
+    if config.run.resume == "never":
+        raise InputError(f"run.resume is never, but {run} has checkpoints. Choose another run.dir.")
+    start = Start(previous, changes=_changes(job, previous))
+    while (latest := survey.latest) is not None:
+        require_averages(latest, list(config.tracked), config)
+        try:
+            start.latest, start.no_steps = latest, _why_no_steps(config, start, latest)
+            if start.no_steps:
+                latest.verify()  # no worker will
+            break
+        except DamageError as error:
+            survey.condemn(latest, str(error))
+    return start
+
+
+def check_changes(job: Job) -> None:
+    """Raises if the config would spoil the resume of a run that is there. No checkpoint is verified."""
+    if list_checkpoints(job.run):
+        _changes(job, Record.read(job.run))
+
+
+def _first_start(job: Job, previous: Record | None) -> Start:
+    if job.config.run.resume == "must":
+        raise InputError(f"run.resume is must, but {job.run} has no checkpoint. Check run.dir.")
+    return Start(previous, origin=find_origin(job.config))
+
+
+def _changes(job: Job, previous: Record) -> dict[str, tuple[Any, Any]]:
+    before, now = _flat_keys(job, validate(Config, previous.config)), _flat_keys(job, job.config)
+    # `init` has done its work, so it may be left out. Another one would be ignored, so that is refused.
+    has_init = job.config.init.checkpoint or job.config.init.weights
+    changes = {
+        key: (before.get(key), now.get(key))
+        for key in before | now
+        if before.get(key) != now.get(key) and not key.startswith(INCIDENTAL)
+        if not (is_concealed(before.get(key)) and is_concealed(now.get(key)))  # a secret may be renewed
+        if has_init or not key.startswith("init.")
+    }
+    fixed = ["task.name"] if "task.name" in changes else [key for key in changes if key.startswith(FIXED)]
+    if fixed:
+        lines = [
+            "{} was {} when the run was started, and is now {}.".format(key, *changes[key]) for key in fixed
+        ]
+        fix = f"Set {'them' if fixed[1:] else 'it'} back to resume {job.run}, or choose another run.dir."
+        raise InputError("\n".join([*lines, fix]))
+    return changes
+
+
+def _why_no_steps(config: Config, start: Start, latest: Checkpoint) -> str | None:
+    order = save_load.describe_components(latest)["data"]
+    epoch = SampleOrder(
+        (order["samples"],), order["batch_size"], drop_last=order["drop_last"], limit=order["limit"]
+    )
+    steps = config.train.total_steps(epoch.batches)
+    if start.changes.keys() <= {KEEP}:
+        finished = start.previous is not None and start.previous.status == "finished"
+        return "has already finished" if finished and latest.step >= steps else None
+    if latest.step > steps:
+        return f"is already at step {latest.step}, past this config's end at {steps}"
+    return None
+
+
+def _flat_keys(job: Job, config: Config) -> dict[str, Any]:
+    keys = stored(config)
+    if config.task.name == job.config.task.name:  # with defaults, so that spelling one out is no change
+        fields = job.task_class().Config.model_fields.items()
+        keys["task"] = {name: item.default for name, item in fields if not item.is_required()} | keys["task"]
+    return _flatten(keys)
+
+
+def _flatten(keys: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for key, value in keys.items():
+        flat |= _flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
+    return flat

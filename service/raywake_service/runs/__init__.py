@@ -1,0 +1,1 @@
+"""Runs in storage: their records, locks and saved weights."""

@@ -1,0 +1,191 @@
+"""Keeps a second driver out of a live run, and lets the next one in when the first has died.
+
+On a disk the claim is a lock on a file, which the kernel drops with its process. Where there are no locks,
+as on an object store, it is a file that its holder keeps renewing. That is advisory: it takes a store that
+shows writes promptly, and clocks that roughly agree.
+"""
+
+import errno
+import fcntl
+import json
+import os
+import socket
+import threading
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
+from typing import Any
+
+import psutil
+
+from raywake.errors import DamageError, InputError, RaywakeError
+from raywake.storage.path import Folder
+from raywake.storage.retry import Patience
+from raywake.storage.run_layout import CLAIM
+from raywake_service.processes import process_space
+
+FORMAT, VERSION = "raywake.claim", 1
+RENEW_SECONDS = 5.0
+LAPSE_SECONDS = 30.0  # without a renewal
+SETTLE_SECONDS = 1.0  # for a rival's write to show, and for a reader's look at the lock to end
+READS = 4  # of a claim that seems damaged
+_NO_LOCKS = errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP
+
+Holder = dict[str, Any]
+_leases_held: set[str] = set()
+
+
+class Claim:
+    """Held inside the `with` block."""
+
+    def __init__(self, run: Folder) -> None:
+        self._run = run
+        self._holder: Holder = {
+            "path": str(run),  # a copy of the run is not claimed
+            "host": socket.gethostname(),
+            "space": process_space(),
+            "pid": os.getpid(),
+            "started": psutil.Process().create_time(),
+            "token": uuid.uuid4().hex,
+        }
+        self._cleanup = ExitStack()
+        self._rival: Holder | None = None
+
+    def __enter__(self) -> "Claim":
+        if not (self._run.is_local and self._lock()):
+            self._cleanup.enter_context(self._lease())
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._cleanup.close()
+
+    def check(self) -> None:
+        """Raises if the claim has lapsed and another driver has taken it."""
+        if self._rival is not None:
+            raise RaywakeError(f"{_who(self._rival)} has taken over {self._run}, so this driver has stopped.")
+
+    def _lock(self) -> bool:
+        """Returns false if the file system has no locks. The file stays: removing it would be a race."""
+        os.makedirs(self._run.path, exist_ok=True)
+        with ExitStack() as held:
+            file = held.enter_context(open((self._run / CLAIM).path, "a+b", buffering=0))
+            give_up = time.monotonic() + SETTLE_SECONDS
+            while (free := _try_lock(file.fileno(), fcntl.LOCK_EX)) is False and time.monotonic() < give_up:
+                time.sleep(0.05)
+            if free is None:
+                return False
+            if not free:
+                raise self._refusal(_read(self._run))
+            held.callback(fcntl.flock, file.fileno(), fcntl.LOCK_UN)  # a forked child may have the file too
+            with suppress(OSError):  # it only names the holder, and a full disk may be what is to be mended
+                file.truncate(0)
+                file.write(json.dumps({"format": FORMAT, "version": VERSION, **self._holder}).encode())
+            self._cleanup.push(held.pop_all())
+        return True
+
+    @contextmanager
+    def _lease(self) -> Iterator[None]:
+        before = holder = _read(self._run)
+        while holder and _is_fresh(holder):
+            if holder != before or _is_running(holder):
+                raise self._refusal(holder)
+            time.sleep(SETTLE_SECONDS)  # on another machine: it renews its claim, or that lapses
+            holder = _read(self._run)
+        released = threading.Event()
+        renewer = threading.Thread(target=self._keep_renewing, args=(released,), daemon=True)
+        renewer.start()
+        try:
+            _leases_held.add(self._holder["token"])
+            self._write(self._run)
+            time.sleep(SETTLE_SECONDS)
+            if not self._is_ours(self._run):
+                raise self._refusal(self._rival)
+            yield
+        finally:
+            released.set()
+            renewer.join(RENEW_SECONDS)
+            _leases_held.discard(self._holder["token"])
+            with suppress(RaywakeError, OSError):  # it lapses anyway
+                if not renewer.is_alive() and self._is_ours(self._run):
+                    self._run.delete(CLAIM)
+
+    def _keep_renewing(self, released: threading.Event) -> None:
+        run = replace(self._run, patience=Patience(0))  # the next round is the retry
+        while not released.wait(RENEW_SECONDS):
+            with suppress(RaywakeError, OSError):
+                if self._is_ours(run):
+                    self._write(run)
+
+    def _is_ours(self, run: Folder) -> bool:
+        if (holder := _read(run)) and holder["token"] != self._holder["token"]:
+            self._rival = holder
+        return self._rival is None
+
+    def _write(self, run: Folder) -> None:
+        run.write_record(CLAIM, FORMAT, VERSION, self._holder | {"renewed": time.time()})
+
+    def _refusal(self, holder: Holder | None) -> InputError:
+        return InputError(f"{_who(holder)} is training {self._run}. Stop it, or choose another run.dir.")
+
+
+def has_driver(run: Folder) -> bool:
+    """Whether some process holds the run's claim."""
+    if run.is_local:
+        try:
+            with open((run / CLAIM).path, "rb") as file:
+                if (free := _try_lock(file.fileno(), fcntl.LOCK_SH)) is not None:
+                    return not free
+        except FileNotFoundError:
+            return False
+    holder = _read(run)
+    return holder is not None and _is_fresh(holder)
+
+
+def _try_lock(descriptor: int, kind: int) -> bool | None:
+    """Whether it was free; None where there are no locks."""
+    try:
+        fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    except OSError as error:
+        if error.errno not in _NO_LOCKS:
+            raise
+        return None
+    return True
+
+
+def _read(run: Folder) -> Holder | None:
+    # An object store is asked for a file's size and then for its bytes. A renewal in between garbles them.
+    for _ in range(READS):
+        try:
+            holder = run.read_record(CLAIM, FORMAT, VERSION)
+        except DamageError:
+            continue
+        except FileNotFoundError:
+            return None
+        whole = holder.keys() >= {"path", "host", "space", "pid", "started", "token"}
+        return holder if whole and (run.is_local or holder["path"] == str(run)) else None
+    return None
+
+
+def _is_running(holder: Holder) -> bool | None:
+    """None for a process that cannot be seen from here."""
+    if holder["space"] != process_space():
+        return None
+    if holder["pid"] == os.getpid():  # a notebook outlives a claim that it could not release
+        return holder["token"] in _leases_held
+    try:
+        process = psutil.Process(holder["pid"])
+        return abs(process.create_time() - holder["started"]) < 2 and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.Error:
+        return False
+
+
+def _is_fresh(holder: Holder) -> bool:
+    return abs(time.time() - holder.get("renewed", 0)) < LAPSE_SECONDS and _is_running(holder) is not False
+
+
+def _who(holder: Holder | None) -> str:
+    return f"Process {holder['pid']} on {holder['host']}" if holder else "Another process"

@@ -1,0 +1,157 @@
+"""A run in storage: its record, checkpoints and metric history."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from typing import Any, Literal
+
+from pydantic import TypeAdapter, ValidationError
+
+from raywake.checkpoint.manifest import MANIFEST, Checkpoint, list_checkpoints, read_final
+from raywake.checkpoint.retention import ranked
+from raywake.config.schema import Config
+from raywake.config.validation import validate
+from raywake.errors import InputError
+from raywake.storage.metrics_log import Row, last_step, read_history
+from raywake.storage.path import Folder
+from raywake.storage.run_layout import EXPORT, RECORD
+from raywake_service.runs.lock import has_driver
+
+FORMAT, VERSION = "raywake.run", 1
+Status = Literal["running", "finished", "stopped", "failed"]
+_NO_DRIVER = "Its driver was killed, or the storage was full or down. The same command resumes it."
+
+
+@dataclass
+class Record:
+    """What `run.json` holds. Only the driver writes it."""
+
+    status: Status
+    config: dict[str, Any]
+    directory: str  # where the run was started: its relative paths and its task's module are there
+    test: Mapping[str, int | float | None] | None = None
+    error: str | None = None
+    mark: str = ""  # new for each command, so that a worker can tell this record from a stale copy
+
+    @classmethod
+    def read(cls, folder: Folder) -> "Record":
+        try:
+            record = _RECORD.validate_python(folder.read_record(RECORD, FORMAT, VERSION))
+        except ValidationError as error:
+            raise InputError(
+                f"{folder / RECORD} is damaged: it has no valid {error.errors()[0]['loc'][0]!r}."
+            ) from None
+        if isinstance(train := record.config.get("train"), dict):
+            train.setdefault("tf32", None)  # a run that is older than the key had torch's own settings
+        return record
+
+    def write(self, folder: Folder) -> None:
+        folder.write_record(RECORD, FORMAT, VERSION, asdict(self))
+
+
+_RECORD = TypeAdapter(Record)
+
+
+class Run:
+    """A run as it stood in storage when this object was made.
+
+    Attributes:
+        path: its absolute directory, or its URI.
+        status: "running", "finished", "stopped" or "failed".
+        checkpoints: those that are kept, oldest first; each has `step`, `path` and `metrics`.
+    """
+
+    def __init__(self, location: str | os.PathLike[str]) -> None:
+        self._read(Folder.at(location))
+
+    @classmethod
+    def _in(cls, folder: Folder) -> "Run":
+        """Shares the folder's connection."""
+        (run := cls.__new__(cls))._read(folder)
+        return run
+
+    def _read(self, folder: Folder) -> None:
+        self._folder = folder
+        self.path = str(self._folder)
+        if not self._folder.has(RECORD):
+            raise InputError(f"{self.path} is not a run: it has no {RECORD}. {_hint(self._folder)}")
+        self._record = Record.read(self._folder)
+        if self._record.status == "running" and not has_driver(self._folder):
+            self._record = Record.read(self._folder)  # it may have ended just now
+            if self._record.status == "running":
+                self._record.status, self._record.error = "failed", _NO_DRIVER
+        self._config = validate(Config, self._record.config)
+        self.status = self._record.status
+        self.checkpoints = list_checkpoints(self._folder)
+
+    def __repr__(self) -> str:
+        return f"Run({self.path!r})"
+
+    @property
+    def metrics(self) -> list[Row]:
+        """One row for each step with metrics. A finished run's test scores are a last row."""
+        return [*self._rows, *map(dict, filter(None, [self._record.test]))]
+
+    @property
+    def step(self) -> int:
+        """The last step that was logged or saved."""
+        return max([self._last_logged, *(item.step for item in self.checkpoints)])
+
+    @property
+    def best_step(self) -> int | None:
+        return ranked(self.checkpoints, self._config)[0].step if self.checkpoints else None
+
+    @property
+    def final(self) -> Checkpoint | None:
+        """The final model of a finished run: base and averages, without training state."""
+        return (
+            read_final(self._folder) if self.status == "finished" and self._config.checkpoint.final else None
+        )
+
+    def checkpoint(self, which: str | int = "best") -> Checkpoint:
+        """The "best" one, the "last" one, or the one of a step."""
+        if not self.checkpoints:
+            raise InputError(f"{self.path} has no checkpoint yet.")
+        step = {"best": self.best_step, "last": self.checkpoints[-1].step}.get(str(which), which)
+        for checkpoint in self.checkpoints:
+            if str(checkpoint.step) == (str(step).lstrip("0") or "0"):
+                return checkpoint
+        steps = ", ".join(str(item.step) for item in self.checkpoints)
+        raise InputError(f"{self.path} has no checkpoint {which}. Choose best, last or a step: {steps}.")
+
+    def to_dict(self) -> dict[str, Any]:
+        """What `raywake show --json` prints."""
+        kept = [{"step": item.step, "path": item.path, "metrics": item.metrics} for item in self.checkpoints]
+        return {
+            "path": self.path,
+            "status": self.status,
+            "error": self._record.error,
+            "step": self.step,
+            "checkpoints": kept,
+            "monitor": self._config.monitor,
+            "best_step": self.best_step,
+            "final": (final := self.final) and {"step": final.step, "path": final.path},
+            "config": self._record.config,
+            "metrics": self.metrics,
+        }
+
+    @cached_property
+    def _rows(self) -> list[Row]:
+        return read_history(self._folder)
+
+    @cached_property
+    def _last_logged(self) -> int:
+        return last_step(self._folder)
+
+
+def _hint(folder: Folder) -> str:
+    if folder.has(EXPORT):
+        return "It is an exported folder, which eval and predict take."
+    if folder.has(MANIFEST):
+        step = Checkpoint.read(folder).step
+        run = folder.parent if folder.parent.has(RECORD) else folder.parent.parent
+        return f"For this checkpoint, give {run} and --checkpoint {step}."
+    if folder.name.endswith(".safetensors"):
+        return "Weights alone are not enough: give their run, or export it to a folder."
+    return "Give the run.dir of a job."

@@ -1,0 +1,76 @@
+"""From a request to a checked config whose run is in the store."""
+
+import secrets
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Annotated, Any
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from raywake.config.schema import Config
+from raywake.errors import InputError
+from raywake.storage.run_layout import RECORD
+from raywake_service.config.redaction import is_concealed
+from raywake_service.jobs.info import NAME
+from raywake_service.launch.resume import check_changes
+from raywake_service.runs.lock import has_driver
+from raywake_service.server.errors import Conflict, Forbidden
+from raywake_service.server.policy import Policy
+from raywake_service.server.safe_yaml import read_config
+
+Name = Annotated[str, Field(pattern=f"^{NAME.pattern}$")]
+
+
+class Changes(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+    overrides: list[str] = Field([], max_length=100, examples=[["train.max_steps=100"]])
+
+
+class Order(Changes):
+    config: str | dict[str, Any] = Field(
+        description="The name of a ready config, YAML text, or the keys.", examples=["lm-tiny"]
+    )
+    name: Name | None = Field(None, description="Of the run. By default from `run.dir`, or else a new one.")
+    job: Name | None = Field(None, description="The job's id, in place of a generated one.")
+
+
+@dataclass
+class Desk:
+    policy: Policy
+    _checking: threading.Lock = field(default_factory=threading.Lock)  # a check changes the directory
+
+    def checked(self, order: Order) -> Config:
+        config = read_config(order.config, order.overrides)
+        is_given = "dir" in config.run.model_fields_set
+        name = self._name(config.run.dir) if is_given else f"run-{secrets.token_hex(4)}"
+        return self._allowed(config, order.name or name)
+
+    def resumed(self, name: str, stored: dict[str, Any], overrides: Sequence[str]) -> Config:
+        """A stored config is trusted no more than a new one: the run may have come from anywhere."""
+        config = read_config(stored | {"run": stored.get("run", {}) | {"resume": "auto"}}, overrides)
+        for key, value in (config.task.model_extra or {}).items():
+            if is_concealed(value):
+                raise InputError(f"task.{key} is a secret, which was not stored. Give it in the overrides.")
+        return self._allowed(config, name)
+
+    def _name(self, directory: str) -> str:
+        parent, _, name = directory.rstrip("/").rpartition("/")
+        is_bare = parent in ("", "runs") and not directory.startswith("/")
+        if NAME.fullmatch(name) and (is_bare or parent == str(self.policy.store)):
+            return name
+        fix = "Give a name of up to 100 of A-Z, a-z, 0-9, _, . and -, as in run.dir=first-try"
+        raise Forbidden(
+            f"run.dir: runs here are kept in {self.policy.store}, and {directory} is none there. {fix}."
+        )
+
+    def _allowed(self, config: Config, name: str) -> Config:
+        config = config.model_copy(deep=True)
+        config.run.dir = str(folder := self.policy.store / name)
+        with self._checking:
+            job = self.policy.check(config)
+        if folder.has(RECORD):
+            if has_driver(folder):
+                raise Conflict(f"{folder} is being trained. Stop it, or choose another run.dir.")
+            check_changes(job)
+        return config

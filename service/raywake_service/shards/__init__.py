@@ -1,1 +1,0 @@
-"""The `raywake shard` commands."""

@@ -1,0 +1,45 @@
+"""Saves in the background, one checkpoint at a time. The caller waits only for a copy in memory."""
+
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
+
+from raywake.checkpoint.manifest import Checkpoint
+from raywake.checkpoint.save_load import Draft
+from raywake.checkpoint.staging import Staging
+
+
+class Saver:
+    def __init__(self) -> None:
+        self._staging = Staging()
+        self._thread = ThreadPoolExecutor(1, "raywake-saver")
+        self._reserving: Future[None] | None = None
+        self._saving: Future[Checkpoint] | None = None
+
+    def reserve(self, draft: Draft) -> None:
+        """Start getting the memory for saves of this size."""
+        self._reserving = self._thread.submit(self._staging.reserve, draft.tensors)
+
+    def start(self, draft: Draft, write: Callable[[Draft], Checkpoint]) -> None:
+        """Copy the draft's tensors, and call `write` with the copy in the background."""
+        assert self._saving is None, "collect() comes first"
+        if self._reserving:
+            self._reserving.result()
+        if not self._staging.fits(draft.tensors):
+            self._thread.submit(self._staging.reserve, draft.tensors).result()
+        self._saving = self._thread.submit(write, replace(draft, tensors=self._staging.copy(draft.tensors)))
+
+    @property
+    def has_ended(self) -> bool:
+        """Whether a save is ready to be collected."""
+        return self._saving is not None and self._saving.done()
+
+    def collect(self) -> Checkpoint | None:
+        """Wait for the save in flight, if there is one. Raises what it raised."""
+        saving, self._saving = self._saving, None
+        return None if saving is None else saving.result()
+
+    def close(self) -> None:
+        """Lets a save in flight end, so that an error in training does not lose it."""
+        self._thread.shutdown()
+        self._staging.release()

@@ -1,0 +1,1 @@
+"""Models from transformers and peft: their stored weight names, adapters and exported folders."""

@@ -1,0 +1,201 @@
+"""Saves and loads the files of a checkpoint."""
+
+import json
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import cache, partial
+from typing import TYPE_CHECKING, Any
+
+from safetensors.torch import load_file
+from torch import Tensor, nn
+
+from raywake.checkpoint import atomic
+from raywake.checkpoint.manifest import STATE, STATE_TENSORS, Checkpoint, describe, rank_file, weights_file
+from raywake.checkpoint.serialization import check_storable, encode
+from raywake.checkpoint.sharded import Scattered, Slice, Stored, assembled
+from raywake.checkpoint.state_tree import holds_tensors, pack, unpack
+from raywake.errors import InputError
+from raywake.modules import buffer_places, is_dense, set_buffer, wrapped_state
+from raywake.storage.path import Bytes, Folder
+
+if TYPE_CHECKING:
+    from raywake.distributed import Ranks
+
+WORKER_STATES = "workers"  # the component that holds what is each worker's own
+Metrics = Mapping[str, float | None]
+
+
+@dataclass
+class Contents:
+    weights: dict[str, dict[str, Any]]  # "base" and each average, as a state_dict of the user's model
+    components: dict[str, Any]  # the state of everything else, by name
+
+
+@dataclass
+class Draft:
+    """Contents sorted into files. Only the tensors are still the live ones."""
+
+    weights: list[str]
+    tensors: dict[str, dict[str, Any]]  # by file
+    tree: str  # all the rest, as JSON
+    slices: dict[str, dict[str, Any]]  # by file: the tensors of which each rank has a part
+
+    @classmethod
+    def of(cls, contents: Contents) -> "Draft":
+        tensors: dict[str, dict[str, Any]] = {}
+        extras = {}  # what a module's get_extra_state gives need not be a tensor, and a buffer may be sparse
+        for name, state in contents.weights.items():
+            found = {key: item for key, item in state.items() if is_plain(item)}
+            tensors[weights_file(name)], extras[name] = (
+                found,
+                {key: state[key] for key in state if key not in found},
+            )
+        tree = pack(
+            {"components": contents.components, "extras": extras}, tensors.setdefault(STATE_TENSORS, {})
+        )
+        slices: dict[str, dict[str, Any]] = {}
+        for file, group in tensors.items():
+            for key, item in group.items():
+                if isinstance(item, Slice):
+                    slices.setdefault(file, {})[key], group[key] = item.describe(), item.local
+                if isinstance(group[key], Tensor):
+                    check_storable(key, group[key])
+        return cls(
+            list(contents.weights), tensors, json.dumps(tree | ({"slices": slices} if slices else {})), slices
+        )
+
+    def write(self, folder: Folder, step: int, metrics: Metrics) -> Checkpoint:
+        """Every file and then the manifest, so that a killed save leaves no checkpoint."""
+        with atomic.saving(folder, [*self.tensors, STATE]):
+            files = _write_files(folder, self.tensors, self.tree)
+            checkpoint = Checkpoint(folder, step, dict(metrics), self.weights, files, folder.name)
+            checkpoint.commit()
+        return checkpoint
+
+    def write_together(
+        self, ranks: "Ranks", parent: Folder, name: Callable[[], str], step: int, metrics: Metrics
+    ) -> Checkpoint:
+        """Each rank writes its slices. Rank 0 names the directory, adds what is whole, and commits."""
+        if ranks.size == 1 and not self.slices:
+            return self.write(parent / name(), step, metrics)
+        is_first = ranks.rank == 0
+        own = {
+            rank_file(file, ranks.rank): {
+                key: group[key] for key in (group if is_first else self.slices.get(file, ()))
+            }
+            for file, group in self.tensors.items()
+        }
+        with ExitStack() as saving:
+
+            def begin() -> str:
+                names = [rank_file(file, rank) for rank in range(ranks.size) for file in self.tensors]
+                saving.enter_context(atomic.saving(parent / (chosen := name()), [*names, STATE]))
+                return chosen
+
+            folder = parent / ranks.each(begin if is_first else str)[0]
+            written = ranks.each(lambda: _write_files(folder, own, self.tree if is_first else None))
+            files = {file: entry for entries in written for file, entry in entries.items()}
+            checkpoint = Checkpoint(folder, step, dict(metrics), self.weights, files, folder.name, ranks.size)
+            ranks.each(checkpoint.commit if is_first else lambda: None)
+        return checkpoint
+
+
+def is_plain(item: Any) -> bool:
+    """Whether an entry of a `state_dict` can stand in a file of weights."""
+    return isinstance(item, Scattered | Slice) or (isinstance(item, Tensor) and is_dense(item))
+
+
+def _write_files(
+    folder: Folder, tensors: Mapping[str, Mapping[str, Stored]], tree: str | None
+) -> dict[str, Any]:
+    def write(name: str, chunks: list[Bytes]) -> dict[str, Any]:
+        folder.write(name, *chunks)
+        return describe(chunks)
+
+    files = {name: write(name, encode(group)) for name, group in tensors.items()}
+    return files if tree is None else files | {STATE: write(STATE, [tree.encode()])}
+
+
+def save(folder: Folder, step: int, metrics: Metrics, contents: Contents) -> Checkpoint:
+    return Draft.of(contents).write(folder, step, metrics)
+
+
+def _read_file(checkpoint: Checkpoint, name: str) -> dict[str, Tensor]:
+    with checkpoint.verified(name) as path:
+        return load_file(path)
+
+
+def _read_tensors(checkpoint: Checkpoint, name: str, tree: dict[str, Any]) -> dict[str, Any]:
+    if not checkpoint.ranks:
+        return _read_file(checkpoint, name)
+    file_of = cache(lambda rank: _read_file(checkpoint, rank_file(name, rank)))
+
+    def part(key: str, rank: int) -> Tensor:
+        return file_of(rank)[key]
+
+    slices = tree.get("slices", {}).get(name, {})
+    return file_of(0) | {key: Scattered.described(entry, partial(part, key)) for key, entry in slices.items()}
+
+
+def _read_tree(checkpoint: Checkpoint) -> dict[str, Any]:
+    with checkpoint.verified(STATE) as path:
+        return json.loads(path.read_text())
+
+
+def load_weights(checkpoint: Checkpoint, weights: str, lazy: bool = False) -> dict[str, Any]:
+    """With `lazy`, those of a sharded checkpoint stay `Scattered`, and reading them can find damage."""
+    name, tree = checkpoint.weights_file(weights), _read_tree(checkpoint)
+    state = _read_tensors(checkpoint, name, tree)
+    if extras := tree["extras"][weights]:
+        state |= unpack(extras, _read_tensors(checkpoint, STATE_TENSORS, tree))
+    return state if lazy else assembled(state)
+
+
+def describe_components(checkpoint: Checkpoint) -> dict[str, Any]:
+    """The components as `pack` left them, without reading any tensor."""
+    return _read_tree(checkpoint)["components"]
+
+
+def load_component(checkpoint: Checkpoint, name: str) -> Any:
+    """One component's state, or None. The file of the optimizer's tensors is read only if it must be."""
+    tree = _read_tree(checkpoint)
+    packed = tree["components"].get(name)
+    return unpack(packed, _read_tensors(checkpoint, STATE_TENSORS, tree) if holds_tensors(packed) else {})
+
+
+def first_workers_state(checkpoint: Checkpoint) -> dict[str, Any]:
+    """Rank 0's own state, which goes with the weights wherever they are used."""
+    return (load_component(checkpoint, WORKER_STATES) or [{}])[0]
+
+
+def for_inference(checkpoint: Checkpoint) -> dict[str, Any]:
+    """The components of a final model or an export."""
+    state = first_workers_state(checkpoint)
+    return {WORKER_STATES: [state]} if state else {}
+
+
+def load(checkpoint: Checkpoint, lazy: bool = False) -> Contents:
+    tree = _read_tree(checkpoint)
+    components = unpack(tree["components"], _read_tensors(checkpoint, STATE_TENSORS, tree))
+    weights = {name: load_weights(checkpoint, name, lazy) for name in checkpoint.weights}
+    return Contents(weights, components if lazy else assembled(components))
+
+
+def put_weights(model: nn.Module, state: Mapping[str, Any], source: str, strict: bool = True) -> None:
+    """Load plainly keyed weights into a model whose parts may be compiled."""
+    _fit_buffers(model, state)
+    try:
+        model.load_state_dict(wrapped_state(model, state), strict)
+    except RuntimeError as error:
+        raise InputError(f"The weights in {source} do not fit the task's model. {error}") from None
+
+
+def _fit_buffers(model: nn.Module, state: Mapping[str, Any]) -> None:
+    """Training may have resized a buffer, or given one that was None a value."""
+    for key, (module, name) in buffer_places(model).items():
+        value, buffer = state.get(key), module._buffers[name]
+        if isinstance(value, Tensor) and (
+            buffer is None or buffer.shape != value.shape or not is_dense(value)
+        ):
+            set_buffer(module, name, value, next(model.parameters()).device)

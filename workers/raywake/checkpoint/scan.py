@@ -1,0 +1,154 @@
+"""Sorts what lies in a run's checkpoint directory: what is sound, what is damaged, and what is not ours."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+from raywake.checkpoint import atomic, retention
+from raywake.checkpoint.atomic import REMOVING, SAVING
+from raywake.checkpoint.manifest import (
+    MANIFEST,
+    NO_AVERAGE,
+    STATE_TENSORS,
+    Checkpoint,
+    rank_file,
+    weights_file,
+)
+from raywake.config import name_template
+from raywake.config.schema import PROFILE, Config
+from raywake.errors import DamageError, InputError
+from raywake.events import Note
+from raywake.storage.path import Folder
+from raywake.storage.run_layout import CHECKPOINTS, FINAL, METRICS, SNAPSHOTS
+
+
+class Damage(NamedTuple):
+    folder: Folder
+    reason: str
+    committed: bool = True  # false if it has no manifest, and so may never have been a checkpoint
+
+
+class Survey:
+    """Making one reads manifests and file sizes, and changes nothing.
+
+    Attributes:
+        sound: oldest first. Their hashes are checked only by `verify`, and when they are loaded.
+        copies: checkpoints under another name than they were saved with. They are neither used nor pruned.
+    """
+
+    def __init__(self, run: Folder, config: Config) -> None:
+        self._run, self._config = run, config
+        self.sound: list[Checkpoint] = []
+        self.damaged: list[Damage] = []
+        self.copies: list[Folder] = []
+        inspected = (run / CHECKPOINTS).for_each_folder(self._inspect)
+        whole = sorted(filter(None, inspected), key=lambda pair: pair[0].step)
+        for checkpoint, lost in whole:
+            # The latest may lack a twin: `require_averages` then says what to do.
+            if (needed := set(lost) & set(config.tracked)) and checkpoint is not whole[-1][0]:
+                self.damaged.append(
+                    Damage(checkpoint.folder, f"{checkpoint.path} has lost {weights_file(min(needed))}.")
+                )
+            else:
+                self.sound.append(checkpoint.without(lost))
+
+    def _inspect(self, folder: Folder) -> tuple[Checkpoint, list[str]] | None:
+        """The checkpoint, if its files have their sizes, and the averages whose files are gone."""
+        try:
+            checkpoint = Checkpoint.read(folder)
+        except (FileNotFoundError, DamageError) as error:
+            self._without_manifest(folder, error)
+            return None
+        if checkpoint.name != folder.name:
+            self.copies.append(folder)
+            return None
+        sizes = {name: info.size for name, info in folder.entries().items()}
+        lost = lost_averages(checkpoint, sizes)
+        for name, entry in checkpoint.without(lost).files.items():
+            if (size := sizes.get(name)) != entry["bytes"]:
+                reason = f"{folder / name} has {size} bytes, and should have {entry['bytes']}."
+                self.damaged.append(Damage(folder, checkpoint.missing(name) if size is None else reason))
+                return None
+        return checkpoint, lost
+
+    def _without_manifest(self, folder: Folder, error: Exception) -> None:
+        names = {name.removeprefix(rank_file("", 0)) for name in folder.entries()}
+        if STATE_TENSORS not in names and not name_template.could_give(
+            self._config.checkpoint.name, folder.name
+        ):
+            return  # it is someone else's
+        if isinstance(error, DamageError):
+            self.damaged.append(Damage(folder, str(error)))
+        elif names & {weights_file("base"), STATE_TENSORS} and not names & {SAVING, REMOVING, MANIFEST}:
+            self.damaged.append(Damage(folder, f"{folder / MANIFEST} is missing.", committed=False))
+
+    @property
+    def latest(self) -> Checkpoint | None:
+        """Raises rather than let a run whose checkpoints are all damaged start again from nothing."""
+        if not self.sound and (reasons := [item.reason for item in self.damaged if item.committed]):
+            raise InputError(
+                "\n".join([f"{self._run} has no sound checkpoint to resume from.", *reasons])
+                + "\nRestore the files, or choose another run.dir to start from the beginning."
+            )
+        return self.sound[-1] if self.sound else None
+
+    def condemn(self, checkpoint: Checkpoint, reason: str) -> None:
+        self.sound.remove(checkpoint)
+        self.damaged.append(Damage(checkpoint.folder, reason))
+
+    def verify(self, checkpoint: Checkpoint) -> bool:
+        try:
+            checkpoint.verify()
+        except DamageError as error:
+            self.condemn(checkpoint, str(error))
+            return False
+        return True
+
+    def surplus(self) -> list[Checkpoint]:
+        """What retention drops. Those that stay are verified first: a damaged one must displace none."""
+        verified: list[Checkpoint] = []
+        while extra := retention.surplus(self.sound, self._config):
+            if not (kept := next((item for item in self.sound if item not in extra + verified), None)):
+                break
+            if self.verify(kept):
+                verified.append(kept)
+        return extra
+
+    def set_aside(self, tell: Callable[[Note], None]) -> None:
+        for folder, reason, _ in self.damaged:
+            target = atomic.set_aside(self._run, folder)
+            tell(Note(f"{reason} That checkpoint is set aside in {target}.", warning=True))
+        self.damaged = []
+
+
+def lost_averages(checkpoint: Checkpoint, present: Mapping[str, object]) -> list[str]:
+    return [name for name in checkpoint.weights if name != "base" and checkpoint.lacks(name, present)]
+
+
+def require_averages(checkpoint: Checkpoint, names: Sequence[str], config: Config) -> None:
+    """Refuse to go on from a checkpoint that lacks one of these, unless the config restarts it."""
+    for name in names:
+        problem = f"{NO_AVERAGE} ({weights_file(name)}) in {checkpoint.path}."
+        if name in checkpoint.weights:
+            continue
+        if name.startswith(PROFILE):
+            raise InputError(f"{problem} Post-hoc averages cannot begin in mid-run: set ema.posthoc=false.")
+        if config.ema is None or not config.ema.restart_if_missing:
+            raise InputError(
+                f"{problem} Restore the file, or set ema.restart_if_missing=true to start that average "
+                "again from the base weights."
+            )
+
+
+def clear_leftovers(run: Folder, config: Config) -> None:
+    """Of killed saves and prunes. Only while no save is in flight."""
+
+    def clear(folder: Folder) -> None:
+        atomic.clear_leftovers(folder)
+        if name_template.could_give(config.checkpoint.name, folder.name):
+            folder.delete_if_empty()  # the kill came just before its marker, or just after
+
+    for kind in (CHECKPOINTS, SNAPSHOTS):
+        (run / kind).for_each_folder(clear)
+    if not (run / FINAL).info().is_file:
+        clear(run / FINAL)
+    (run / METRICS).clear_partial_files((run / METRICS).entries())

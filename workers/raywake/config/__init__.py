@@ -1,0 +1,1 @@
+"""A job's config: the schema of its keys, and their validation."""

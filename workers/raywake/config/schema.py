@@ -1,0 +1,496 @@
+"""The keys of a job's config. docs/config.md explains each."""
+
+import math
+import re
+from typing import Annotated, Any, Literal, Self, get_args
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PlainSerializer,
+    PlainValidator,
+    PositiveFloat,
+    PositiveInt,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
+
+from raywake.config import name_template
+from raywake.config.metric_modes import direction_of
+from raywake.sizes import parse_size
+
+DEFAULT_STEPS = 3000
+DEFAULT_WORKERS = 2
+FUSED_OPTIMIZERS = ("adamw", "adam", "sgd")
+PROFILE = "posthoc-"  # starts the name of an average that is tracked for post-hoc ones; its width follows
+_EPOCHS = re.compile(r"(\d+\.?\d*|\.\d+)ep")
+
+
+def _moment(value: Any) -> int | str:
+    if (type(value) is int and value >= 0) or (isinstance(value, str) and _EPOCHS.fullmatch(value)):
+        return value
+    if isinstance(value, str) and value.isdecimal():
+        return int(value)
+    raise ValueError(f"expected a number of steps, or a share of an epoch such as 0.5ep; got {value!r}")
+
+
+def _interval(value: Any) -> int | str:
+    if float(str(moment := _moment(value)).removesuffix("ep")) == 0:
+        raise ValueError("an interval must be above 0; null turns it off")
+    return moment
+
+
+def _size(value: Any) -> int | str:
+    parse_size(value, "it")
+    return value if isinstance(value, str) else int(value)
+
+
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str | int | float) else value
+
+
+Moment = Annotated[int | str, PlainValidator(_moment), PlainSerializer(lambda value: value)]
+Interval = Annotated[int | str, PlainValidator(_interval), PlainSerializer(lambda value: value)]
+Size = Annotated[int | str, PlainValidator(_size), PlainSerializer(lambda value: value)]
+Text = Annotated[str, Field(min_length=1)]
+Names = Annotated[list[str], BeforeValidator(_listed), Field(min_length=1)]
+Beta = Annotated[float, Field(ge=0, lt=1)]
+SigmaRel = Annotated[float, Field(gt=0, le=0.2886)]
+
+
+def in_steps(moment: int | str, epoch_steps: int) -> float:
+    return moment if isinstance(moment, int) else float(moment.removesuffix("ep")) * epoch_steps
+
+
+def whole_steps(steps: float) -> int:
+    """Rounded up, but not for the error of a float such as 0.1 * 30."""
+    return math.ceil(round(steps, 6))
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _no_flag_for_a_number(cls, value: Any, info: ValidationInfo) -> Any:
+        kind = cls.model_fields[info.field_name or ""].annotation
+        if isinstance(value, bool) and bool not in (kind, *get_args(kind)):
+            raise ValueError(f"this is not a switch, so it cannot be {str(value).lower()}")
+        return value
+
+
+class RunConfig(Section):
+    dir: Text = "runs/demo"
+    seed: NonNegativeInt = 0
+    resume: Literal["auto", "never", "must"] = "auto"
+    retry_seconds: NonNegativeFloat = 120.0
+
+
+class InitConfig(Section):
+    checkpoint: Text | None = None
+    weights: Text | None = None
+    use: Text | None = None
+    step: Literal["best", "last"] | NonNegativeInt | None = None
+    strict: bool = False
+
+    @model_validator(mode="after")
+    def _one_source(self) -> Self:
+        if self.checkpoint and self.weights:
+            raise ValueError(
+                "init.checkpoint and init.weights are both set. Keep init.checkpoint for the whole state, "
+                "or init.weights for the weights alone"
+            )
+        if not (self.checkpoint or self.weights) and (self.use or self.step is not None):
+            raise ValueError("init.use and init.step need init.checkpoint or init.weights")
+        return self
+
+
+class TaskConfig(Section):
+    model_config = ConfigDict(extra="allow")  # the task's own `Config` checks the rest
+    name: str
+
+
+def _counts(value: Any) -> int | list[int] | str:
+    if value == "auto":
+        return value
+    ends = [int(end) if isinstance(end, str) and end.isdecimal() else end for end in _listed(value) or ()]
+    if not (len(ends) in (1, 2) and all(type(end) is int for end in ends) and 0 < ends[0] <= ends[-1]):
+        raise ValueError(
+            f"expected a whole number above 0, or [fewest, most] such as [2, 8], or auto; got {value!r}"
+        )
+    return ends[0] if ends[0] == ends[-1] else ends
+
+
+Counts = Annotated[
+    int | list[int] | Literal["auto"], PlainValidator(_counts), PlainSerializer(lambda value: value)
+]
+
+
+class WorkersConfig(Section):
+    count: Counts = "auto"
+    gpu: Literal["auto"] | bool = "auto"
+    threads: PositiveInt | None = None
+    memory: Size | None = None
+    resources: dict[str, PositiveFloat] = {}
+    accelerator_type: Text | None = None
+    labels: dict[str, str] = {}
+    placement: Literal["pack", "spread", "strict_pack", "strict_spread"] = "pack"
+    wait_seconds: NonNegativeFloat | None = None
+    max_failures: Annotated[int, Field(ge=-1)] = 3
+    strategy: Literal["ddp", "zero", "fsdp"] = "ddp"
+    backend: Literal["auto", "gloo"] = "auto"
+    nccl: dict[str, str] = {}
+    timeout_seconds: Annotated[float, Field(ge=5)] = 1800.0
+    bucket_size: Size | None = None
+    compression: Literal["bf16", "fp16"] | None = None
+    hierarchical: bool = False
+    gather_limit: Size = "2GB"
+    sync_batchnorm: bool = False
+    activation_checkpointing: bool = False
+    compile: bool | dict[str, Any] = False
+
+    @property
+    def fewest(self) -> int:
+        return self._bounds[0]
+
+    @property
+    def most(self) -> int:
+        return self._bounds[-1]
+
+    @property
+    def _bounds(self) -> list[int]:
+        if self.count == "auto":  # a private Ray replaces it where the machine has GPUs
+            return [DEFAULT_WORKERS]
+        return [self.count] if isinstance(self.count, int) else self.count
+
+    @property
+    def bucket_bytes(self) -> int:
+        return parse_size(self.bucket_size or "25MB", "workers.bucket_size")
+
+    @property
+    def backstop_seconds(self) -> float:
+        """torch's own timeout. It comes after ours, since it cannot name the rank that is at fault."""
+        return self.timeout_seconds + 60
+
+    @field_validator("resources")
+    @classmethod
+    def _not_built_in(cls, resources: dict[str, float]) -> dict[str, float]:
+        for name in resources:
+            if key := {"cpu": "threads", "gpu": "gpu", "memory": "memory"}.get(name.lower()):
+                raise ValueError(f"this is for a cluster's custom resources; for {name}, set workers.{key}")
+        return resources
+
+    @field_validator("nccl")
+    @classmethod
+    def _variables(cls, settings: dict[str, str]) -> dict[str, str]:
+        for name in settings:
+            if not re.fullmatch(r"(TORCH_)?NCCL_\w+", name):
+                raise ValueError(
+                    f"{name} is not a variable of NCCL's, whose names start with NCCL_ or TORCH_NCCL_"
+                )
+        return settings
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.accelerator_type and self.gpu is False:
+            raise ValueError("workers.accelerator_type names a GPU, but workers.gpu is false")
+        if self.strategy == "fsdp" and self.hierarchical:
+            raise ValueError("fsdp has no all-reduce, so leave workers.hierarchical out")
+        if self.strategy == "fsdp" and self.compression == "fp16":
+            raise ValueError("under fsdp, small gradients would vanish in fp16; set workers.compression=bf16")
+        return self
+
+
+class DataConfig(Section):
+    shuffle: bool = True
+    shuffle_rows: PositiveInt = 4096
+    drop_last: bool = False
+    loader_workers: NonNegativeInt = 0
+    lanes: PositiveInt | None = None
+    window: PositiveInt | None = None
+    cache_dir: Text | None = None
+    cache_limit: Size | None = None
+    ray_data: Literal["stream", "shards"] = "stream"
+
+
+class LossScaleConfig(Section):
+    initial: PositiveFloat = 65536.0
+    growth: Annotated[float, Field(ge=1)] = 2.0
+    backoff: Annotated[float, Field(gt=0, lt=1)] = 0.5
+    growth_interval: PositiveInt = 2000
+
+
+class TrainConfig(Section):
+    batch_size: PositiveInt = 64
+    micro_batch_size: PositiveInt | None = None
+    max_steps: NonNegativeInt | None = None
+    epochs: PositiveFloat | None = None
+    limit_batches: PositiveInt | None = None
+    precision: Literal["fp32", "bf16", "fp16", "auto"] = "fp32"
+    tf32: Literal["auto"] | bool | None = "auto"
+    channels_last: bool = False
+    cudnn_benchmark: bool = False
+    loss_scale: LossScaleConfig = LossScaleConfig()
+    max_nonfinite_steps: PositiveInt = 10
+    deterministic: Literal["warn"] | bool = False
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.deterministic and self.cudnn_benchmark:
+            raise ValueError(
+                "cuDNN's autotuning may choose other algorithms after a resume; set train.deterministic or "
+                "train.cudnn_benchmark to false"
+            )
+        return self
+
+    def total_steps(self, epoch_steps: int) -> int:
+        """Whichever of `max_steps` and `epochs` comes first."""
+        by_epochs = None if self.epochs is None else whole_steps(self.epochs * epoch_steps)
+        return min((end for end in (self.max_steps, by_epochs) if end is not None), default=DEFAULT_STEPS)
+
+
+class GroupConfig(Section):
+    match: Names
+    lr: NonNegativeFloat | None = None
+    weight_decay: NonNegativeFloat | None = None
+
+
+class OptimConfig(Section):
+    name: str = "adamw"
+    args: dict[str, Any] = {}
+    lr: NonNegativeFloat = 3e-3
+    weight_decay: NonNegativeFloat | None = None
+    betas: tuple[Beta, Beta] | None = None
+    eps: NonNegativeFloat | None = None
+    momentum: NonNegativeFloat | None = None
+    nesterov: bool | None = None
+    max_grad_norm: PositiveFloat | None = 1.0
+    groups: list[GroupConfig] = []
+    schedule: Literal["constant", "linear", "cosine", "piecewise"] = "constant"
+    warmup: Moment = 0
+    schedule_steps: Interval | None = None
+    final_factor: NonNegativeFloat = 0.0
+    milestones: Annotated[list[Moment], BeforeValidator(_listed)] = []
+    factor: NonNegativeFloat = 0.1
+
+    def arguments(self) -> dict[str, Any]:
+        """What the optimizer is called with. Keys that are not set keep its defaults."""
+        names = "lr", "weight_decay", "betas", "eps", "momentum", "nesterov"
+        return {name: value for name in names if (value := getattr(self, name)) is not None} | self.args
+
+    @property
+    def has_schedule(self) -> bool:
+        return self.schedule != "constant" or in_steps(self.warmup, 1) > 0
+
+    @property
+    def is_fused(self) -> bool:
+        return self.name in FUSED_OPTIMIZERS
+
+    @field_validator("name")
+    @classmethod
+    def _known(cls, name: str) -> str:
+        if name not in FUSED_OPTIMIZERS and "." not in name and ":" not in name:
+            raise ValueError(
+                f"expected adamw, adam, sgd or an import path such as torch.optim.RMSprop; got {name}"
+            )
+        return name
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        for name in ("betas", "eps", "args") if self.name == "sgd" else ("momentum", "nesterov", "args"):
+            if self.is_fused and getattr(self, name) not in (None, {}):
+                raise ValueError(f"{self.name} has no {name}; leave optim.{name} out")
+        if self.nesterov and not self.momentum:
+            raise ValueError("nesterov needs optim.momentum above 0")
+        if (self.schedule == "piecewise") != bool(self.milestones):
+            raise ValueError(
+                "optim.schedule=piecewise and optim.milestones, such as [24ep, 32ep], go together"
+            )
+        return self
+
+
+class AverageConfig(Section):
+    decay: float | None = None
+    half_life: PositiveFloat | None = None
+    sigma_rel: SigmaRel | None = None
+    warmup: Literal["ratio", "power"] | None = None
+    warmup_steps: PositiveFloat = 1.0
+    warmup_power: PositiveFloat = 2 / 3
+    start_step: NonNegativeInt = 0
+    every: PositiveInt = 1
+    buffers: Literal["average", "copy"] = "average"
+    copy_buffers: Annotated[list[str], BeforeValidator(_listed)] = []
+    device: Literal["cpu"] | None = None
+
+    @property
+    def is_on(self) -> bool:
+        return any(value is not None for value in (self.decay, self.half_life, self.sigma_rel))
+
+    def arguments(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in AverageConfig.model_fields}
+
+    def schedule(self, batch_size: int) -> dict[str, Any]:
+        """The arguments that say how far the average moves at each step."""
+        others = "buffers", "copy_buffers", "device"
+        return {name: item for name, item in self.arguments().items() if name not in others} | {
+            "batch_size": batch_size
+        }
+
+    @field_validator("decay")
+    @classmethod
+    def _a_fraction(cls, value: float | None) -> float | None:
+        if value is not None and not 0 <= value <= 1:
+            raise ValueError(f"must be between 0 and 1; got {value}")
+        return value
+
+    @model_validator(mode="after")
+    def _one_length(self) -> Self:
+        given = [name for name in ("decay", "half_life", "sigma_rel") if getattr(self, name) is not None]
+        if len(given) > 1:
+            raise ValueError(f"{' and '.join(given)} each set the average's length; set {given[0]} to null")
+        if self.sigma_rel is not None and self.warmup is not None:
+            raise ValueError("an average with sigma_rel warms up by itself; set warmup to null")
+        return self
+
+
+class PosthocConfig(Section):
+    sigma_rels: Annotated[list[SigmaRel], Field(min_length=1)] = [0.05, 0.1]
+    every: Interval | None = None
+
+
+class EmaConfig(AverageConfig):
+    averages: dict[str, AverageConfig] = {}
+    posthoc: PosthocConfig | None = None
+    restart_if_missing: bool = False
+
+    @model_validator(mode="before")
+    @classmethod
+    def _defaults(cls, keys: Any) -> Any:
+        if isinstance(keys, dict) and isinstance(keys.get("posthoc"), bool):
+            keys = keys | {"posthoc": {} if keys["posthoc"] else None}
+        if isinstance(keys, dict) and keys.get("half_life") is None and keys.get("sigma_rel") is None:
+            return {"decay": 0.99, **keys}
+        return keys
+
+    @field_validator("averages")
+    @classmethod
+    def _usable(cls, averages: dict[str, AverageConfig]) -> dict[str, AverageConfig]:
+        for name, average in averages.items():
+            if name in ("base", "ema", "both") or name.startswith(PROFILE):
+                raise ValueError(f"the name {name} is taken; choose another")
+            if not re.fullmatch(r"[a-z0-9_][a-z0-9_.-]{0,63}", name):
+                raise ValueError(f"{name!r} cannot name an average; use a-z, 0-9, _ and -")
+            if not average.is_on:
+                raise ValueError(f"{name} needs one of decay, half_life and sigma_rel")
+        return averages
+
+
+class EvalConfig(Section):
+    every: Interval | None = 100
+    weights: Literal["base", "ema", "both"] = "both"
+    splits: Names = ["val"]
+    batch_size: PositiveInt | None = None
+    limit_batches: PositiveInt | None = None
+    predictions: Annotated[str, Field(pattern=r"^\.?[A-Za-z0-9]+$")] | None = None
+
+
+def _save_interval(value: Any) -> int | str:
+    return value if value == "auto" else _interval(value)
+
+
+class CheckpointConfig(Section):
+    every: (
+        Annotated[int | str, PlainValidator(_save_interval), PlainSerializer(lambda value: value)] | None
+    ) = "auto"
+    every_seconds: PositiveFloat | None = None
+    keep: PositiveInt | None = 3
+    monitor: str | None = "loss"
+    mode: Literal["min", "max"] | None = None
+    name: Annotated[str, AfterValidator(name_template.check)] = "step-{step:08d}"
+    final: Literal["best", "last"] | None = "best"
+
+
+class LogConfig(Section):
+    every: Interval = 10
+    tensorboard: bool = True
+    profile_step: PositiveInt | None = None
+
+
+class Config(Section):
+    run: RunConfig = RunConfig()
+    task: TaskConfig
+    init: InitConfig = InitConfig()
+    workers: WorkersConfig = WorkersConfig()
+    data: DataConfig = DataConfig()
+    train: TrainConfig = TrainConfig()
+    optim: OptimConfig = OptimConfig()
+    ema: EmaConfig | None = EmaConfig()
+    eval: EvalConfig = EvalConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
+    log: LogConfig = LogConfig()
+
+    @property
+    def averages(self) -> dict[str, AverageConfig]:
+        """The averages that the run keeps, by the name that their metrics and files carry."""
+        if self.ema is None:
+            return {}
+        main: dict[str, AverageConfig] = {"ema": self.ema} if self.ema.is_on else {}
+        return main | self.ema.averages
+
+    @property
+    def posthoc(self) -> PosthocConfig | None:
+        return None if self.ema is None else self.ema.posthoc
+
+    @property
+    def tracked(self) -> dict[str, AverageConfig]:
+        """The averages, and the profiles for post-hoc ones, which are saved but not scored."""
+        if self.ema is None or self.ema.posthoc is None:
+            return self.averages
+        shared: dict[str, Any] = self.ema.model_dump(include={"buffers", "copy_buffers", "device"})
+        widths = self.ema.posthoc.sigma_rels
+        return self.averages | {
+            f"{PROFILE}{width}": AverageConfig(sigma_rel=width, **shared) for width in widths
+        }
+
+    @property
+    def scored_weights(self) -> list[str]:
+        averages = [] if self.eval.weights == "base" else list(self.averages)
+        return averages if self.eval.weights == "ema" else ["base", *averages]
+
+    @property
+    def eval_batch_size(self) -> int:
+        return self.eval.batch_size or self.train.micro_batch_size or self.train.batch_size
+
+    @property
+    def monitor(self) -> str | None:
+        """The full name of the metric that ranks checkpoints."""
+        name = self.checkpoint.monitor
+        return None if name is None or (self.eval.every is None and "/" not in name) else self.full_name(name)
+
+    def full_name(self, name: str) -> str:
+        """A metric's short name, such as `loss`, stands for its validation score with the EMA."""
+        if "/" in name:
+            return name
+        split = "val" if "val" in self.eval.splits else self.eval.splits[0]
+        return f"{split}/{'ema' if 'ema' in self.scored_weights else self.scored_weights[0]}/{name}"
+
+    @property
+    def mode(self) -> Literal["min", "max"]:
+        return self.checkpoint.mode or direction_of(self.monitored_name) or "min"
+
+    @property
+    def monitored_name(self) -> str:
+        """The monitor without its split and weights."""
+        return (self.monitor or "").split("/", 2)[-1]
+
+    @model_validator(mode="after")
+    def _something_to_score(self) -> Self:
+        if not self.scored_weights:
+            raise ValueError("eval.weights is ema, but the EMA is off; set eval.weights=base")
+        return self

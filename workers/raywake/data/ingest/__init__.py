@@ -1,0 +1,1 @@
+"""Reads users' files of rows and images, and converts them to shards with Ray Data."""

@@ -1,0 +1,145 @@
+"""Finds the files that some paths name, tells their format, and cuts them into parts to read in parallel."""
+
+import glob
+import os
+import posixpath
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import chain
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from raywake.errors import InputError, suggest
+from raywake.storage.path import Folder
+from raywake.streaming.mds import images
+
+PART_BYTES = 32 * 2**20
+PART_FILES = 1024
+PACKED = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd"}
+FORMATS = {
+    "jsonl": (".jsonl", ".ndjson", ".json"),
+    "csv": (".csv", ".tsv"),
+    "parquet": (".parquet", ".pq"),
+    "text": (".txt", ".text"),
+    "images": images.SUFFIXES,
+}
+
+
+@dataclass(frozen=True)
+class Source:
+    """A file, or a `span` of it: bytes for lines, row groups for Parquet. `name` is its path in the input."""
+
+    file: Folder
+    name: str
+    size: int
+    span: range | None = None
+
+    @property
+    def codec(self) -> str | None:
+        return PACKED.get(posixpath.splitext(self.name)[1].lower())
+
+    @property
+    def suffix(self) -> str:
+        name = posixpath.splitext(self.name)[0] if self.codec else self.name
+        return posixpath.splitext(name)[1].lower()
+
+    @property
+    def format(self) -> str | None:
+        return next((name for name, suffixes in FORMATS.items() if self.suffix in suffixes), None)
+
+    @property
+    def label(self) -> str | None:
+        """An image's class: the first folder on its path."""
+        return self.name.partition("/")[0] if "/" in self.name else None
+
+
+@dataclass(frozen=True)
+class Inputs:
+    format: str
+    sources: Sequence[Source]
+
+    @classmethod
+    def find(cls, locations: Sequence[str | os.PathLike[str]], format: str | None = None) -> "Inputs":
+        """Files, folders, local globs and URIs, in that order; what a folder holds, by name."""
+        if format is not None and format not in FORMATS:
+            raise InputError(f"There is no input format {format}. {suggest(format, FORMATS)}")
+        sources = list(chain.from_iterable(_find(os.fspath(item), format) for item in locations))
+        if not sources:
+            raise InputError("No input is given.")
+        if format is None:
+            kinds = {source.format: source for source in reversed(sources)}
+            if None in kinds or len(kinds) > 1:
+                names = " and ".join(str(source.file) for source in [*kinds.values()][:2])
+                raise InputError(f"Cannot tell one format from {names}. Name it: {', '.join(FORMATS)}.")
+            (format,) = kinds
+        assert format is not None
+        return cls(format, sources)
+
+    @property
+    def classes(self) -> list[str]:
+        """Of images that lie in a folder for each class."""
+        labels = {source.label for source in self.sources} if self.format == "images" else set()
+        if None in labels and len(labels) > 1:
+            loose = next(source for source in self.sources if source.label is None)
+            raise InputError(f"{loose.file} has no class. Put each image in a folder named after its class.")
+        if "train" in labels and labels <= {"train", "val", "valid", "validation", "test"}:
+            raise InputError(
+                f"{self.sources[0].file}: its folders are splits, not classes. Give one of them."
+            )
+        return sorted(filter(None, labels))
+
+    def parts(self) -> list[list[Source]]:
+        """In order, and the same on any cluster."""
+        parts: list[list[Source]] = []
+        used = PART_BYTES
+        for source in chain.from_iterable(map(self._cut, self.sources)):
+            if used + source.size > PART_BYTES or not parts or len(parts[-1]) == PART_FILES:
+                parts.append([])
+                used = 0
+            parts[-1].append(source)
+            used += source.size
+        return parts
+
+    def _cut(self, source: Source) -> Iterator[Source]:
+        """A quoted cell may hold a line end, so a CSV file can only be read from its start."""
+        if source.size <= PART_BYTES or source.codec or self.format in ("csv", "images"):
+            yield source
+            return
+        count = source.size
+        if self.format == "parquet":
+            try:
+                count = pq.read_metadata(source.file.path, filesystem=source.file.filesystem).num_row_groups
+            except (pa.ArrowException, OSError) as error:
+                raise InputError(f"Cannot read {source.file} as Parquet: {error}") from None
+        step = max(1, count * PART_BYTES // source.size)
+        for start in range(0, count, step):
+            span = range(start, min(start + step, count))
+            yield replace(source, size=source.size * len(span) // count, span=span)
+
+
+def _find(location: str, format: str | None) -> list[Source]:
+    place = Folder.at(location)
+    if (info := place.info()).is_file:
+        return [Source(place, place.name, info.size)]
+    if entries := place.entries(recursive=True):
+        visible = [
+            Source(place / name, name, info.size)
+            for name, info in entries.items()
+            if info.is_file and not any(part.startswith((".", "_")) for part in name.split("/"))
+        ]
+        # Beside images or Parquet, a note or a list of labels is no input.
+        kinds = {source.format for source in visible}
+        wanted = format or next((kind for kind in ("parquet", "images") if kind in kinds), None)
+        found = [source for source in visible if source.format and wanted in (None, source.format)]
+        if found := found or (visible if format else []):
+            return found
+        suffixes = ", ".join(chain.from_iterable(FORMATS.values()))
+        raise InputError(f"{place} holds no file to read. Their names end in one of {suffixes}.")
+    matches = sorted(glob.glob(os.path.expanduser(location), recursive=True)) if place.is_local else []
+    if not (files := list(filter(os.path.isfile, matches))):
+        raise InputError(f"There is no file at {place}.")
+    if len(files) == 1:
+        return _find(files[0], format)
+    root = os.path.commonpath(files)
+    return [Source(Folder.at(path), os.path.relpath(path, root), os.path.getsize(path)) for path in files]

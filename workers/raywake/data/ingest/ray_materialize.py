@@ -1,0 +1,77 @@
+"""Runs a task's Ray dataset once, into shards that give back the very rows that it would stream.
+
+MDS has no encoding for a bool, a null or a nested value, so a whole row is one MessagePack value.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import Any
+
+import msgpack
+import numpy as np
+import pyarrow as pa
+
+from raywake.data.ingest.ray_write import record_table, write_records
+from raywake.errors import InputError
+from raywake.storage.path import Folder
+from raywake.streaming import StreamingDataset
+from raywake.streaming.mds.index import INDEX
+from raywake.streaming.mds.packing import Packer
+
+COLUMN = "row-v1"  # the name carries the version of what follows
+ARRAY, SCALAR, OBJECTS = 1, 2, 3  # MessagePack extension types
+
+
+def is_written(folder: Folder) -> bool:
+    return folder.has(INDEX)
+
+
+def write_rows(dataset: Any, folder: Folder, counted: Callable[[int], None] = lambda rows: None) -> None:
+    packer = Packer.of({COLUMN: "bytes"})
+    records = dataset.map_batches(partial(_records, packer), batch_size=None, batch_format="numpy")
+    write_records(records, packer, folder, {}, lambda rows, work: counted(rows))
+
+
+class StoredRows(StreamingDataset):
+    _has_columns = False
+
+    def __init__(self, folder: Folder) -> None:
+        super().__init__(folder, columns=[COLUMN])
+
+    def _sample(self, number: int, row: int) -> dict[str, Any]:
+        return _unpack(super()._sample(number, row)[COLUMN])
+
+
+def _records(packer: Packer, batch: Mapping[str, np.ndarray]) -> Iterator[pa.Table]:
+    rows = (dict(zip(batch, values, strict=True)) for values in zip(*batch.values(), strict=True))
+    yield record_table([packer.record({COLUMN: _pack(row)}) for row in rows])
+
+
+def _pack(value: Any) -> bytes:
+    return msgpack.packb(value, default=_extension, strict_types=True)
+
+
+def _unpack(data: bytes) -> Any:
+    return msgpack.unpackb(data, ext_hook=_from_extension, strict_map_key=False)
+
+
+def _extension(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return list(value)
+    if not isinstance(value, np.ndarray | np.generic):
+        raise InputError(
+            f"data.ray_data=shards cannot store a {type(value).__name__}. Have the dataset give numbers, "
+            "text, bytes, arrays, or lists and dicts of them."
+        )
+    if value.dtype.hasobject:
+        return msgpack.ExtType(OBJECTS, _pack([value.shape, list(value.flat)]))
+    kind = ARRAY if isinstance(value, np.ndarray) else SCALAR
+    return msgpack.ExtType(kind, _pack([value.shape, value.dtype.str, value.tobytes()]))
+
+
+def _from_extension(kind: int, data: bytes) -> Any:
+    shape, *fields = _unpack(data)
+    if kind == OBJECTS:
+        return np.fromiter(fields[0], object, len(fields[0])).reshape(shape)
+    array = np.frombuffer(bytearray(fields[1]), fields[0]).reshape(shape)
+    return array if kind == ARRAY else array[()]

@@ -1,0 +1,116 @@
+"""How a global batch is dealt to ranks, and cut into the pieces that each passes through the model."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+import numpy as np
+
+from raywake.data.sampling.order import SampleOrder
+
+if TYPE_CHECKING:
+    from raywake.data.batch_layout import Collator
+
+
+class Cut(NamedTuple):
+    """Samples [start, stop) of a global batch. A filler repeats some that are in another cut."""
+
+    start: int
+    stop: int
+    filler: bool = False
+    repeats: int = 0  # of its last sample, which follow it as padding
+
+    @property
+    def padding(self) -> int:
+        return self.filler + self.repeats
+
+    def of(self, indices: np.ndarray) -> np.ndarray:
+        part = indices[self.start : self.stop]
+        return np.pad(part, (0, self.repeats), "edge") if self.repeats else part
+
+
+class Piece(NamedTuple):
+    """A cut with its collated samples."""
+
+    batch: Any
+    cut: Cut
+
+    @property
+    def samples(self) -> int:
+        return 0 if self.cut.filler else self.cut.stop - self.cut.start
+
+
+Deal = Callable[[int, int], list[Cut]]
+"""From the size of a global batch and a rank to that rank's cuts."""
+
+
+class Source(Protocol):
+    """A split's samples."""
+
+    samples: int
+    collator: "Collator"
+
+    def order(self, batch_size: int, **settings: Any) -> SampleOrder:
+        """The order to train in. Only shards have `lanes` and `window`."""
+
+    def stored_order(self, batch_size: int, seed: int) -> SampleOrder:
+        """Each sample once, as it is stored."""
+
+    def prefetch_depth(self) -> int | None:
+        """How many of the next batches are on this machine; None if they are not fetched ahead."""
+
+    def read(
+        self, order: SampleOrder, deal: Deal, epochs: Iterable[int], start: int
+    ) -> Iterator[list[Piece]]:
+        """This rank's pieces of each global batch of `epochs`, the first of them from batch `start` on."""
+
+
+def even_shares(world_size: int, micro_batch_size: int | None = None) -> Deal:
+    """Shares that differ by at most one sample. Rank 0's is never empty; a rank with none gets a filler."""
+
+    def deal(size: int, rank: int) -> list[Cut]:
+        start, stop = _part(size, world_size, rank)
+        if start == stop:
+            return [Cut(0, 1, filler=True)]
+        # Equal pieces: a remainder of one sample would upset BatchNorm.
+        count = -(-(stop - start) // (micro_batch_size or size))
+        parts = (_part(stop - start, count, index) for index in range(count))
+        return [Cut(start + first, start + last) for first, last in parts]
+
+    return deal
+
+
+def equal_shares(world_size: int) -> Deal:
+    """The same shares, each padded to the size of the largest."""
+    uneven = even_shares(world_size)
+
+    def deal(size: int, rank: int) -> list[Cut]:
+        (cut,) = uneven(size, rank)
+        return [cut._replace(repeats=-(-size // world_size) - (cut.stop - cut.start))]
+
+    return deal
+
+
+def whole_batches(batch_size: int) -> Deal:
+    """`batch_size` samples to each rank while they last, so the pieces are the same at any world size."""
+
+    def deal(size: int, rank: int) -> list[Cut]:
+        start = rank * batch_size
+        return [Cut(start, min(start + batch_size, size))] if start < size else []
+
+    return deal
+
+
+def filled(deal: Deal) -> Deal:
+    """With fillers, so that every rank has as many pieces as rank 0, which has the most."""
+
+    def with_fillers(size: int, rank: int) -> list[Cut]:
+        cuts, first = deal(size, rank), deal(size, 0)
+        return cuts + [(cuts or first)[-1]._replace(filler=True)] * (len(first) - len(cuts))
+
+    return with_fillers
+
+
+def _part(size: int, parts: int, index: int) -> tuple[int, int]:
+    shortest, longer = divmod(size, parts)
+    start = index * shortest + min(index, longer)
+    return start, start + shortest + (index < longer)

@@ -1,0 +1,1 @@
+"""Reads batches from each kind of dataset: map-style, shards, and Ray Data."""

@@ -1,0 +1,159 @@
+"""Reads any sized, indexable dataset, in this process or in loader workers."""
+
+import gc
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import closing
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, Dataset
+
+from raywake.data.batch_layout import PROBE_ROWS, Collator, Layout
+from raywake.data.collate import Collate
+from raywake.data.sampling.order import SampleOrder, without_lanes
+from raywake.data.sampling.partition import Cut, Deal, Piece
+from raywake.data.sampling.permutation import permute
+from raywake.errors import InputError, StorageError
+from raywake.seeds import Stream, derive, host_generators_kept, seed_host
+from raywake.tracebacks import CarriedError
+
+WORKER_BATCHES = 2  # that each loader worker has under way
+
+
+class Request(NamedTuple):
+    """A rank's part of one global batch."""
+
+    seed: int
+    epoch: int
+    parts: list[tuple[Cut, np.ndarray]]
+
+
+class Batcher(Dataset):
+    def __init__(self, dataset: Any, collate: Collator) -> None:
+        self.dataset, self.collate = dataset, collate
+
+    def batch(self, request: Request, indices: np.ndarray) -> Any:
+        seeds, samples = derive(request.seed, Stream.SAMPLE, request.epoch, indices.astype(np.uint64)), []
+        with host_generators_kept():
+            for index, seed in zip(indices.tolist(), seeds.tolist(), strict=True):
+                seed_host(seed)  # a sample's augmentation is then the same whoever loads it
+                samples.append(self.dataset[index])
+            return self.collate(samples)
+
+    def pieces(self, request: Request) -> list[Piece]:
+        return [Piece(self.batch(request, indices), cut) for cut, indices in request.parts]
+
+    def __getitem__(self, request: Request) -> tuple[list[Piece], Layout | None] | CarriedError:
+        """A loader worker also returns a layout that it has just decided, for the next pass's workers."""
+        known = self.collate.layout is not None
+        try:
+            return self.pieces(request), None if known else self.collate.layout
+        except Exception as error:
+            return CarriedError(error)
+
+
+class _Feed:
+    """A sampler whose requests can be replaced, so that the workers can outlive a pass."""
+
+    requests: Iterator[Request]
+
+    def __iter__(self) -> Iterator[Request]:
+        return self.requests
+
+
+def _unchanged(item: Any) -> Any:
+    return item
+
+
+def _start_worker(number: int) -> None:
+    """A forked worker inherits the parent's garbage. If it collected a GPU tensor, CUDA would abort it."""
+    gc.freeze()
+
+
+def is_indexable(dataset: Any) -> bool:
+    return hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
+
+
+def spread_indices(samples: int) -> list[int]:
+    """The rows that decide a layout: both ends, since data may be sorted, and a fixed draw of the rest."""
+    if samples <= PROBE_ROWS:
+        return list(range(samples))
+    return sorted({0, samples - 1, *permute(np.arange(PROBE_ROWS - 2), samples, 0).tolist()})
+
+
+def probe_rows(dataset: Any, indices: Iterable[int]) -> Iterator[Any]:
+    """The rows are seeded alike in every process. One that fails is left for its own batch to report."""
+    for index in indices:
+        seed_host(derive(Stream.SAMPLE, index))
+        try:
+            row = dataset[index]
+        except StorageError:
+            raise
+        except Exception:
+            continue
+        yield row
+
+
+class IndexedSource:
+    batcher = Batcher
+
+    def __init__(
+        self, dataset: Any, collate: Collate, rank: int, workers: int = 0, persistent: bool = False
+    ) -> None:
+        if not is_indexable(dataset):
+            raise InputError(
+                f"A dataset needs __len__ and __getitem__, which {type(dataset).__name__} lacks."
+            )
+        self.samples, self._rank, self._workers = len(dataset), rank, workers
+        self.collator = self._new_collator(dataset, collate)
+        self._batcher, self._feed = self.batcher(dataset, self.collator), _Feed()
+        self._pool = DataLoader(
+            self._batcher,
+            batch_size=None,
+            sampler=self._feed,
+            num_workers=workers,
+            collate_fn=_unchanged,
+            worker_init_fn=_start_worker,
+            prefetch_factor=WORKER_BATCHES if workers else None,
+            persistent_workers=persistent and workers > 0,
+            generator=torch.Generator(),  # or starting the workers would draw from the global generator
+        )
+
+    def _new_collator(self, dataset: Any, collate: Collate) -> Collator:
+        return Collator(collate, partial(probe_rows, dataset, spread_indices(self.samples)))
+
+    def order(self, batch_size: int, **settings: Any) -> SampleOrder:
+        return SampleOrder((self.samples,), batch_size, **without_lanes(settings))
+
+    def stored_order(self, batch_size: int, seed: int) -> SampleOrder:
+        return SampleOrder((self.samples,), batch_size, seed, shuffle=False)
+
+    def prefetch_depth(self) -> int | None:
+        return None
+
+    def read(
+        self, order: SampleOrder, deal: Deal, epochs: Iterable[int], start: int
+    ) -> Iterator[list[Piece]]:
+        with closing(self.requests(order, deal, epochs, start)) as requests:
+            if not self._workers:
+                yield from map(self._batcher.pieces, requests)
+                return
+            self._feed.requests = requests
+            for result in self._pool:
+                if isinstance(result, CarriedError):
+                    result.reraise()
+                pieces, layout = result
+                self.collator.layout = self.collator.layout or layout
+                yield pieces
+
+    def requests(
+        self, order: SampleOrder, deal: Deal, epochs: Iterable[int], start: int
+    ) -> Generator[Request, None, None]:
+        whole = deal(order.batch_size, self._rank)
+        for epoch in epochs:
+            for indices in order.epoch(epoch, start):
+                cuts = whole if len(indices) == order.batch_size else deal(len(indices), self._rank)
+                yield Request(order.seed, epoch, [(cut, cut.of(indices)) for cut in cuts])
+            start = 0

@@ -1,0 +1,146 @@
+"""Reads a Ray Data dataset as one ordered stream, which rank 0 cuts into global batches and deals out.
+
+Ray's own split deals blocks as they arrive and drops rows to even the shares. One stream instead gives
+each row once, the same batches at any worker count, and a position that is a plain count.
+"""
+
+import copy
+import sys
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import chain, islice
+from typing import Any
+
+import numpy as np
+import torch.distributed as dist
+
+from raywake.data.batch_layout import PROBE_ROWS, Collator
+from raywake.data.collate import Collate
+from raywake.data.sampling.order import SampleOrder, without_lanes
+from raywake.data.sampling.partition import Cut, Deal, Piece
+from raywake.data.sampling.permutation import permute
+from raywake.errors import InputError
+from raywake.seeds import Stream, derive, host_generators_kept, seed_host
+
+Rows = list[dict[str, Any]]
+Share = list[list[tuple[Cut, Rows]]]  # one rank's part of each batch of a window
+
+
+def is_ray_dataset(dataset: Any) -> bool:
+    module = sys.modules.get("ray.data")  # whoever made one has imported it
+    return module is not None and isinstance(dataset, module.Dataset)
+
+
+@dataclass(frozen=True)
+class RowStream:
+    """A `ray.data.DataIterator` that keeps its order, and the number of rows it gives."""
+
+    iterator: Any
+    rows: int
+
+    @classmethod
+    def of(cls, dataset: Any) -> "RowStream":
+        dataset.context.execution_options.preserve_order = True
+        return cls(dataset.iterator(), dataset.count())
+
+
+class RayDataSource:
+    """`window` rows are shuffled together. With `keep`, a stream no longer than that is read only once."""
+
+    def __init__(
+        self, stream: RowStream, collate: Collate, window: int, group: dist.ProcessGroup | None, keep: bool
+    ) -> None:
+        self._stream, self._window, self._group = stream, window, group
+        self._rank, self._world_size = (0, 1) if group is None else (group.rank(), group.size())
+        self.samples = stream.rows
+        self._keep = keep and stream.rows <= window
+        self._kept: list[dict[str, np.ndarray]] | None = None
+        self._head: Rows = []  # the stream's first rows, which decide the layout of its batches
+        self.collator = Collator(collate, self._head.copy)
+
+    def order(self, batch_size: int, **settings: Any) -> SampleOrder:
+        window = -(-self._window // batch_size) * batch_size  # whole batches
+        return SampleOrder((self.samples,), batch_size, window=window, **without_lanes(settings))
+
+    def stored_order(self, batch_size: int, seed: int) -> SampleOrder:
+        return self.order(batch_size, seed=seed, shuffle=False)
+
+    def prefetch_depth(self) -> None:
+        return None
+
+    def read(
+        self, order: SampleOrder, deal: Deal, epochs: Iterable[int], start: int
+    ) -> Iterator[list[Piece]]:
+        for epoch in epochs:
+            windows = self._windows(self._with_head_shared(self._rows()), order, deal, epoch, start)
+            while start < order.batches:
+                for parts in self._scatter(next(windows) if self._rank == 0 else None):
+                    pieces = []
+                    with host_generators_kept():
+                        for cut, rows in parts:
+                            seed_host(
+                                derive(order.seed, Stream.SAMPLE, epoch, start * order.batch_size + cut.start)
+                            )
+                            pieces.append(Piece(self.collator(rows), cut))
+                    start += 1
+                    yield pieces
+            start = 0
+
+    def share_head(self) -> None:
+        """Make `collator` usable before the stream is read. All ranks call this together."""
+        self._with_head_shared(self._rows())
+
+    def _with_head_shared(self, rows: Iterator[dict[str, Any]]) -> Iterator[dict[str, Any]]:
+        """The same rows. The first time, every rank gets a copy of the first ones from rank 0."""
+        if self._head:
+            return rows
+        head = list(islice(rows, PROBE_ROWS)) if self._rank == 0 else []
+        box = [copy.deepcopy(head)]  # a row's arrays are views, which would keep whole blocks in memory
+        if self._group is not None:
+            dist.broadcast_object_list(box, src=0, group=self._group)
+        self._head += box[0]
+        return chain(head, rows)
+
+    def _scatter(self, shares: list[Share] | None) -> Share:
+        if self._group is None:
+            assert shares is not None
+            return shares[0]
+        received: list[Any] = [None]
+        dist.scatter_object_list(received, shares, src=0, group=self._group)
+        return received[0]
+
+    def _windows(
+        self, stream: Iterator[dict[str, Any]], order: SampleOrder, deal: Deal, epoch: int, start: int
+    ) -> Iterator[list[Share]]:
+        """Every rank's share of each window that has batches from `start` on."""
+        assert order.window is not None
+        size, stop = order.batch_size, min(order.samples, order.batches * order.batch_size)
+        for number, first in enumerate(range(0, stop, order.window)):
+            expected = min(order.window, (order.samples if order.shuffle else stop) - first)
+            last = first + expected == order.samples
+            rows = list(islice(stream, expected + last))  # asks for one more, to see that there is none
+            if len(rows) != expected:
+                raise InputError(
+                    f"A Ray dataset had {order.samples} rows when counted, and another number when read. "
+                    "Seed what is random in it, or call .materialize() on it."
+                )
+            if order.shuffle:
+                key = derive(order.seed, Stream.WINDOW, epoch, 0, number)
+                rows = [rows[index] for index in permute(np.arange(expected), expected, key)]
+            starts = range(max(0, start * size - first), min(expected, stop - first), size)
+            if batches := [rows[at : at + size] for at in starts]:
+                yield [
+                    [
+                        [(cut, batch[cut.start : cut.stop]) for cut in deal(len(batch), rank)]
+                        for batch in batches
+                    ]
+                    for rank in range(self._world_size)
+                ]
+
+    def _rows(self) -> Iterator[dict[str, Any]]:
+        blocks = self._kept or self._stream.iterator.iter_batches(batch_size=None, batch_format="numpy")
+        if self._keep:
+            blocks = self._kept = list(blocks)
+        for block in blocks:
+            for values in zip(*block.values(), strict=True):
+                yield dict(zip(block, values, strict=True))

@@ -1,0 +1,118 @@
+"""Reads a `StreamingDataset`: in lanes, with its shards fetched ahead, and a whole batch at a time."""
+
+import os
+from collections.abc import Generator, Iterable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from raywake.data import collate as batches
+from raywake.data.batch_layout import PROBE_ROWS, Collator, holds_arrays
+from raywake.data.sampling.order import SampleOrder
+from raywake.data.sampling.partition import Deal
+from raywake.data.sampling.shard_order import Lanes, lanes_taken
+from raywake.data.sources.map_style import (
+    WORKER_BATCHES,
+    Batcher,
+    IndexedSource,
+    Request,
+    probe_rows,
+    spread_indices,
+)
+from raywake.errors import InputError
+from raywake.seeds import Stream, derive, host_generators_kept, seed_host
+from raywake.streaming import StreamingDataset
+from raywake.streaming.cache.prefetch import Prefetcher
+from raywake.streaming.mds.encodings import PICKLE
+
+
+def open_source(
+    dataset: Any, collate: batches.Collate, rank: int, workers: int = 0, persistent: bool = False
+) -> IndexedSource:
+    kind = ShardSource if isinstance(dataset, StreamingDataset) else IndexedSource
+    return kind(dataset, collate, rank, workers, persistent)
+
+
+def ranks_on_node(rank: int, world_size: int) -> range:
+    """Those that share a cache, as torchrun and Ray Train tell."""
+    first = rank - int(os.environ.get("LOCAL_RANK", 0))
+    ranks = range(first, first + int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+    return ranks if first >= 0 and rank < ranks.stop <= world_size else range(rank, rank + 1)
+
+
+def _is_value(columns: Mapping[str, str], field: batches.Field, values: Sequence[Any]) -> bool:
+    """Whether these lists or dicts stay whole, as the column decoder leaves them.
+
+    That is so for a stored column, and for a list under any name. What a transform has built around
+    tensors, such as two views of an image, is batched as in any other dataset.
+    """
+    encoding = columns.get(field[0]) if len(field) == 1 else None
+    if encoding == PICKLE:
+        return True
+    if not any(isinstance(value, list | dict if encoding else list) for value in values):
+        return False
+    if not field and isinstance(values[0], list) and {int, str} <= set(map(type, values[0])):
+        return False  # the sample is [text, label]
+    return not holds_arrays(values)
+
+
+class _ColumnBatcher(Batcher):
+    def batch(self, request: Request, indices: np.ndarray) -> Any:
+        if not self.dataset._is_plain:
+            return super().batch(request, indices)
+        if self.collate.is_default and self.dataset._has_columns:
+            columns = self.dataset._batch(indices)
+            if columns is not None:
+                return batches.collate_columns(columns)
+        samples = self.dataset._samples(indices)
+        with host_generators_kept():  # only `collate` can draw, and it follows the last sample
+            seed_host(derive(request.seed, Stream.SAMPLE, request.epoch, int(indices[-1])))
+            return self.collate(samples)
+
+
+class ShardSource(IndexedSource):
+    batcher = _ColumnBatcher
+
+    def __init__(self, dataset: StreamingDataset, *arguments: Any) -> None:
+        super().__init__(dataset, *arguments)
+        if self.samples != StreamingDataset.__len__(dataset):
+            raise InputError(f"{type(dataset).__name__} must not change __len__. Wrap the dataset instead.")
+        self._dataset, self._lanes = dataset, Lanes(dataset)
+        self._in_flight = self._workers * WORKER_BATCHES
+        self._sharers: Sequence[int] = [self._rank]
+        self._prefetcher: Prefetcher | None = None
+
+    def _new_collator(self, dataset: StreamingDataset, collate: batches.Collate) -> Collator:
+        if not dataset._has_columns:  # the rows of a Ray dataset, which are batched as when it is streamed
+            return Collator(collate, partial(probe_rows, dataset, range(min(self.samples, PROBE_ROWS))))
+        first_shard = next(filter(None, dataset._shard_sizes().tolist()), 0)  # so that one is fetched
+        rows = partial(probe_rows, dataset, spread_indices(first_shard))
+        return Collator(collate, rows, partial(_is_value, dataset.columns))
+
+    def order(self, batch_size: int, **settings: Any) -> SampleOrder:
+        return self._lanes.order(batch_size, **settings)
+
+    def claim_cache(self, order: SampleOrder, deal: Deal, ranks: Sequence[int], prefix: str = "") -> None:
+        """Check that the cache is large enough for these ranks, and from then on keep to this one's part."""
+        self._lanes.check_cache(order, deal, ranks, self._in_flight + 1, prefix)
+        self._sharers = ranks
+
+    def prefetch_depth(self) -> int:
+        return self._prefetcher.depth if self._prefetcher else 0
+
+    def requests(
+        self, order: SampleOrder, deal: Deal, epochs: Iterable[int], start: int
+    ) -> Generator[Request, None, None]:
+        if (budget := self._dataset._cache.limit) is not None:
+            budget = (
+                budget * lanes_taken(order, deal, [self._rank]) // lanes_taken(order, deal, self._sharers)
+            )
+        ahead = max(1, self._lanes.batches_ahead(order) - self._in_flight)
+        self._prefetcher = Prefetcher(self._dataset._shelf, ahead, self._in_flight, budget)
+        return self._prefetcher.follow(super().requests(order, deal, epochs, start), self._shards_of)
+
+    def _shards_of(self, requests: Sequence[Request]) -> Iterable[int]:
+        """In the order in which they are needed."""
+        indices = [indices for request in requests for _, indices in request.parts]
+        return dict.fromkeys(self._dataset._locate(np.concatenate(indices))[0].tolist()) if indices else ()

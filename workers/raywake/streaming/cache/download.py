@@ -1,0 +1,137 @@
+"""Gets one shard's file onto this machine, checked: where it lies, or by way of the cache."""
+
+import os
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeVar
+
+from raywake.errors import DamageError, InputError, RaywakeError
+from raywake.storage.retry import Patience
+from raywake.streaming.cache.disk import Cache, entry_name
+from raywake.streaming.cache.locks import Lock
+from raywake.streaming.mds.compression import CHUNK_BYTES, decompress
+from raywake.streaming.mds.hashes import checked
+from raywake.streaming.mds.index import File, Shard
+from raywake.streaming.mds.mapped_shard import Mapped, map_shard
+from raywake.streaming.remote import Remote
+
+T = TypeVar("T")
+EXITING = threading.Event()  # ends the downloads that are under way
+REQUEST_BYTES = 8 * 2**20
+HASH_BYTES = 2**19  # a chunk that stays in the processor's cache
+
+
+@dataclass(frozen=True)
+class Fetcher:
+    """For the shards of one remote. With `in_place`, only compressed ones go through the cache."""
+
+    remote: Remote
+    cache: Cache
+    in_place: bool
+    verify: bool
+    retry_seconds: float
+
+    def uses_cache(self, shard: Shard) -> bool:
+        return not self.in_place or shard.packed is not None
+
+    def where(self, shard: Shard) -> str:
+        return self.remote.where(self._stored(shard).name)
+
+    def entry(self, shard: Shard) -> str:
+        """Its name in the cache; or, once it has been checked in place, an empty one."""
+        if not self.uses_cache(shard):
+            with self._errors(shard):
+                self._check(self.where(shard), shard)
+            return ""
+        stored = self._stored(shard)
+        with self._errors(shard):
+            version = shard.raw.digest or stored.digest
+            # Without a hash in the index, the remote is asked which version it has.
+            version = version or self._patiently(partial(self.remote.stamp, stored.name), shard)
+        entry = entry_name(self.remote.where(shard.raw.name), f"{version} {shard.size} {self.verify}")
+        try:
+            self._check(self.cache.path(entry), shard)  # a loss of power can leave holes in an earlier copy
+        except ValueError:
+            self.cache.discard(self.cache.path(entry))
+        except OSError:
+            pass  # there is none yet, or `hold` will say what is wrong with the cache
+        return entry
+
+    def hold(self, shard: Shard, entry: str, urgent: bool) -> Lock | None:
+        """As `Cache.hold`."""
+        attempt = partial(self.cache.hold, entry, shard.size, partial(self._chunks, shard), urgent)
+        with self._errors(shard):
+            try:
+                return self._patiently(attempt, shard)
+            except ValueError as error:
+                if self.remote.directory or isinstance(error, InputError):
+                    raise
+                return self._patiently(attempt, shard)  # it may have been spoiled on the way
+
+    def map(self, shard: Shard, entry: str) -> Mapped:
+        if not entry:
+            with self._errors(shard):
+                return map_shard(self.where(shard), shard)
+        while True:
+            held = self.hold(shard, entry, urgent=True)
+            assert held is not None
+            with held, self._errors(shard):
+                try:
+                    return map_shard(held.path, shard)
+                except FileNotFoundError:
+                    continue  # another process needed the room at once
+                except ValueError:
+                    self.cache.discard(held.path)
+                    raise
+
+    def _check(self, path: str, shard: Shard) -> None:
+        if self.verify and shard.raw.digest:
+            chunk = memoryview(bytearray(HASH_BYTES))
+            with open(path, "rb", buffering=0) as file:
+                chunks = (chunk[:count] for count in iter(partial(file.readinto, chunk), 0))
+                for _ in checked(chunks, shard.size, shard.raw.digest):
+                    pass
+
+    def _stored(self, shard: Shard) -> File:
+        """mosaicml-streaming unpacks the shards of a local directory there, and deletes the packed ones."""
+        if shard.packed and self.remote.directory:
+            packed, raw = (os.path.exists(self.remote.where(file.name)) for file in (shard.packed, shard.raw))
+            return shard.raw if raw and not packed else shard.packed
+        return shard.packed or shard.raw
+
+    def _chunks(self, shard: Shard) -> Iterator[bytes | memoryview]:
+        """The uncompressed bytes."""
+        stored, digest = self._stored(shard), shard.raw.digest if self.verify else None
+        with self.remote.open(stored.name) as file:
+            size = CHUNK_BYTES if self.remote.directory else REQUEST_BYTES
+            chunks: Iterator[Any] = iter(partial(file.read, size), b"")
+            if stored is not shard.raw and shard.compression:
+                if stored.size is not None:
+                    chunks = checked(
+                        chunks, stored.size, stored.digest if self.verify and not digest else None
+                    )
+                chunks = decompress(chunks, shard.compression, shard.size)
+            for chunk in checked(chunks, shard.size, digest):
+                if EXITING.is_set():
+                    raise RaywakeError("Python is exiting.")
+                yield chunk
+
+    def _patiently(self, operation: Callable[[], T], shard: Shard) -> T:
+        return Patience(self.retry_seconds).attempt(operation, f"read {self.where(shard)}")
+
+    @contextmanager
+    def _errors(self, shard: Shard) -> Iterator[None]:
+        try:
+            yield
+        except InputError:
+            raise
+        except (FileNotFoundError, NotADirectoryError):
+            raise DamageError(f"{self.where(shard)} is in the index, but missing. Restore it.") from None
+        except OSError as error:
+            raise InputError(f"Cannot read {self.where(shard)}: {error.strerror or error}.") from None
+        except ValueError as error:
+            fix = "Restore it, or write the shards again"
+            raise DamageError(f"{self.where(shard)} is damaged: {error}. {fix}.") from None

@@ -1,0 +1,108 @@
+"""A dataset's shards, and those of them that this process has open."""
+
+import os
+import threading
+import weakref
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any, cast
+
+from raywake.streaming.cache.download import Fetcher
+from raywake.streaming.cache.locks import Lock
+from raywake.streaming.mds.index import Shard
+from raywake.streaming.mds.mapped_shard import Mapped
+
+MOST_OPEN = 4096
+# Linux may map megabytes around each byte that is read. So a shard stays mapped only once more than so many
+# samples have been asked of it, and a look at a few samples of many shards leaves little resident.
+GLANCES = 8
+_shelves: "weakref.WeakSet[Shelf]" = weakref.WeakSet()
+
+
+class _Copies:
+    """Slices that do not keep the mapping alive."""
+
+    def __init__(self, data: memoryview) -> None:
+        self._data = data
+
+    def __getitem__(self, place: slice) -> memoryview:
+        return memoryview(self._data[place].tobytes())
+
+
+class Shelf(dict[int, Mapped]):
+    """`shelf[number]` maps a shard when it is first asked for. Threads may share one."""
+
+    __hash__ = object.__hash__  # type: ignore[assignment]
+    __eq__ = object.__eq__
+
+    def __init__(self, shards: Sequence[Shard], fetchers: Sequence[Fetcher]) -> None:
+        """There is a fetcher for each shard."""
+        self.shards, self.fetchers = shards, fetchers
+        self._entries: dict[int, str] = {}
+        self._turns: dict[int, threading.Lock] = {}
+        self._asked = Counter[int]()
+        _shelves.add(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Shelf, (self.shards, self.fetchers)
+
+    def __missing__(self, number: int) -> Mapped:
+        shard, fetcher = self.shards[number], self.fetchers[number]
+        mapped = fetcher.map(shard, self._entry(number))
+        self._asked[number] += 1
+        if self._asked[number] <= GLANCES and shard.columns.version == 2 and fetcher.cache.limit is None:
+            return mapped._replace(data=cast(memoryview, _Copies(mapped.data)))
+        surplus = len(self) + 1 - MOST_OPEN
+        if surplus > 0 or fetcher.cache.limit is not None:
+            for age, (other, earlier) in enumerate(self.copy().items()):
+                # An evicted file keeps its room on the disk for as long as it is mapped.
+                if age < surplus or not os.path.exists(earlier.path):
+                    self.close(other)
+        self[number] = mapped
+        return mapped
+
+    def cached_bytes(self, number: int) -> int:
+        return self.shards[number].size * self.fetchers[number].uses_cache(self.shards[number])
+
+    def needs_work(self, number: int) -> bool:
+        """Whether there is anything to do for a shard before it can be mapped."""
+        shard, fetcher = self.shards[number], self.fetchers[number]
+        return fetcher.uses_cache(shard) or bool(
+            fetcher.verify and shard.raw.digest and number not in self._entries
+        )
+
+    def prepare(self, number: int) -> tuple[bool, Lock | None]:
+        """Do that work, unless it means waiting. Gives a lock that keeps the shard there, if need be."""
+        fetcher = self.fetchers[number]
+        if not (entry := self._entry(number)):
+            return True, None
+        held = fetcher.hold(self.shards[number], entry, urgent=False)
+        return held is not None, None if fetcher.cache.limit is None else held
+
+    def close(self, number: int) -> None:
+        self.pop(number, None)
+
+    def distrust(self, number: int) -> None:
+        """Drop any cached copy, so that the next reader fetches the shard again."""
+        self.close(number)
+        if entry := self._entries.get(number):
+            cache = self.fetchers[number].cache
+            cache.discard(cache.path(entry))
+
+    def where(self, number: int) -> str:
+        return self.fetchers[number].where(self.shards[number])
+
+    def _entry(self, number: int) -> str:
+        with self._turns.setdefault(number, threading.Lock()):
+            if number not in self._entries:
+                self._entries[number] = self.fetchers[number].entry(self.shards[number])
+        return self._entries[number]
+
+
+def _forget_turns() -> None:
+    """The threads that hold them are not forked."""
+    for shelf in _shelves:
+        shelf._turns = {}
+
+
+os.register_at_fork(after_in_child=_forget_turns)

@@ -1,0 +1,189 @@
+"""Reads a dataset's index, of either MDS version, and refuses one that cannot be true."""
+
+import gzip
+import json
+import os
+import struct
+import zlib
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+from raywake.errors import DamageError, InputError
+from raywake.storage.path import Folder
+from raywake.storage.retry import Patience
+from raywake.streaming.mds.columns import Columns
+from raywake.streaming.mds.compression import CHUNK_BYTES, parse_compression
+from raywake.streaming.mds.encodings import find_encoding
+from raywake.streaming.mds.hashes import fastest
+from raywake.streaming.remote import Readable, Refused, Remote, is_url
+
+INDEX, V1_INDEX, V1_GZIP_INDEX = INDEXES = "index.json", "index.mds", "index.mds.gz"
+V1_MAGIC = 0xDA7AD06E
+V1_HEADER = struct.Struct("<IIIqq")  # magic, version, shards, samples, bytes
+MOST_BYTES = 2**32 - 1  # of a version 2 shard, whose offsets have 32 bits
+V1_MOST_BYTES = 2**40
+METADATA, METADATA_VERSION = "raywake", 1  # our key at the top of index.json, which other readers ignore
+
+
+class File(NamedTuple):
+    name: str
+    size: int | None  # version 1 does not give a compressed file's
+    digest: str | None = None
+
+
+class Shard(NamedTuple):
+    """`raw` is the uncompressed file. If there is a `packed` one, only that is stored."""
+
+    samples: int
+    columns: Columns
+    raw: File
+    packed: File | None = None
+    compression: str | None = None
+
+    @property
+    def size(self) -> int:
+        return self.raw.size or 0
+
+
+class Index(NamedTuple):
+    name: str
+    shards: list[Shard]
+    metadata: dict[str, Any]
+
+
+def read_index(remote: Remote, patience: Patience) -> Index:
+    refusal = None
+    for name in INDEXES:
+        try:
+            return patience.attempt(partial(_read, remote, name), f"read {remote.where(name)}")
+        except (FileNotFoundError, NotADirectoryError):
+            continue
+        except Refused as error:
+            refusal = refusal or error
+        except (PermissionError, IsADirectoryError) as error:
+            raise InputError(f"Cannot read {remote.where(name)}: {error.strerror or error}.") from None
+    raise refusal or InputError(
+        f"There is no {remote.where(INDEX)}, and no {V1_INDEX} beside it. Give the folder that holds the "
+        "index. If its writer did not finish, write the shards again."
+    )
+
+
+def has_index(location: str | os.PathLike[str]) -> bool:
+    """Whether a directory or URI holds shards. A URL is taken to, since nothing else is read from one."""
+    if is_url(location):
+        return True
+    folder = Folder.at(location)
+    found = None if folder.info().is_file else next(filter(folder.has, INDEXES), None)
+    if found == INDEX:  # a common name
+        return folder.consume(INDEX, lambda chunks: b'"shards"' in next(chunks, b""))
+    return found is not None
+
+
+def _read(remote: Remote, name: str) -> Index:
+    with remote.open(name) as file:
+        try:
+            if name == INDEX:
+                return _parse_v2(json.loads(b"".join(iter(partial(file.read, CHUNK_BYTES), b""))))
+            packed = name == V1_GZIP_INDEX
+            unpacked = gzip.GzipFile(fileobj=file, mode="rb") if packed else file  # type: ignore[call-overload]
+            return Index(name, _parse_v1(unpacked, packed), {})
+        except KeyError as error:
+            problem = f"the key {error} is missing"
+        except (ValueError, TypeError, EOFError, RecursionError, zlib.error, gzip.BadGzipFile) as error:
+            problem = str(error).rstrip(".")
+    raise DamageError(f"{remote.where(name)} is not a sound MDS index: {problem}. Write the shards again.")
+
+
+def _parse_v2(index: Any) -> Index:
+    if not isinstance(index, dict) or index.get("version") != 2 or not isinstance(index["shards"], list):
+        raise ValueError('expected an object with "version": 2 and a list of "shards"')
+    layouts: dict[Any, Columns] = {}  # shared, since there may be a million shards
+
+    def shard(entry: Any) -> Shard:
+        if entry["format"] != "mds":
+            raise ValueError(f"it has shards of the format {entry['format']!r:.40}")
+        layout = tuple(tuple(entry[f"column_{key}"]) for key in ("names", "encodings", "sizes"))
+        if layout not in layouts:
+            layouts[layout] = _columns(*layout)
+        raw, compression, packed = _file(entry["raw_data"], MOST_BYTES), entry["compression"] or None, None
+        if compression:
+            parse_compression(str(compression))
+            packed = _file(entry["zip_data"], 2 * MOST_BYTES)
+        return _plausible(Shard(entry["samples"], layouts[layout], raw, packed, compression), 4, MOST_BYTES)
+
+    ours = index.get(METADATA)
+    known = isinstance(ours, dict) and ours.get("version") == METADATA_VERSION
+    return Index(INDEX, list(map(shard, index["shards"])), dict(ours["metadata"]) if known else {})  # type: ignore[index]
+
+
+def _columns(names: Any, encodings: Any, sizes: Any) -> Columns:
+    if not 0 < len(set(names)) == len(names) == len(encodings) == len(sizes):
+        raise ValueError("its columns' names, encodings and sizes do not match")
+    for name, encoding, size in zip(names, encodings, sizes, strict=True):
+        if not (isinstance(name, str) and isinstance(encoding, str)):
+            raise ValueError("its columns' names and encodings are not text")
+        if type(size) is not type(expected := find_encoding(encoding).size) or size != expected:
+            raise ValueError(f"the column {name} is {encoding}, and so cannot have the size {size}")
+    return Columns(names, encodings, sizes)
+
+
+def _file(fields: Any, most: int) -> File:
+    name, size = fields["basename"], fields["bytes"]
+    if not isinstance(name, str) or {"", ".."} & set(name.split("/")) or {"\\", "\0"} & set(name):
+        raise ValueError(f"the name {name!r:.200} is not a path inside the dataset's directory")
+    if type(size) is not int or not 0 < size <= most:
+        raise ValueError(f"{name} cannot have {size!r:.40} bytes")
+    return File(name, size, fastest(fields["hashes"]))
+
+
+def _plausible(shard: Shard, overhead: int, most: int) -> Shard:
+    samples, each = shard.samples, shard.columns.least_bytes + overhead
+    if type(samples) is not int or not 0 <= samples * each <= shard.size <= most:
+        raise ValueError(f"{shard.raw.name} cannot have {samples!r:.40} samples in {shard.size} bytes")
+    return shard
+
+
+def v1_name(number: int) -> str:
+    return f"{number:06}.mds"
+
+
+def _parse_v1(file: Readable, packed: bool) -> list[Shard]:
+    """The size of each sample is skipped: a shard's records give it too, and it grows with the dataset."""
+    magic, version, count, samples, total = V1_HEADER.unpack(_take(file, V1_HEADER.size))
+    if (magic, version) != (V1_MAGIC, 1):
+        raise ValueError("it does not start as one of version 1 does")
+
+    def numbers(code: str, count: int) -> tuple[int, ...]:
+        data = _take(file, count * struct.calcsize(code))
+        return struct.unpack(f"<{count}{code}", data)
+
+    counts, sizes, (width,) = numbers("q", count), numbers("q", count), numbers("I", 1)
+    if (sum(counts), sum(sizes)) != (samples, total) or width not in (0, 1, 2, 4, 8):
+        raise ValueError("its totals do not add up")
+    _consume(file, samples * width if width else 8, len)
+    names = tuple(_take(file, length).decode() for length in numbers("I", *numbers("I", 1)))
+    if file.read(1) or not names:
+        raise ValueError("it does not end with the names of the fields")
+    columns, shards = Columns(names, ("bytes",) * len(names), (None,) * len(names), 1), []
+    for number, (held, size) in enumerate(zip(counts, sizes, strict=True)):
+        shard = _plausible(Shard(held, columns, File(v1_name(number), size)), 0, V1_MOST_BYTES)
+        shards.append(
+            shard._replace(packed=File(f"{shard.raw.name}.gz", None), compression="gz") if packed else shard
+        )
+    return shards
+
+
+def _consume(file: Readable, size: int, use: Callable[[bytes], object]) -> None:
+    """In chunks, since the size may be absurd."""
+    while size > 0:
+        if not (chunk := file.read(min(size, CHUNK_BYTES))):
+            raise ValueError("it ends early")
+        use(chunk)
+        size -= len(chunk)
+
+
+def _take(file: Readable, size: int) -> bytes:
+    chunks: list[bytes] = []
+    _consume(file, size, chunks.append)
+    return b"".join(chunks)

@@ -1,0 +1,56 @@
+"""How long a run is and when things fall due, once the length of an epoch is known."""
+
+import math
+from dataclasses import dataclass
+
+from raywake.config.schema import Config, in_steps, whole_steps
+from raywake.optim.schedules import Schedule
+
+SAVE_EVERY = 100  # steps, unless checkpoint.every says otherwise
+SNAPSHOTS = 32  # in a run, unless ema.posthoc.every says otherwise
+
+
+@dataclass(frozen=True)
+class Timeline:
+    config: Config
+    epoch_steps: int
+
+    @property
+    def steps(self) -> int:
+        return self.config.train.total_steps(self.epoch_steps)
+
+    def due(self, interval: int | str | None, step: int) -> bool:
+        """Whether a multiple of the interval falls in this step, so that `0.5ep` meets each epoch's end."""
+        if interval is None:
+            return False
+        length = in_steps(interval, self.epoch_steps)
+        return math.floor(round(step / length, 9)) > math.floor(round((step - 1) / length, 9))
+
+    def validates(self, step: int) -> bool:
+        every = self.config.eval.every
+        return every is not None and (step >= self.steps or self.due(every, step))
+
+    def saves(self, step: int) -> bool:
+        every = self.config.checkpoint.every
+        return step >= self.steps or self.due(SAVE_EVERY if every == "auto" else every, step)
+
+    def share_of_validations_saved(self) -> float:
+        """Of the first thousand before the last step, which is always both validated and saved."""
+        length = in_steps(self.config.eval.every or self.steps, self.epoch_steps)
+        steps = {step for count in range(1, 1001) if (step := whole_steps(count * length)) < self.steps}
+        return sum(map(self.saves, steps)) / len(steps) if steps else 1.0
+
+    def snapshots(self, step: int) -> bool:
+        posthoc = self.config.posthoc
+        return posthoc is not None and self.due(posthoc.every or math.ceil(self.steps / SNAPSHOTS), step)
+
+    def logs(self, step: int) -> bool:
+        return step >= self.steps or self.due(self.config.log.every, step)
+
+    def schedule(self) -> Schedule:
+        optim = self.config.optim
+        steps, warmup, *milestones = (
+            whole_steps(in_steps(moment, self.epoch_steps))
+            for moment in (optim.schedule_steps or self.steps, optim.warmup, *optim.milestones)
+        )
+        return Schedule(optim.schedule, steps, warmup, optim.final_factor, tuple(milestones), optim.factor)

@@ -1,0 +1,225 @@
+"""A run's checkpoints as the loop sees them: the one to resume from, saves, and the final model."""
+
+import bisect
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import replace
+
+import torch
+
+from raywake.checkpoint import atomic, retention, save_load
+from raywake.checkpoint.async_saver import Saver
+from raywake.checkpoint.final import write_final
+from raywake.checkpoint.manifest import Checkpoint, weights_file
+from raywake.checkpoint.save_load import Draft
+from raywake.checkpoint.scan import Survey, clear_leftovers, require_averages
+from raywake.config import name_template
+from raywake.data.sampling.order import SampleOrder
+from raywake.distributed import Ranks
+from raywake.errors import DamageError, InputError, RaywakeError, StorageError
+from raywake.events import Note
+from raywake.job import Job
+from raywake.storage.run_layout import CHECKPOINTS
+from raywake.training.runtime import Host
+from raywake.training.train_state import Learner
+
+
+class Keeper:
+    """Rank 0 writes, or every rank its slices. All ranks call each method, unless it says otherwise.
+
+    Attributes:
+        step: that of the newest checkpoint, which may still be in flight.
+    """
+
+    def __init__(self, job: Job, learner: Learner, order: SampleOrder, ranks: Ranks, host: Host) -> None:
+        self._job, self._learner, self._order, self._ranks, self._host = job, learner, order, ranks, host
+        self._saver = Saver()
+        sliced = learner.strategy.holding.is_sliced
+        self._writers = ranks.for_another_thread() if sliced else Ranks(ranks.device, alone=True)
+        self._writes = sliced or ranks.rank == 0
+        self._saved_at = time.monotonic()
+        self._top_scores: list[
+            float
+        ] = []  # of the saved checkpoints, best first and signed so that it is least
+        self._stored_step: int | None = None
+        self.step: int | None = None
+
+    @property
+    def _in_flight(self) -> bool:
+        return self.step != self._stored_step
+
+    def resume(self) -> list[Checkpoint]:
+        """Restore the newest sound checkpoint, if there is one. Returns the sound ones, oldest first."""
+        run, config = self._job.run, self._job.config
+        survey = self._ranks.from_first(lambda: Survey(run, config))
+        while (latest := survey.latest) and (damage := self._restore(latest)):
+            survey.condemn(latest, damage)
+        self.step = self._stored_step = latest.step if latest else None
+
+        def tidy() -> list[Checkpoint]:
+            clear_leftovers(run, config)
+            survey.surplus()  # Ray is about to prune
+            survey.set_aside(self._host.tell)
+            for copy in survey.copies:
+                self._host.tell(Note(f"{copy} is a renamed checkpoint, so it is neither used nor pruned."))
+            return survey.sound
+
+        found = self._ranks.from_first(tidy)
+        for checkpoint in found:
+            self._note_score(checkpoint.metrics)
+        return found
+
+    def _restore(self, checkpoint: Checkpoint) -> str | None:
+        """Returns the damage that any rank has found."""
+        require_averages(checkpoint, list(self._job.config.tracked), self._job.config)
+        damage = None
+        try:
+            contents = self._learner.select(save_load.load(checkpoint, lazy=True), checkpoint.path)
+        except DamageError as error:
+            damage = str(error)
+        seen = self._ranks.gather(damage)
+        if damage := self._ranks.from_first(lambda: next(filter(None, seen), None)):
+            return damage
+        for name, (before, now) in self._order.changes(contents.components["data"]).items():
+            raise InputError(
+                f"The training data has changed since {checkpoint.path} was saved: {name} was {before} "
+                f"and is {now}. Bring that data back, or start a new run with another run.dir."
+            )
+        for note in self._learner.restore(checkpoint.step, contents, checkpoint.path):
+            self._host.tell(note)
+        return None
+
+    def status(self) -> tuple[bool, bool]:
+        """Whether a save has ended, and whether the clock calls for one. Only rank 0's answer counts."""
+        limit = self._job.config.checkpoint.every_seconds
+        overdue = limit is not None and not self._in_flight and time.monotonic() - self._saved_at >= limit
+        return self._saver.has_ended, overdue
+
+    def would_keep(self, scores: Mapping[str, float]) -> bool:
+        """Whether a checkpoint with these scores would be among the best. If all are kept: the very best."""
+        score, keep = retention.signed_score(scores, self._job.config), self._job.config.checkpoint.keep or 1
+        return score is not None and (len(self._top_scores) < keep or score < self._top_scores[keep - 1])
+
+    def _note_score(self, scores: Mapping[str, float | None]) -> None:
+        score = retention.signed_score(scores, self._job.config)
+        if score is not None:
+            bisect.insort(self._top_scores, score)
+
+    def check_storable(self) -> None:
+        """Raises now, and not at the first save, if some state cannot be saved."""
+        self._learner.workers.gather()
+        if self._writes:
+            self._draft()
+
+    def reserve(self) -> None:
+        """Once the optimizer has its state, so that the first save is as quick as the others."""
+        if self._writes:
+            self._saver.reserve(self._draft())
+
+    def save(self, scores: Mapping[str, float], first: Callable[[], None]) -> None:
+        """Returns once the state is copied. `first` runs in the background, before anything is written."""
+        self.register()
+        if self._writes:
+            self._start(scores, first)
+        self._note_score(scores)
+        self.step, self._saved_at = self._learner.step, time.monotonic()
+
+    def rescue(self, first: Callable[[], None]) -> None:
+        """Save what can be saved on the way out of an error. The other ranks may be gone: no collective."""
+        if self._writes and self._writers.size == 1:
+            with suppress(RaywakeError):  # the error that led here says more
+                self._saver.collect()
+                self._start({}, first)
+                self._saver.collect()
+
+    def register(self) -> None:
+        """Wait for the save in flight and hand it to the store. If it has failed, so does the run."""
+        if self._in_flight:
+            own = self._saver.collect()
+            saved = self._ranks.from_first(lambda: own)
+            assert saved is not None
+            self._stored_step = saved.step
+            self._host.register([saved])
+
+    def settle(self) -> None:
+        """Wait until all is saved and pruned."""
+        self.register()
+        self._host.settle()
+
+    def rescore(self, checkpoint: Checkpoint, scores: Mapping[str, float]) -> Checkpoint:
+        """Give a checkpoint that the store has not seen yet its scores."""
+        self._ranks.from_first(lambda: replace(Checkpoint.read(checkpoint.folder), metrics=scores).commit())
+        self._note_score(scores)
+        return replace(checkpoint, metrics=scores)
+
+    def diverged(self, what: str) -> RaywakeError:
+        """Any rank may ask."""
+        return RaywakeError(
+            f"{what}. {self._kept()} Check the data, or lower optim.lr and run the command again."
+        )
+
+    def finish(self) -> Checkpoint:
+        """Write the final model. Returns the best checkpoint."""
+        self.settle()
+        return self._ranks.from_first(self._finish)
+
+    def close(self) -> None:
+        self._saver.close()
+
+    def _kept(self) -> str:
+        if self._stored_step is None:
+            return "No checkpoint was saved before that."
+        return f"The last good checkpoint, of step {self._stored_step}, is kept."
+
+    def _draft(self) -> Draft:
+        contents = self._learner.contents()
+        contents.components["data"] = self._order.settings()
+        return Draft.of(contents)
+
+    def _start(self, scores: Mapping[str, float], first: Callable[[], None]) -> None:
+        config, step, trained = self._job.config, self._learner.step, self._learner.structure.trained
+        template = config.checkpoint.name
+        named = {name: scores.get(config.full_name(name)) for name in name_template.metrics_in(template)}
+        name = name_template.render(template, step, step / self._order.batches, named)
+
+        def write(draft: Draft) -> Checkpoint:
+            base = draft.tensors[weights_file("base")]
+            parent = self._job.run / CHECKPOINTS
+            if not all(
+                self._writers.each(lambda: all(_is_finite(base[key]) for key in trained & base.keys()))
+            ):
+                raise self.diverged(f"The weights are non-finite (NaN or inf) at step {step}")
+            try:
+                self._writers.each(first)
+                return draft.write_together(
+                    self._writers, parent, lambda: atomic.unused(parent, name).name, step, scores
+                )
+            except (RaywakeError, OSError) as error:
+                raise StorageError(
+                    f"Step {step} could not be saved. {str(error).rstrip('.')}. {self._kept()} "
+                    "When the storage works, the same command resumes."
+                ) from None
+
+        self._saver.start(self._draft(), write)
+
+    def _finish(self) -> Checkpoint:
+        config, survey = self._job.config, Survey(self._job.run, self._job.config)
+        while True:
+            if (last := survey.latest) is None:
+                raise RaywakeError(f"The checkpoints of {self._job.run} have gone. Run the command again.")
+            if survey.verify(best := retention.ranked(survey.sound, config)[0]):
+                break
+        survey.set_aside(self._host.tell)
+        if config.checkpoint.final:
+            write_final(
+                self._job.run, best if config.checkpoint.final == "best" else last, config, self._host.tell
+            )
+        return best
+
+
+def _is_finite(tensor: torch.Tensor) -> bool:
+    """Without the temporary tensor that `isfinite` would make."""
+    if tensor.is_complex():
+        tensor = torch.view_as_real(tensor)
+    return not tensor.numel() or all(limit.isfinite() for limit in tensor.aminmax())

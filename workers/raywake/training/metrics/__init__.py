@@ -1,0 +1,1 @@
+"""Accumulates a run's metrics, and logs them."""

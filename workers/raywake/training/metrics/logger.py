@@ -1,0 +1,83 @@
+"""Writes rank 0's metrics to the run's history and for TensorBoard."""
+
+import threading
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+from raywake.errors import RaywakeError
+from raywake.storage.metrics_log import HistoryWriter
+from raywake.storage.path import Folder
+from raywake.storage.run_layout import TENSORBOARD
+from raywake.training.metrics.tensorboard import Board
+
+FLUSH_SECONDS = 2.0
+
+
+class Pace:
+    """Speed since it was last read. Only time spent on training steps counts."""
+
+    def __init__(self) -> None:
+        self._steps = self._samples = 0
+        self._seconds = self._waited = 0.0
+
+    def add(self, samples: int, started: float, got_data: float) -> None:
+        self._steps += 1
+        self._samples += samples
+        self._seconds += time.perf_counter() - started
+        self._waited += got_data - started
+
+    def read(self) -> dict[str, float]:
+        amounts = {"steps_per_s": self._steps, "samples_per_s": self._samples, "data_wait": self._waited}
+        rates = {name: amount / self._seconds for name, amount in amounts.items()}
+        self.__init__()  # type: ignore[misc]
+        return rates
+
+
+class Recorder:
+    """A thread of its own does the writing, so that a slow or failing store does not hold up training."""
+
+    def __init__(self, run: Folder, resumed_from: int, tensorboard: bool) -> None:
+        self._history = HistoryWriter(run, resumed_from)
+        self._board = Board(run / TENSORBOARD, resumed_from) if tensorboard else None
+        self._flushing, self._closed = threading.Lock(), threading.Event()
+        self._thread = threading.Thread(target=self._keep_flushing, daemon=True)
+        self._thread.start()
+
+    def add(self, step: int, metrics: Mapping[str, float]) -> None:
+        self._history.add({"step": step, **metrics})
+        self.plot(step, metrics)
+
+    def plot(self, step: int, metrics: Mapping[str, float]) -> None:
+        if self._board:
+            for name, value in metrics.items():
+                self._board.add_scalar(name, value, step)
+
+    def add_images(self, step: int, images: Mapping[str, Any]) -> None:
+        if self._board:
+            for name, image in images.items():
+                self._board.add_image(name, image, step)
+
+    def flush(self) -> None:
+        """Returns once the history so far is stored. From any thread."""
+        with self._flushing:
+            self._history.flush()
+
+    def close(self) -> None:
+        self._closed.set()
+        self._thread.join()
+        self._try_flushing()
+        if self._board:
+            with suppress(OSError):
+                self._board.close()
+
+    def _keep_flushing(self) -> None:
+        while not self._closed.wait(FLUSH_SECONDS):
+            self._try_flushing()
+
+    def _try_flushing(self) -> None:
+        with suppress(RaywakeError, OSError):  # each save flushes too, and fails the run if that fails
+            self.flush()
+            if self._board:
+                self._board.flush()

@@ -1,0 +1,79 @@
+"""Event files for TensorBoard. tensorboardX's own writer is not used, since a full disk hangs it."""
+
+import tempfile
+import time
+from collections import deque
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+from tensorboardX import summary
+from tensorboardX.event_file_writer import EventsWriter
+from tensorboardX.proto.event_pb2 import Event, SessionLog
+from torch import Tensor
+
+from raywake.errors import InputError
+from raywake.storage.path import Folder
+
+PART_BYTES = 2**20  # an object store cannot append, so each flush sends the present part again
+
+
+class Board:
+    """Adding touches no storage, and may run while another thread is in `flush`."""
+
+    def __init__(self, folder: Folder, resumed_from: int) -> None:
+        self._folder = folder
+        self._staging = None if folder.is_local else tempfile.TemporaryDirectory(prefix="raywake-")
+        self._directory = Path(self._staging.name if self._staging else folder.path)
+        self._writer: EventsWriter | None = None
+        self._unsent = False
+        self._events: deque[Event] = deque()
+        # This hides what an earlier attempt logged after the checkpoint that this one starts from.
+        self._add(resumed_from + 1, session_log=SessionLog(status=SessionLog.START))
+
+    def add_scalar(self, name: str, value: float, step: int) -> None:
+        self._add(step, summary=summary.scalar(name, value))
+
+    def add_image(self, name: str, image: Any, step: int) -> None:
+        self._add(step, summary=summary.image(name, _pixels(name, image)))
+
+    def flush(self) -> None:
+        if self._events:
+            if self._writer is None:
+                self._directory.mkdir(exist_ok=True)
+                self._writer = EventsWriter(str(self._directory / "events"), f".{time.time_ns()}")
+            for _ in range(len(self._events)):
+                self._writer.write_event(self._events.popleft())
+            self._writer.flush()
+            self._unsent = self._staging is not None
+        for path in self._directory.iterdir() if self._unsent else ():
+            self._folder.upload(path, path.name)
+            if path.stat().st_size > PART_BYTES:
+                self.close()
+                path.unlink()
+        self._unsent = False
+
+    def close(self) -> None:
+        writer, self._writer = self._writer, None
+        if writer is not None:
+            writer.close()
+
+    def _add(self, step: int, **content: Any) -> None:
+        self._events.append(Event(wall_time=time.time(), step=step, **content))
+
+
+def _pixels(name: str, image: Any) -> np.ndarray:
+    """[3, H, W] as uint8."""
+    if isinstance(image, Image.Image):
+        return np.asarray(image.convert("RGB")).transpose(2, 0, 1)
+    if isinstance(image, Tensor):
+        image = (image.float() if image.is_floating_point() else image).cpu().numpy()
+    pixels = np.asarray(image)
+    if pixels.ndim != 2 and (pixels.ndim != 3 or len(pixels) not in (1, 3)):
+        raise InputError(
+            f"log_image({name!r}) got shape {pixels.shape}; it takes [H, W], [1, H, W] or [3, H, W]."
+        )
+    if pixels.dtype != np.uint8:
+        pixels = (np.nan_to_num(pixels).clip(0, 1) * 255).round().astype(np.uint8)
+    return np.broadcast_to(pixels, (3, *pixels.shape[-2:]))

@@ -1,0 +1,1 @@
+"""A run's optimizer: building it, saving its state, and loss scaling."""

@@ -1,0 +1,99 @@
+"""An optimizer's state as a checkpoint's component."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from raywake.checkpoint.state_tree import map_tensors, tensors_in
+from raywake.modules import named_parameters
+from raywake.optim.fused import FusedOptimizer
+from raywake.training.optimization.torch_optimizer import Unfused
+from raywake.training.parallel.model_state import Whole
+
+
+class OptimizerState:
+    """All that the optimizer's own `state_dict` holds, with each parameter's state under its name.
+
+    The groups' settings are left out, unless the optimizer has changed them: on resume the config's apply.
+    """
+
+    def __init__(self, optimizer: FusedOptimizer | Unfused, holding: Whole, name: str) -> None:
+        self._holding, self._name = holding, name
+        self._unfused = optimizer if isinstance(optimizer, Unfused) else None
+        self._inner = optimizer.inner if isinstance(optimizer, Unfused) else optimizer
+        names = {param: name for name, param in reversed(named_parameters(holding.module).items())}
+        # In the order in which torch numbers them. Whether a parameter rests at some moment plays no part.
+        self._params = {
+            names[param]: param for group in self._inner.param_groups for param in group["params"]
+        }
+
+    def state_dict(self) -> dict[str, Any]:
+        whole, names = dict(self._inner.state_dict()), dict(enumerate(self._params))
+        entries = whole.pop("state") if _is_standard(whole) else {}
+        parameters = {name: entries[number] for number, name in names.items() if entries.get(number)}
+        saved = {"name": self._name, "parameters": self._holding.moments_to_save(parameters), "groups": []}
+        if self._unfused is None:
+            return saved
+        saved |= self._unfused.state_dict(self._params)
+        if "state" in whole or "param_groups" not in whole:  # it has a form of its own
+            return saved | {"verbatim": whole}
+        del whole["param_groups"]
+        return saved | {
+            "shared": {key: item for key, item in entries.items() if key not in names},
+            "rest": whole,
+        }
+
+    def select(self, saved: Mapping[str, Any]) -> dict[str, Any]:
+        """Read this worker's part of a state that was opened lazily."""
+        return {**saved, "parameters": self._holding.select_moments(saved["parameters"])}
+
+    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+        """From what `select` gave."""
+        stored = saved["parameters"]
+        state = {number: stored[name] for number, name in enumerate(self._params) if name in stored}
+        if "verbatim" in saved:
+            self._inner.load_state_dict(self._on_device(saved["verbatim"], self._inner.state_dict()))
+        else:
+            fresh = self._inner.state_dict()
+            rest = {"state": saved.get("shared", {}), **saved.get("rest", {})}
+            whole = fresh | self._on_device(rest, fresh)
+            self._inner.load_state_dict(whole | {"state": whole["state"] | state})
+        if self._unfused is not None:
+            self._restore_types(stored)
+            self._unfused.load_state_dict(saved, self._params)
+
+    def _on_device(self, state: Any, fresh: Any) -> Any:
+        """torch moves only the parameters' own state. The rest goes where a new optimizer has it, or else,
+        unless it is a single number, to the parameters' device."""
+        devices = {path: tensor.device for path, tensor in tensors_in(fresh).items()}
+        device = next(iter(self._params.values())).device
+        return map_tensors(
+            state, lambda path, item: item.to(devices.get(path, device if item.ndim else "cpu"), copy=True)
+        )
+
+    def _restore_types(self, stored: Mapping[str, Any]) -> None:
+        """torch casts each tensor to its parameter's type, and rebuilds strings and containers wrongly."""
+        if type(self._inner).load_state_dict is not torch.optim.Optimizer.load_state_dict:
+            return  # it knows best what its state_dict has packed
+        for name in stored.keys() & self._params.keys():
+            param = self._params[name]
+            live = self._inner.state[param]
+            live.update(_like(stored[name], tensors_in(live), param.device))
+
+
+def _like(state: Any, loaded: Mapping[str, Tensor], device: torch.device) -> Any:
+    """The stored state, with each tensor where torch has put its copy of it."""
+
+    def restore(path: str, item: Tensor) -> Tensor:
+        copy = loaded.get(path)
+        if copy is not None and copy.dtype == item.dtype:
+            return copy
+        return item.to(device if copy is None else copy.device, copy=True)
+
+    return map_tensors(state, restore)
+
+
+def _is_standard(state: Mapping[str, Any]) -> bool:
+    return isinstance(state.get("state"), Mapping) and "param_groups" in state

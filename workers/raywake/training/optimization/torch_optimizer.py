@@ -1,0 +1,218 @@
+"""Any torch optimizer, behind the interface that the loop uses for the fused ones."""
+
+import copy
+import inspect
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.optim.lr_scheduler import LRScheduler
+from torch.overrides import TorchFunctionMode
+
+from raywake.checkpoint.state_tree import map_tensors, tensors_in
+from raywake.ema import EMA
+from raywake.errors import InputError
+from raywake.job import Job, import_object
+from raywake.optim.fused import CLIP_EPSILON
+from raywake.optim.kernels.table import Scalar
+
+TRAINED_WEIGHTS = "trained_weights"  # in the state of an optimizer with train and eval modes
+WATCHED_STEPS = 3  # at a run's start, in which an optimizer may first set its own rate
+# These treat each element apart from the others, so they give the same on slices of a parameter.
+ELEMENTWISE = (
+    "Adadelta",
+    "Adagrad",
+    "Adam",
+    "AdamW",
+    "Adamax",
+    "ASGD",
+    "NAdam",
+    "RAdam",
+    "RMSprop",
+    "Rprop",
+    "SGD",
+)
+
+
+def optimizer_class(job: Job) -> type[torch.optim.Optimizer]:
+    """The class that `optim.name` gives the import path of, checked against the config's arguments."""
+    config = job.config.optim
+    path = config.name if ":" in config.name else ":".join(config.name.rsplit(".", 1))
+    kind = import_object(path, "optim.name", job.paths.directory)
+    if not (isinstance(kind, type) and issubclass(kind, torch.optim.Optimizer)):
+        raise InputError(f"optim.name: {config.name} is not a subclass of torch.optim.Optimizer.")
+    strategy = job.config.workers.strategy
+    if strategy != "ddp" and kind not in (getattr(torch.optim, name) for name in ELEMENTWISE):
+        raise InputError(
+            f"optim.name: {strategy} gives the optimizer flat slices of the parameters, which may not suit "
+            f"{config.name}. Set workers.strategy=ddp, or use one of torch's {', '.join(ELEMENTWISE)}."
+        )
+    closure = inspect.signature(kind.step).parameters.get("closure")
+    if closure is not None and closure.default is closure.empty:
+        raise InputError(f"optim.name: {config.name} needs a closure, which the loop does not give.")
+    try:
+        inspect.signature(kind).bind([], **config.arguments())
+    except TypeError as error:
+        raise InputError(
+            f"optim: {config.name} {error}. Check the keys under optim and optim.args."
+        ) from None
+    return kind
+
+
+class Unfused:
+    """Unscales and clips with torch's operations, steps, and moves each average in a pass of its own."""
+
+    grad_scale: Tensor
+    found_inf: Tensor
+    _total: Callable[[Scalar], Scalar] | None = None  # as in FusedOptimizer
+
+    def __init__(
+        self,
+        optimizer: torch.optim.Optimizer,
+        max_grad_norm: float | None,
+        emas: Sequence[EMA],
+        is_scheduled: bool,
+    ) -> None:
+        self.inner, self._max_grad_norm, self._emas = optimizer, max_grad_norm, emas
+        self._is_scheduled = is_scheduled
+        self._first_settings = copy.deepcopy(self._settings())
+        self.grad_norm, self.skipped = torch.tensor(math.nan), torch.tensor(False)
+        self.sets_own_rate = False
+        self.used_rate: float | None = None  # in the last step, if it sets its own
+        self._steps_to_watch = WATCHED_STEPS
+        self.has_modes = all(callable(getattr(optimizer, name, None)) for name in ("train", "eval"))
+        if self.has_modes:
+            optimizer.train()  # type: ignore[attr-defined]
+
+    @property
+    def param_groups(self) -> list[dict[str, Any]]:
+        return self.inner.param_groups
+
+    @torch.no_grad()
+    def step(self) -> None:
+        params = [param for group in self.param_groups for param in group["params"] if param.grad is not None]
+        for param in params:
+            if param.grad.is_sparse:
+                param.grad = param.grad.coalesce()
+        grads = [param.grad.values() if param.grad.is_sparse else param.grad for param in params]
+        scale = float(self.grad_scale)  # waits for a GPU, as the choice to skip must
+        self.grad_norm = torch.nn.utils.get_total_norm(grads).double() / scale
+        if self._total:
+            self.grad_norm = torch.as_tensor(self._total(self.grad_norm.square()), dtype=torch.float64).sqrt()
+        self.skipped = self.found_inf | ~self.grad_norm.isfinite()
+        if self.skipped:
+            return
+        clip = min(1.0, (self._max_grad_norm or math.inf) / (float(self.grad_norm) + CLIP_EPSILON))
+        if grads:
+            torch._foreach_mul_(grads, clip / scale)
+        self._step_inner()
+        for ema in self._emas:
+            ema.update()
+
+    def zero_grad(self) -> None:
+        self.inner.zero_grad()
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """The parameters are those to evaluate and save, which a schedule-free optimizer keeps apart from
+        those that it trains. Its way back rounds, so afterwards they are put back bit for bit."""
+        if not self.has_modes:
+            yield
+            return
+        params = [param for group in self.param_groups for param in group["params"]]
+        trained = [param.detach().clone() for param in params]
+        self.inner.eval()  # type: ignore[attr-defined]
+        try:
+            yield
+        finally:
+            self.inner.train()  # type: ignore[attr-defined]
+            for param, value in zip(params, trained, strict=True):
+                param.detach().copy_(value)
+
+    def state_dict(self, params: Mapping[str, Tensor]) -> dict[str, Any]:
+        """What the optimizer has changed in its groups, and its like. `params` are its own, by name."""
+        pairs = zip(self._settings(), self._first_settings, strict=True)
+        groups = [
+            {key: item for key, item in now.items() if _differs(item, first.get(key))} for now, first in pairs
+        ]
+        state: dict[str, Any] = {"groups": groups}
+        if self.sets_own_rate:
+            state["rates"] = [group["lr"] for group in self.param_groups]
+        if schedulers := self._schedulers():
+            state["schedulers"] = {name: scheduler.state_dict() for name, scheduler in schedulers.items()}
+        if self.has_modes:
+            state[TRAINED_WEIGHTS] = dict(params)
+        return state
+
+    def load_state_dict(self, state: Mapping[str, Any], params: Mapping[str, Tensor]) -> None:
+        groups, self._steps_to_watch = state["groups"], 0
+        if "rates" in state:
+            self.sets_own_rate = True
+            groups = [group | {"lr": rate} for group, rate in zip(groups, state["rates"], strict=True)]
+        if any(groups):
+            if len(groups) != len(self.param_groups):
+                raise InputError(
+                    "optim.groups: this optimizer keeps state in its groups, so they cannot change."
+                )
+            for group, own in zip(self.param_groups, groups, strict=True):
+                group.update(map_tensors(own, lambda _, item, group=group: _beside(item, group)))  # type: ignore[misc]
+        for name, scheduler in self._schedulers().items():
+            if name in state.get("schedulers", {}):
+                scheduler.load_state_dict(state["schedulers"][name])
+        for name, value in state.get(TRAINED_WEIGHTS, {}).items():
+            params[name].detach().copy_(value)
+
+    def _step_inner(self) -> None:
+        """Notices an optimizer that sets its own rate, and finds the one that it uses."""
+        before, watch = self._rates(), _RateAtUpdate(self._rates)
+        with watch if self.sets_own_rate or self._steps_to_watch else nullcontext():
+            self.inner.step()
+        self._steps_to_watch = max(0, self._steps_to_watch - 1)
+        self.sets_own_rate |= self._rates() != before
+        if self.sets_own_rate and self._is_scheduled:
+            raise InputError(
+                f"optim.name: {type(self.inner).__name__} sets its own learning rate, which the config's "
+                "schedule would overwrite. Set optim.schedule=constant and optim.warmup=0."
+            )
+        self.used_rate = (watch.rates or before)[0] if self.sets_own_rate else None
+
+    def _rates(self) -> list[Any]:
+        return [None if group["lr"] is None else float(group["lr"]) for group in self.param_groups]
+
+    def _schedulers(self) -> dict[str, LRScheduler]:
+        return {name: item for name, item in vars(self.inner).items() if isinstance(item, LRScheduler)}
+
+    def _settings(self) -> list[dict[str, Any]]:
+        left_out = "params", "lr"
+        return [
+            {key: item for key, item in group.items() if key not in left_out} for group in self.param_groups
+        ]
+
+
+class _RateAtUpdate(TorchFunctionMode):
+    """Reads the rates at a step's first in-place operation: some set theirs before that, and some after."""
+
+    def __init__(self, read: Callable[[], list[Any]]) -> None:
+        self._read = read
+        self.rates: list[Any] | None = None
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(function, "__name__", "")
+        if self.rates is None and (
+            name.startswith("__i") or (name.endswith("_") and not name.endswith("__"))
+        ):
+            self.rates = self._read()
+        return function(*args, **(kwargs or {}))
+
+
+def _beside(tensor: Tensor, group: Mapping[str, Any]) -> Tensor:
+    """A copy, on the parameters' device unless it is a single number."""
+    return tensor.to(group["params"][0].device if tensor.ndim else "cpu", copy=True)
+
+
+def _differs(now: Any, first: Any) -> bool:
+    return not callable(now) and (bool(tensors_in(now)) or isinstance(now, np.ndarray) or now != first)

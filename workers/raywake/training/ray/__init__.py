@@ -1,0 +1,1 @@
+"""Runs the training loop as a Ray Train worker."""

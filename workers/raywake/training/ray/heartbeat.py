@@ -1,0 +1,51 @@
+"""A worker's thread that carries its events and its pulse to the driver, and the order to stop back."""
+
+import os
+import queue
+import socket
+import sys
+import threading
+from typing import Any
+
+import ray
+
+from raywake.distributed import collectives_begun
+from raywake.events import Event, Pulse
+from raywake.tracebacks import position
+
+POLL_SECONDS = 0.5
+PULSES_A_SECOND = 200  # from all ranks together, so that one actor can take them
+
+
+class Courier:
+    """Made on the loop's thread."""
+
+    def __init__(self, mailbox: Any, rank: int, size: int) -> None:
+        self.events: queue.SimpleQueue[Event] = queue.SimpleQueue()
+        self.stop_requested = False
+        self._mailbox, self._loop = mailbox, threading.get_ident()
+        self._pulse = Pulse(rank, ray.get_runtime_context().get_node_id(), socket.gethostname(), -1, "")
+        self._interval = POLL_SECONDS if rank == 0 else max(2, size / PULSES_A_SECOND)
+        self._closed = threading.Event()
+        self._thread = threading.Thread(target=self._carry, daemon=True)
+        self._thread.start()
+
+    def close(self) -> None:
+        self._closed.set()
+        self._thread.join()
+        self._exchange()
+
+    def _carry(self) -> None:
+        while not self._closed.is_set():
+            self._exchange()
+            self._closed.wait(self._interval)
+
+    def _exchange(self) -> None:
+        events = [self.events.get() for _ in range(self.events.qsize())]
+        begun, frame = collectives_begun(), sys._current_frames().get(self._loop)
+        where = position(frame) if frame and begun == self._pulse.collectives else ""
+        self._pulse = self._pulse._replace(collectives=begun, where=where)
+        try:
+            self.stop_requested = ray.get(self._mailbox.post.remote(events, self._pulse))
+        except ray.exceptions.RayActorError:
+            os._exit(1)  # the driver has gone or has given up on us, so the run is no longer ours to write

@@ -1,0 +1,63 @@
+"""Gives a Ray Train worker its device, and joins it to the others in torch's process group."""
+
+import os
+from datetime import timedelta
+
+import ray
+import ray.train
+import ray.train.collective
+import torch
+import torch.distributed as dist
+
+from raywake.config.schema import WorkersConfig
+from raywake.errors import InputError
+
+
+def choose_device(workers: WorkersConfig, where: str) -> torch.device:
+    """The GPU that Ray has given this worker, or the CPU."""
+    if not ray.get_gpu_ids():
+        return torch.device("cpu")
+    if torch.cuda.is_available():
+        from ray.train.torch import get_device
+
+        torch.cuda.set_device(device := get_device())
+        return device
+    if workers.backend == "gloo":
+        return torch.device("cpu")
+    raise InputError(
+        f"workers.gpu: {where} was given a GPU, but torch {torch.__version__} finds no CUDA device there. "
+        "Install a CUDA build of torch and the driver on that node, or set workers.gpu=false."
+    )
+
+
+def join(workers: WorkersConfig, device: torch.device, meeting_file: str | None) -> None:
+    """Workers on a private Ray meet through a file, since torch's TCP store listens on every interface."""
+    context = ray.train.get_context()
+    rank, size = context.get_world_rank(), context.get_world_size()
+    places = {
+        "RANK": rank,
+        "WORLD_SIZE": size,
+        "LOCAL_RANK": context.get_local_rank(),
+        "LOCAL_WORLD_SIZE": context.get_local_world_size(),
+        "NODE_RANK": context.get_node_rank(),
+    }
+    os.environ.update({name: str(value) for name, value in places.items()} | workers.nccl)
+    timeout = timedelta(seconds=workers.backstop_seconds)
+    on_nccl = device.type == "cuda" and workers.backend != "gloo"
+    dist.init_process_group(
+        "nccl" if on_nccl else "gloo",
+        store=dist.FileStore(meeting_file, size) if meeting_file else _tcp_store(rank, size, timeout),
+        rank=rank,
+        world_size=size,
+        timeout=timeout,
+        device_id=device if on_nccl else None,
+    )
+
+
+def _tcp_store(rank: int, size: int, timeout: timedelta) -> dist.Store:
+    """Rank 0 takes its port before it tells the others, so no other process can take it in between."""
+    host, store = ray.util.get_node_ip_address(), None
+    if rank == 0:
+        store = dist.TCPStore(host, 0, size, is_master=True, timeout=timeout, wait_for_workers=False)
+    host, port = ray.train.collective.broadcast_from_rank_zero((host, store.port) if store else None)
+    return store or dist.TCPStore(host, port, size, timeout=timeout)

@@ -1,0 +1,139 @@
+"""A worker under Ray Train: its entry, which errors restart it, and its side of Ray's checkpoint store."""
+
+import ctypes
+import os
+import re
+import socket
+import time
+import traceback
+from collections.abc import Mapping, Sequence
+from contextlib import closing, suppress
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import ray
+import ray.train
+import torch
+import torch.distributed as dist
+
+from raywake.checkpoint.manifest import Checkpoint
+from raywake.checkpoint.retention import ranked
+from raywake.data.sources.ray_data import RowStream
+from raywake.errors import InputError
+from raywake.events import Event, ForLog, Note, Outcome, PeerLost
+from raywake.job import Job
+from raywake.storage.path import Folder
+from raywake.storage.run_layout import RECORD
+from raywake.tracebacks import as_raywake_error
+from raywake.training.loop import train
+from raywake.training.ray import checkpoint_fs
+from raywake.training.ray.heartbeat import Courier
+from raywake.training.ray.process_group import choose_device, join
+
+LISTED_AGAIN = 20
+SHOWS_WITHIN_SECONDS = 5  # a network file system may serve an old file for a moment
+_LOST_PEER = re.compile(r"gloo.transport|NCCL (error|communicator)|DataLoader worker .* (killed|exited)")
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+@dataclass
+class Assignment:
+    """What each worker is given."""
+
+    job: Job = field(repr=False)  # its config may hold secrets
+    rows: Mapping[str, int]  # of each split in the trainer's `datasets`
+    threads: int
+    mailbox: Any  # a `Mailbox` actor
+    mark: str  # the driver has written it into the run's record
+    meeting_file: str | None
+    shipped: bool  # the job's directory came with it, and a worker starts in its node's copy
+
+    def __call__(self) -> Outcome:
+        """The trainer's `train_loop_per_worker`."""
+        context, job = ray.train.get_context(), self.job
+        rank = context.get_world_rank()
+        where = f"worker {rank} on {socket.gethostname()}"
+        if self.shipped:
+            job = replace(job, paths=job.paths._replace(directory=os.getcwd()))
+        torch.set_num_threads(self.threads)
+        _keep_freed_memory()
+        with closing(Courier(self.mailbox, rank, context.get_world_size())) as courier:
+            try:
+                if not sees(job.run, RECORD, self.mark):
+                    raise InputError(f"run.dir: {where} cannot see {job.run}. {SHARE_IT}")
+                device = choose_device(job.config.workers, where)
+                if ray.get_gpu_ids() and device.type == "cpu":
+                    courier.events.put(Note(f"Worker {rank} has a GPU that torch cannot use.", warning=True))
+                join(job.config.workers, device, self.meeting_file)
+                return train(job, RayHost(job, self.rows, device, courier))
+            except BaseException as error:
+                if _is_fault(error):
+                    raise PeerLost(str(error)) from error
+                courier.events.put(ForLog(f"On {where}:\n{traceback.format_exc()}"))
+                courier.events.put(as_raywake_error(error, f"on worker {rank}"))
+                raise RuntimeError("The driver has this worker's error.") from None
+
+
+SHARE_IT = "Use storage that all nodes share, such as s3://BUCKET/RUN or a network file system."
+
+
+def sees(folder: Folder, name: str, mark: str) -> bool:
+    """Whether this node has the very file that the driver wrote, and not one of its own at that path."""
+    give_up = time.monotonic() + SHOWS_WITHIN_SECONDS
+    while True:
+        with suppress(FileNotFoundError, NotADirectoryError, PermissionError):
+            if mark.encode() in folder.read(name):
+                return True
+        if time.monotonic() > give_up:
+            return False
+        time.sleep(0.5)
+
+
+def _keep_freed_memory() -> None:
+    """Or glibc returns each step's activations to the system, and the next step faults them in again."""
+    with suppress(AttributeError):  # another C library
+        set_option = ctypes.CDLL(None).mallopt
+        set_option(_M_MMAP_THRESHOLD, 32 * 2**20)
+        set_option(_M_TRIM_THRESHOLD, 256 * 2**20)
+
+
+def _is_fault(error: BaseException) -> bool:
+    """Whether a lost process or machine caused this, and not the job itself."""
+    if isinstance(error, ray.exceptions.RayError):
+        return not isinstance(error, ray.exceptions.RayTaskError | ray.exceptions.UserCodeException)
+    return isinstance(error, dist.DistError) or (
+        type(error) is RuntimeError and bool(_LOST_PEER.search(str(error)))
+    )
+
+
+class RayHost:
+    def __init__(self, job: Job, rows: Mapping[str, int], device: torch.device, courier: Courier) -> None:
+        self._config, self._store, self._courier = job.config, checkpoint_fs.filesystem(job.run), courier
+        self._is_first = dist.get_rank() == 0
+        self.device = device
+        self.streams: Mapping[str, RowStream] = {
+            split: RowStream(ray.train.get_dataset_shard(split) if self._is_first else None, count)
+            for split, count in rows.items()
+        }
+
+    def register(self, checkpoints: Sequence[Checkpoint]) -> None:
+        if self._config.checkpoint.keep is None:
+            # Each report waits for a poll of Ray's, and there may be thousands that it will never prune.
+            best = {item.step for item in ranked(checkpoints, self._config)[:LISTED_AGAIN]}
+            checkpoints = [item for item in checkpoints if item.step in best or item is checkpoints[-1]]
+        for item in checkpoints:  # Ray takes the last one for the latest
+            ray.train.report(
+                {name: float(value) for name in item.metrics if (value := item.score(name)) is not None},
+                ray.train.Checkpoint(item.folder.path, self._store) if self._is_first else None,
+                checkpoint_upload_mode=ray.train.CheckpointUploadMode.NO_UPLOAD,
+            )
+
+    def settle(self) -> None:
+        ray.train.get_all_reported_checkpoints()
+
+    def tell(self, event: Event) -> None:
+        if self._is_first:
+            self._courier.events.put(event)
+
+    def stop_requested(self) -> bool:
+        return self._courier.stop_requested

@@ -1,0 +1,256 @@
+"""What changes as a run goes on (model, averages, optimizer, loss scale), and the step that changes it."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from raywake.checkpoint.save_load import WORKER_STATES, Contents
+from raywake.data.sampling.partition import Piece
+from raywake.distributed import Ranks
+from raywake.ema import EMA
+from raywake.errors import InputError
+from raywake.events import Note
+from raywake.job import Job
+from raywake.modules import plain_state
+from raywake.optim.schedules import Schedule
+from raywake.seeds import Stream
+from raywake.task import Task
+from raywake.training.local_state import LocalState, WorkerStates, declare_late_buffers
+from raywake.training.losses import autocast
+from raywake.training.metrics.accumulator import Statistics
+from raywake.training.model.structure import Structure
+from raywake.training.optimization.factory import build_optimizer
+from raywake.training.optimization.optimizer_state import OptimizerState
+from raywake.training.optimization.scaler import LossScaler
+from raywake.training.optimization.torch_optimizer import Unfused
+from raywake.training.parallel.base import Strategy
+from raywake.training.parallel.buffers import Buffers
+from raywake.training.parallel.ddp import Ddp, Zero
+
+
+class Component(Protocol):
+    """A part of a run that owns its state. A checkpoint holds the weights, and a mapping of these."""
+
+    def state_dict(self) -> Any: ...
+
+    def load_state_dict(self, state: Any, /) -> None: ...
+
+
+def strategy_class(name: str, workers: int) -> type[Strategy]:
+    if workers == 1:
+        return Strategy
+    if name == "fsdp":
+        from raywake.training.parallel.fsdp import Fsdp  # late: it takes a second
+
+        return Fsdp
+    return Zero if name == "zero" else Ddp
+
+
+class Learner:
+    """Results of a step stay on the device; reading one makes the host wait for a GPU."""
+
+    def __init__(self, job: Job, task: Task, ranks: Ranks, schedule: Schedule) -> None:
+        self._job, self._task, self._ranks, self._schedule = job, task, ranks, schedule
+        config = job.config
+        self.strategy = strategy_class(config.workers.strategy, ranks.size)(job, task, ranks)
+        self.model, self._holding = self.strategy.model, self.strategy.holding
+        self._buffers = Buffers(self.model, ranks)
+        self._buffers.share()
+        shared: dict[str, Any] = {"batch_size": config.train.batch_size, "skip_frozen": True}
+        try:
+            self.averages = {
+                name: EMA(self._holding.module, **average.arguments(), **shared)
+                for name, average in config.tracked.items()
+            }
+        except InputError as error:
+            raise InputError(f"ema: {error}") from None
+        self.optimizer = build_optimizer(
+            job, task, self.model, self._holding.own, list(self.averages.values())
+        )
+        self._unfused = self.optimizer if isinstance(self.optimizer, Unfused) else None
+        if self._holding.is_sliced:
+            self.optimizer._total = ranks.total
+        self._peak_rates = [group["lr"] for group in self.optimizer.param_groups]
+        self.scaler = None
+        if config.train.precision == "fp16":
+            self.scaler = LossScaler(**config.train.loss_scale.model_dump(), device=ranks.device)
+        self.structure = Structure(self.model)
+        self.workers = WorkerStates(LocalState(task, self.model, self._buffers.unshared), ranks)
+        self._optimizer_state = OptimizerState(self.optimizer, self._holding, config.optim.name)
+        self._components: dict[str, Component] = {
+            "optimizer": self._optimizer_state,
+            WORKER_STATES: self.workers,
+        }
+        if self.scaler is not None:
+            self._components["scaler"] = self.scaler
+        self.step = 0
+        self.loss = torch.zeros(())
+        self.bad_steps = torch.zeros((), dtype=torch.int64, device=ranks.device)  # not finite, in a row
+        self.last_counted_step = torch.zeros_like(self.bad_steps)  # where that streak ends
+        self.logged = Statistics()  # from `context.log`, since the last row of metrics
+
+    def train_step(self, pieces: list[Piece], flags: Sequence[bool] = ()) -> list[bool]:
+        """Returns rank 0's `flags`. On a CPU they go with the loss; reading that would wait for a GPU."""
+        on_cpu = self._ranks.device.type == "cpu"
+        apart = None if on_cpu else self._ranks.start_flags(*flags)
+        own = [0, 0, *(flag and self._ranks.rank == 0 for flag in flags if on_cpu)]
+        tally = (
+            torch.tensor(own, dtype=torch.float64)
+            if on_cpu
+            else torch.zeros(2, dtype=torch.float64, device=self._ranks.device)
+        )
+        self._set_rates()
+        self._buffers.remember()
+        scale = self._accumulate(pieces, tally)
+        total, count = tally[0], tally[1]
+        self.strategy.end_backward()
+        self._buffers.share()
+        self.structure.check_frozen()
+
+        # The ranks have averaged the gradients of scale * (each rank's sum). The fused pass divides once,
+        # and so gives the gradient of one large batch. All ranks see the same numbers, and skip together.
+        count_or_one = torch.where(count > 0, count, 1)
+        self.loss = total / count_or_one
+        self.optimizer.grad_scale = scale * count_or_one / self._ranks.size
+        is_finite = self.loss.isfinite()
+        self.optimizer.found_inf = ~is_finite | (count == 0)
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        self._holding.publish()
+
+        self._buffers.restore(self.optimizer.skipped)
+        overflow = ~self.optimizer.grad_norm.isfinite().to(self._ranks.device)
+        if self.scaler is not None:
+            expected = ~self.scaler.exhausted  # overflows are how the scale finds its level
+            self.scaler.update(overflow)
+            overflow = overflow & ~expected
+        self.step += 1
+        self._count_nonfinite(overflow | ~is_finite)
+        return apart() if apart else tally[2:].bool().tolist()
+
+    def _set_rates(self) -> None:
+        if self._unfused and self._unfused.sets_own_rate:
+            return
+        for group, peak in zip(self.optimizer.param_groups, self._peak_rates, strict=True):
+            if peak is not None:  # as with Adafactor, which can do without
+                group["lr"] = peak * self._schedule(self.step)
+
+    def _count_nonfinite(self, is_bad: Tensor) -> None:
+        """A streak that has reached the limit stays, since on a GPU the loop looks only now and then."""
+        counts = self.bad_steps < self._job.config.train.max_nonfinite_steps
+        self.bad_steps = torch.where(counts, (self.bad_steps + 1) * is_bad, self.bad_steps)
+        self.last_counted_step.masked_fill_(counts, self.step)
+
+    def _accumulate(self, pieces: list[Piece], tally: Tensor) -> Tensor | float:
+        """Run the micro-batches. Sums the loss and count in `tally`. Returns the gradients' scale."""
+        context, device = self._task.context, self._ranks.device
+        context.step = self.step
+        for piece in pieces:
+            last = piece is pieces[-1]
+            self._job.seed(Stream.TRAIN, context, self.step, piece.cut.start)
+            with self.strategy.accumulating(not last):
+                with autocast(self._job.config.train.precision, device):
+                    total, count = self.strategy.loss(piece)
+                if piece is pieces[0]:
+                    scale = self._gradient_scale(count, piece.samples)
+                tally[0] += total.detach()
+                tally[1] += count
+                if last:
+                    wait_for_tally = self.strategy.start_sum(tally)
+                (total * scale).backward()
+            for name, value in context._take_values():
+                if piece.samples:
+                    self.logged.add(name, value, piece.samples)
+        wait_for_tally()
+        return scale
+
+    def _gradient_scale(self, count: Tensor | float, samples: int) -> Tensor | float:
+        """Roughly one over the global count, times any loss scale. It is divided out exactly later."""
+        batch_size = self._job.config.train.batch_size
+        if self.scaler is None:
+            return 1 / batch_size
+        # In fp16 the size matters, so estimate the units in a sample from the first micro-batches.
+        seen = torch.zeros(2, dtype=torch.float64, device=self._ranks.device)
+        seen[0] += count
+        seen[1] += samples
+        self._ranks.start_sum(seen)()
+        return (self.scaler.scale / (batch_size * torch.where(seen[0] > 0, seen[0] / seen[1], 1))).float()
+
+    def metrics(self) -> dict[str, float]:
+        """Of the last step."""
+        values = {"loss": self.loss, "lr": self.optimizer.param_groups[0]["lr"]}
+        if self._unfused and self._unfused.sets_own_rate:
+            values["lr"] = self._unfused.used_rate
+        values["grad_norm"] = self.optimizer.grad_norm
+        values["loss_scale"] = 1 if self.scaler is None else self.scaler.scale
+        return {name: float(value) for name, value in values.items() if value is not None}
+
+    @contextmanager
+    def scoring(self, weights: str) -> Iterator[None]:
+        """The model holds these weights, for an evaluation. A collective."""
+        with self._as_base() if weights == "base" else self.averages[weights].applied():
+            if weights != "base":
+                self._holding.publish()
+            with self.strategy.scoring():
+                yield
+        if weights != "base":
+            self._holding.publish()  # not after an error: the run ends then, and saves only what it holds
+
+    def _as_base(self) -> AbstractContextManager[None]:
+        return self._unfused.evaluating() if self._unfused else nullcontext()
+
+    def base_weights(self) -> dict[str, Any]:
+        with self._as_base():
+            state = self._holding.weights_to_save(plain_state(self._holding.module))
+            if self._unfused and self._unfused.has_modes:  # the live tensors are about to change back
+                state = {key: _detached_copy(item) for key, item in state.items()}
+        return state
+
+    def put_weights(self, state: Mapping[str, Any], source: str, strict: bool = True) -> None:
+        self._holding.put(self._holding.select_weights(state, source), source, strict)
+
+    def contents(self) -> Contents:
+        holding = self._holding
+        averages = {name: average.state_dict() for name, average in self.averages.items()}
+        weights = {"base": self.base_weights()} | {
+            name: holding.weights_to_save(state.pop("weights")) for name, state in averages.items()
+        }
+        states = {name: component.state_dict() for name, component in self._components.items()}
+        return Contents(weights, {"averages": averages} | states)
+
+    def select(self, stored: Contents, source: str) -> Contents:
+        """Read this worker's part of a checkpoint that was opened lazily."""
+        optimizer = self._optimizer_state.select(stored.components["optimizer"])
+        names = [name for name in stored.weights if name == "base" or name in self.averages]
+        weights = {name: self._holding.select_weights(stored.weights[name], source) for name in names}
+        return Contents(weights, stored.components | {"optimizer": optimizer})
+
+    def restore(self, step: int, contents: Contents, source: str) -> list[Note]:
+        """From what `select` gave. An average that it lacks starts from the base weights."""
+        for state in contents.components.get(WORKER_STATES, [])[:1]:
+            declare_late_buffers(self.model, state)
+        self._holding.put(contents.weights["base"], source)
+        notes = []
+        for name, average in self.averages.items():
+            if name in contents.weights:
+                state = contents.components["averages"][name]
+                average.load_state_dict(state | {"weights": contents.weights[name]})
+                continue
+            average.reset()
+            if name in self._job.config.averages:
+                notes.append(Note(f"The average {name} starts again from the base weights.", warning=True))
+        for name, component in self._components.items():
+            if name in contents.components:  # an older checkpoint, or one without fp16, lacks some
+                component.load_state_dict(contents.components[name])
+        self.step = step
+        return notes
+
+    def close(self) -> None:
+        self.strategy.close()
+
+
+def _detached_copy(item: Any) -> Any:
+    return item.detach().clone() if isinstance(item, nn.Parameter) else item

@@ -1,0 +1,127 @@
+"""Gives a new run's learner what `init.checkpoint` or `init.weights` names."""
+
+from collections.abc import Container, Iterator, Mapping, Sequence
+from typing import Any
+
+from torch import nn
+
+from raywake.checkpoint import save_load
+from raywake.checkpoint.huggingface import weight_names
+from raywake.checkpoint.init_source import Origin
+from raywake.checkpoint.manifest import Checkpoint
+from raywake.checkpoint.sharded import Stored
+from raywake.config.schema import Config
+from raywake.data.sampling.order import SampleOrder
+from raywake.errors import InputError
+from raywake.events import Note
+from raywake.modules import buffer_places, plain_state
+from raywake.training.local_state import declare_late_buffers
+from raywake.training.optimization.torch_optimizer import TRAINED_WEIGHTS
+from raywake.training.train_state import Learner
+
+KEYS_SHOWN = 12
+
+
+def begin_from(origin: Origin, learner: Learner, config: Config, order: SampleOrder) -> list[Note]:
+    if config.init.checkpoint:
+        return list(_whole_state(origin, learner, order))
+    return list(_weights_alone(origin, learner, config.init.strict))
+
+
+def check_start(step: int, steps: int) -> None:
+    """A run of no steps only evaluates, whatever step it starts from."""
+    if 0 < steps < step:
+        raise InputError(
+            f"init.checkpoint is of step {step}, past this run's end at {steps}. Its steps count too: "
+            "raise train.max_steps or train.epochs, or use init.weights to start at step 0."
+        )
+
+
+def _whole_state(origin: Origin, learner: Learner, order: SampleOrder) -> Iterator[Note]:
+    checkpoint = origin.source
+    assert isinstance(checkpoint, Checkpoint)
+    contents = save_load.load(checkpoint, lazy=True)
+    contents.weights["base"] = contents.weights[origin.weights]
+    if origin.weights != "base":  # or they would replace the chosen weights again
+        contents.components["optimizer"].pop(TRAINED_WEIGHTS, None)
+    declare_late_buffers(learner.model, save_load.first_workers_state(checkpoint))
+    buffers = buffer_places(learner.model)
+    if problems := _compare(plain_state(learner.model), contents.weights["base"], buffers)[1]:
+        raise InputError(
+            "\n".join([f"init.checkpoint: {origin} does not fit the task's model.", *problems])
+            + "\ninit.weights takes the weights that do fit."
+        )
+    yield Note(f"Going on from step {checkpoint.step} of {origin}. No key is missing or unexpected.")
+    yield from learner.restore(checkpoint.step, learner.select(contents, checkpoint.path), checkpoint.path)
+    if changed := order.changes(contents.components["data"]):
+        what = f"The sample order differs from that checkpoint's, in {', '.join(changed)}"
+        yield Note(f"{what}. Training goes on at step {checkpoint.step} of the new order.", warning=True)
+
+
+def _weights_alone(origin: Origin, learner: Learner, strict: bool) -> Iterator[Note]:
+    own = plain_state(learner.model)
+    given: Mapping[str, Any] = _unwrapped(origin.read_weights(), own)
+    if given.keys() - own.keys():
+        given = weight_names.under_own_keys(learner.model, given)
+    fitting, problems = _compare(own, given, _unsized_buffers(learner.model))
+    if not fitting or (strict and problems):
+        what = "init.strict is true, and not every" if fitting else "init.weights: no"
+        raise InputError("\n".join([f"{what} key of {origin} fits the task's model.", *problems]))
+    learner.put_weights(fitting, str(origin), strict=False)
+    for average in learner.averages.values():
+        average.reset()
+    if problems:
+        lead = f"Starting from {len(fitting)} keys of {origin}. The rest of the model starts as it was built."
+        yield Note("\n".join([lead, *problems]), warning=True)
+    else:
+        yield Note(f"Starting from {origin}. No key is missing or unexpected.")
+
+
+def _unwrapped(state: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
+    """Without the prefixes that torch.compile and DDP gave the keys."""
+    plain = {key if key in own else key.replace("_orig_mod.", ""): item for key, item in state.items()}
+    if all(key.startswith("module.") and key not in own for key in plain):
+        return {key.removeprefix("module."): item for key, item in plain.items()}
+    return plain
+
+
+def _unsized_buffers(model: nn.Module) -> set[str]:
+    """The keys of buffers that get their size in training: None or empty ones, and observers'."""
+    return {
+        key
+        for key, (module, name) in buffer_places(model).items()
+        if (buffer := module._buffers[name]) is None
+        or not buffer.numel()
+        or hasattr(module, "calculate_qparams")
+    }
+
+
+def _compare(
+    own: Mapping[str, Any], given: Mapping[str, Any], any_size: Container[str]
+) -> tuple[dict[str, Any], list[str]]:
+    """The given entries that fit the model's own, and a line for each kind of misfit."""
+    fitting, misshapen = {key: item for key, item in given.items() if key in any_size}, []
+    for key in filter(own.__contains__, given):
+        if (shape := _shape(given[key])) == _shape(own[key]) or key in any_size:
+            fitting[key] = given[key]
+        else:
+            misshapen.append(f"{key} {shape} for {_shape(own[key])}")
+    covered = {
+        id(own[key]) for key in fitting.keys() & own.keys()
+    }  # a tied weight is often stored under one of its names
+    kinds = {
+        "Missing keys": [key for key, item in own.items() if key not in given and id(item) not in covered],
+        "Unexpected keys": [key for key in given if key not in own and key not in any_size],
+        "Keys of another shape": misshapen,
+    }
+    return fitting, [f"{kind} ({len(keys)}): {_some(keys)}" for kind, keys in kinds.items() if keys]
+
+
+def _shape(item: Any) -> list[int] | None:
+    return list(item.shape) if isinstance(item, Stored) else None
+
+
+def _some(keys: Sequence[str]) -> str:
+    if len(keys) > KEYS_SHOWN:
+        print("\n".join(keys))  # to the log
+    return ", ".join(keys[:KEYS_SHOWN]) + (", and more in the log" if len(keys) > KEYS_SHOWN else "")
