@@ -22,9 +22,9 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import raywake
 import raywake_service
-from raywake.checkpoint.async_saver import Saver
-from raywake.checkpoint.save_load import Contents, Draft
-from raywake.storage.path import Folder
+from raywake.checkpoint.async_saver import AsyncSaver
+from raywake.checkpoint.save_load import CheckpointState, SavePlan
+from raywake.storage.path import StoragePath
 from raywake_service.cluster.session import Cluster
 from raywake_service.console.capture import output_to
 from raywake_service.processes import environment
@@ -139,19 +139,19 @@ def extra_memory(home: Path) -> tuple[int, int]:
         lines = Path("/proc/self/status").read_text().splitlines()
         return next(int(line.split()[1]) for line in lines if line.startswith(field))
 
-    def save(contents: Contents, number: int) -> None:
+    def save(contents: CheckpointState, number: int) -> None:
         saver.start(
-            Draft.of(contents), lambda draft: draft.write(Folder.at(home / f"memory/{number}"), 0, {})
+            SavePlan.of(contents), lambda draft: draft.write(StoragePath.at(home / f"memory/{number}"), 0, {})
         )
         saver.collect()
 
-    base, saver = bert().state_dict(), Saver()
+    base, saver = bert().state_dict(), AsyncSaver()
     ema, *moments = ({key: item.clone() for key, item in base.items()} for _ in range(3))
-    save(Contents({"base": {"w": torch.ones(2, 2)}}, {}), 0)  # so that the code is loaded
+    save(CheckpointState({"base": {"w": torch.ones(2, 2)}}, {}), 0)  # so that the code is loaded
     Path("/proc/self/clear_refs").write_text("5")  # the peak starts again from here
     before = kilobytes("VmRSS")
     for number in range(1, 4):
-        save(Contents({"base": base, "ema": ema}, {"optimizer": moments}), number)
+        save(CheckpointState({"base": base, "ema": ema}, {"optimizer": moments}), number)
     return 4 * sum(item.nbytes for item in base.values()), 1024 * (kilobytes("VmHWM") - before)
 
 

@@ -147,7 +147,7 @@ def in_run(library: Any, folder: str, kind: str, count: int) -> list[float]:
     from raywake.config.input_path import PathContext
     from raywake.distributed import Ranks
     from raywake.job import Job
-    from raywake.storage.path import Folder
+    from raywake.storage.path import StoragePath
     from raywake.training.splits import Splits
     from raywake_service.config.compose import load_config
 
@@ -164,7 +164,7 @@ def in_run(library: Any, folder: str, kind: str, count: int) -> list[float]:
             return library.dataset(folder, transform=dict)
 
     keys = {"run": {"dir": folder}, "task": {"name": "a:Task"}, "train": {"batch_size": BATCH, "epochs": 1}}
-    job = Job(load_config(keys, []), PathContext(folder), Folder.at(folder))
+    job = Job(load_config(keys, []), PathContext(folder), StoragePath.at(folder))
     loader = library.open(folder, kind, None, 0)
     readers: list[Iterator[Any]] = [chain.from_iterable(repeat(loader))]
     for task in (Plain(), Collating(), Transforming()):

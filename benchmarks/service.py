@@ -16,7 +16,7 @@ from pathlib import Path
 import requests
 
 from raywake.storage.metrics_log import HistoryWriter, read_history
-from raywake.storage.path import Folder
+from raywake.storage.path import StoragePath
 
 RUNS, ROWS = 1000, 1_000_000
 NAMES = "loss", "lr", "grad_norm", "loss_scale", "steps_per_s", "samples_per_s", "data_wait", "epoch"
@@ -25,7 +25,7 @@ NAMES = "loss", "lr", "grad_norm", "loss_scale", "steps_per_s", "samples_per_s",
 def fill(store: Path, model: Path) -> None:
     for number in range(RUNS):
         shutil.copytree(model, store / f"run-{number:04d}", ignore=shutil.ignore_patterns("*.safetensors"))
-    writer = HistoryWriter(Folder.at(store / "run-0000"), 0)
+    writer = HistoryWriter(StoragePath.at(store / "run-0000"), 0)
     for step in range(1, ROWS + 1):
         scores = {} if step % 1000 else {f"val/{name}/loss": random.random() for name in ("base", "ema")}
         writer.add({"step": step, **{f"train/{name}": random.random() for name in NAMES}, **scores})
@@ -67,7 +67,7 @@ def main() -> None:
             finally:
                 service.terminate()
         began = time.perf_counter()
-        read_history(Folder.at(f"{store}/run-0000"))
+        read_history(StoragePath.at(f"{store}/run-0000"))
         print(f"reading every row, as `raywake show` does: {time.perf_counter() - began:.2f} s")
 
 

@@ -154,9 +154,9 @@ class Bench:
         from raywake.data import Loader, read_files
         from raywake.data.collate import collate
         from raywake.data.ingest import ray_materialize
-        from raywake.data.sampling.partition import even_shares
+        from raywake.data.sampling.partition import even_partition
         from raywake.data.sources.ray_data import RayDataSource, RowStream
-        from raywake.storage.path import Folder
+        from raywake.storage.path import StoragePath
         from raywake_service.cluster.session import Cluster
         from raywake_service.console.capture import output_to
 
@@ -177,12 +177,12 @@ class Bench:
             return f"{count / min(seconds):,.0f}"
 
         with output_to(Path(os.devnull)), Cluster(0):
-            rows, shards = read_files(folder), Folder.at(self.scratch / "rows")
+            rows, shards = read_files(folder), StoragePath.at(self.scratch / "rows")
             source = RayDataSource(RowStream.of(rows), collate, 4096, None, keep=False)
             shuffled = {"batch_size": BATCH, "local_shuffle_buffer_size": 4096}
             rates = {
                 "Ray Data's own iter_torch_batches": rate(lambda: rows.iter_torch_batches(**shuffled)),
-                "ray_data: stream": rate(lambda: source.read(source.order(BATCH), even_shares(1), [0], 0)),
+                "ray_data: stream": rate(lambda: source.read(source.order(BATCH), even_partition(1), [0], 0)),
                 "ray_data: shards, written once": rate(lambda: ray_materialize.write_rows(rows, shards), 1),
                 "ray_data: shards, read": rate(lambda: Loader(ray_materialize.StoredRows(shards), BATCH)),
             }

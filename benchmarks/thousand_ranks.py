@@ -6,7 +6,7 @@ import time
 import numpy as np
 
 from raywake.data.sampling.order import SampleOrder
-from raywake.data.sampling.partition import even_shares
+from raywake.data.sampling.partition import even_partition
 
 RANKS, PER_NODE, BATCH = 1024, 8, 32768
 SHARDS, WINDOW_SHARDS = 8192, 4
@@ -14,7 +14,7 @@ SHARDS, WINDOW_SHARDS = 8192, 4
 
 def play(order: SampleOrder, shard_ends: np.ndarray) -> tuple[np.ndarray, float]:
     """[node, shard]: whether the node reads it; and the seconds that each rank spends on a step's order."""
-    deal, nodes = even_shares(RANKS), RANKS // PER_NODE
+    partitioner, nodes = even_partition(RANKS), RANKS // PER_NODE
     seen, needs = np.zeros(order.samples, np.uint8), np.zeros((nodes, SHARDS), bool)
     batches, spent = order.epoch(0), 0.0
     for _ in range(order.batches):
@@ -22,8 +22,8 @@ def play(order: SampleOrder, shard_ends: np.ndarray) -> tuple[np.ndarray, float]
         batch = next(batches)  # every rank works out the whole of it
         spent += time.perf_counter() - began
         for rank in range(RANKS):
-            for cut in deal(len(batch), rank):
-                if not cut.filler:
+            for cut in partitioner(len(batch), rank):
+                if not cut.is_padding:
                     np.add.at(seen, own := cut.of(batch), 1)
                     needs[rank // PER_NODE, shard_ends.searchsorted(own, side="right")] = True
     if not (seen == 1).all():

@@ -14,19 +14,19 @@ import torch.distributed as dist
 from safetensors.torch import load
 
 from raywake.checkpoint import save_load
-from raywake.checkpoint.retention import surplus
+from raywake.checkpoint.retention import to_prune
 from raywake.config.input_path import PathContext
-from raywake.events import Note
+from raywake.events import Message
 from raywake.job import Job
-from raywake.storage.path import Folder
+from raywake.storage.path import StoragePath
 from raywake.tracebacks import as_raywake_error
 from raywake.training import loop
 from raywake.training.ray import checkpoint_fs
 from raywake_service import Run
 from raywake_service.config.compose import load_config, ready_configs
 from raywake_service.launch import preflight
-from raywake_service.launch.resume import plan_start, with_declared_mode, with_stored_settings
-from raywake_service.runs.run import Record
+from raywake_service.launch.resume import plan_resume, with_declared_mode, with_stored_settings
+from raywake_service.runs.run import RunRecord
 
 TESTS = Path(__file__).parent
 REPOSITORY = TESTS.parent
@@ -46,7 +46,7 @@ PROCESSES.set_forkserver_preload(
 )
 
 
-class PlainHost:
+class PlainRuntime:
     """Asks to stop from the `stop_at`-th time that it is asked. Prunes only if it is given a job."""
 
     def __init__(self, stop_at=None, job=None, device="cpu"):
@@ -58,14 +58,14 @@ class PlainHost:
         if self.job is None or (dist.is_initialized() and dist.get_rank()):
             return
         self.listed += checkpoints
-        for checkpoint in surplus(self.listed, self.job.config):
+        for checkpoint in to_prune(self.listed, self.job.config):
             self.listed.remove(checkpoint)
             checkpoint_fs.filesystem(self.job.run).delete_dir(checkpoint.folder.path)
 
-    def settle(self):
+    def wait_for_pruning(self):
         pass
 
-    def tell(self, event):
+    def emit(self, event):
         self.events.append(event)
 
     def stop_requested(self):
@@ -132,13 +132,13 @@ def config_for(run_dir, task):
 
 
 def train_here(job, stop_at, prune=False, device="cpu"):
-    host = PlainHost(stop_at, job if prune else None, device)
-    return loop.train(job, host), [event.text for event in host.events if isinstance(event, Note)]
+    host = PlainRuntime(stop_at, job if prune else None, device)
+    return loop.train(job, host), [event.text for event in host.events if isinstance(event, Message)]
 
 
 def make_job(run_dir, task, *overrides, directory=TESTS):
     config = load_config(config_for(run_dir, task), overrides)
-    return Job(config, PathContext(str(directory)), Folder.at(run_dir))
+    return Job(config, PathContext(str(directory)), StoragePath.at(run_dir))
 
 
 def train(
@@ -155,9 +155,9 @@ def train(
 ):
     """The run, with what it told the user as `notes`. One worker runs in this process, unless `apart`."""
     job = make_job(run_dir, task, f"workers.count={workers}", *overrides, directory=directory)
-    start = plan_start(job := with_declared_mode(with_stored_settings(job)))
-    job = replace(job, origin=start.origin, rehearsal=rehearsal)
-    record = Record("failed", job.config.model_dump(mode="json"), job.paths.directory)
+    start = plan_resume(job := with_declared_mode(with_stored_settings(job)))
+    job = replace(job, init_source=start.init_source, rehearsal=rehearsal)
+    record = RunRecord("failed", job.config.model_dump(mode="json"), job.paths.directory)
     record.write(job.run)
     if start.latest is None:
         preflight.prepare(job)

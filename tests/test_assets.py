@@ -9,7 +9,7 @@ import pytest
 from harness import contents, make_job, train
 from raywake import InputError
 from raywake.checkpoint.assets import fetch_assets, store_assets
-from raywake.storage.path import Folder
+from raywake.storage.path import StoragePath
 from raywake_service.launch import preflight
 
 MANIFEST = "assets-manifest.json"
@@ -68,13 +68,13 @@ def stored(tmp_path):
     (tmp_path / "made/deep").mkdir(parents=True)
     (tmp_path / "made/deep/é.txt").write_text("a")
     (tmp_path / "made/empty").touch()
-    store_assets(Folder.at(tmp_path / "home"), tmp_path / "made")
+    store_assets(StoragePath.at(tmp_path / "home"), tmp_path / "made")
     return tmp_path / "home"
 
 
 def test_the_task_gets_what_it_saved_and_nothing_else(stored, tmp_path):
     (stored / "assets/added_tokens.json").write_text("{}")
-    fetch_assets(Folder.at(stored), tmp_path / "got")
+    fetch_assets(StoragePath.at(stored), tmp_path / "got")
     assert contents(tmp_path / "got") == contents(tmp_path / "made")
 
 
@@ -90,4 +90,4 @@ def test_the_task_gets_what_it_saved_and_nothing_else(stored, tmp_path):
 def test_a_changed_manifest_is_named(stored, tmp_path, change, problem):
     (stored / MANIFEST).write_text(json.dumps(json.loads((stored / MANIFEST).read_text()) | change))
     with pytest.raises(InputError, match=f"{MANIFEST} {problem}"):
-        fetch_assets(Folder.at(stored), tmp_path / "got")
+        fetch_assets(StoragePath.at(stored), tmp_path / "got")

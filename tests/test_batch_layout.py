@@ -23,7 +23,7 @@ from raywake.streaming import ShardWriter, StreamingDataset
 from raywake.streaming.mds.decoding import Decoder
 from raywake.training.splits import Splits
 from raywake_service.inference.evaluate import evaluate
-from raywake_service.runs.weights import Choice, Saved
+from raywake_service.runs.weights import SavedModel, WeightsSpec
 
 RAGGED = [[1, 2], [3, 4, 5], [6, 7, 8], [9, 10, 11], [12, 13, 14]]
 CHATS = [
@@ -212,7 +212,10 @@ def test_validation_and_eval_get_the_layout_of_training(tmp_path, task, workers)
     run = train(tmp_path, f"test_batch_layout:{task}", "train.batch_size=2", workers=workers)
     assert run.checkpoint().metrics["val/base/first"] == 7.5
     assert (
-        evaluate(Saved.open(run.path, "last"), "val", {Choice("base"): None}, None)["val/base/first"] == 7.5
+        evaluate(SavedModel.open(run.path, "last"), "val", {WeightsSpec("base"): None}, None)[
+            "val/base/first"
+        ]
+        == 7.5
     )
 
 

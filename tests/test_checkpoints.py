@@ -19,7 +19,7 @@ from raywake.checkpoint.manifest import list_checkpoints
 from raywake.checkpoint.serialization import encode
 from raywake.checkpoint.state_tree import pack, unpack
 from raywake.storage.metrics_log import SEGMENT_ROWS, HistoryWriter, read_history
-from raywake.storage.path import Folder
+from raywake.storage.path import StoragePath
 from raywake_service import Run
 
 
@@ -54,10 +54,10 @@ def test_state_survives_json_and_nothing_is_pickled():
 
 
 def test_storage_that_is_not_a_local_path(tmp_path):
-    remote = Folder(fs.SubTreeFileSystem(str(tmp_path), fs.LocalFileSystem()), "run", "store://")
+    remote = StoragePath(fs.SubTreeFileSystem(str(tmp_path), fs.LocalFileSystem()), "run", "store://")
     for name in ("metrics", "checkpoints/one"):
         (tmp_path / "run" / name).mkdir(parents=True)  # an object store needs no directories
-    contents = save_load.Contents({"base": {"w": torch.ones(3)}}, {"part": {"n": 1}})
+    contents = save_load.CheckpointState({"base": {"w": torch.ones(3)}}, {"part": {"n": 1}})
     save_load.save(remote / "checkpoints/one", 1, {}, contents)
     (found,) = list_checkpoints(remote)
     assert found.path == "store://run/checkpoints/one"

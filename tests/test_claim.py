@@ -10,11 +10,11 @@ import pytest
 import raywake_service
 from harness import PROCESSES, config_for, train
 from raywake import InputError, RaywakeError
-from raywake.storage.path import Folder
+from raywake.storage.path import StoragePath
 from raywake_service import Run
 from raywake_service.runs import lock
-from raywake_service.runs.lock import Claim
-from raywake_service.runs.run import Record
+from raywake_service.runs.lock import RunLock
+from raywake_service.runs.run import RunRecord
 
 
 def hasten(set_value, space=None):
@@ -27,8 +27,8 @@ def hasten(set_value, space=None):
 
 def drive(location, space, ready):
     hasten(setattr, space)
-    with Claim(run := Folder.at(location)):
-        record = Record.read(run)
+    with RunLock(run := StoragePath.at(location)):
+        record = RunRecord.read(run)
         record.status = "running"
         record.write(run)
         ready.set()
@@ -52,7 +52,7 @@ def test_a_live_driver_keeps_others_out_and_a_dead_one_does_not(request, tmp_pat
         first.kill()
         first.join()
     hasten(monkeypatch.setattr)
-    with Claim(Folder.at(location)):
+    with RunLock(StoragePath.at(location)):
         assert Run(location).status == "running"
     shown = Run(location).to_dict()
     assert (shown["status"], "driver was killed" in shown["error"]) == ("failed", True)
@@ -60,8 +60,8 @@ def test_a_live_driver_keeps_others_out_and_a_dead_one_does_not(request, tmp_pat
 
 def test_a_driver_whose_claim_was_taken_stops_and_leaves_it(s3, monkeypatch):
     hasten(monkeypatch.setattr)
-    run = Folder.at(s3.uri)
-    with Claim(run) as held:
+    run = StoragePath.at(s3.uri)
+    with RunLock(run) as held:
         held.check()
         taken = run.read_record(".raywake-claim", lock.FORMAT, 1) | {"token": "theirs", "pid": 7}
 
@@ -78,8 +78,8 @@ def test_a_driver_whose_claim_was_taken_stops_and_leaves_it(s3, monkeypatch):
 
 def test_a_copy_of_a_live_run_is_not_claimed(s3, monkeypatch):
     hasten(monkeypatch.setattr)
-    live, copy = Folder.at(f"{s3.uri}/live"), Folder.at(f"{s3.uri}/copy")
-    with Claim(live):
+    live, copy = StoragePath.at(f"{s3.uri}/live"), StoragePath.at(f"{s3.uri}/copy")
+    with RunLock(live):
         copy.write(".raywake-claim", live.read(".raywake-claim"))
         assert (lock.has_driver(live), lock.has_driver(copy)) == (True, False)
 
@@ -88,16 +88,16 @@ def test_a_disk_without_locks_gets_a_lease(tmp_path, monkeypatch):
     hasten(monkeypatch.setattr)
     monkeypatch.setattr(lock, "_try_lock", lambda *_: None)
     with (
-        Claim(run := Folder.at(tmp_path)),
+        RunLock(run := StoragePath.at(tmp_path)),
         pytest.raises(InputError, match=f"Process {os.getpid()} on"),
-        Claim(run),
+        RunLock(run),
     ):
         pass
     assert not lock.has_driver(run)
 
 
 def test_a_claim_that_is_renewed_while_it_is_read_still_counts(s3):
-    run = Folder.at(s3.uri)
+    run = StoragePath.at(s3.uri)
     holder = {"path": s3.uri, "host": "far", "space": "far", "pid": 7, "started": 0, "token": "theirs"}
     run.write_record(".raywake-claim", lock.FORMAT, 1, holder | {"renewed": int(time.time())})
     asked, renewed = threading.Event(), threading.Event()

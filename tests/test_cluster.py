@@ -15,7 +15,7 @@ import torch
 from harness import column, contents, weights
 from many_nodes import ManyNodes
 from raywake import InputError
-from raywake.storage.path import Folder
+from raywake.storage.path import StoragePath
 from raywake.streaming import ShardWriter
 from raywake_service import Client, Run
 
@@ -188,7 +188,7 @@ def test_a_job_on_s3_outlasts_a_killed_node_a_new_one_a_notice_and_a_stop(
     assert [now for before, now in zip([0, *counts], counts, strict=False) if now != before] == [2, 1, 2, 1]
     assert [item["status"] for item in json.loads(cli("jobs", "--json")[1])[-2:]] == ["stopped", "finished"]
 
-    Folder.at(run.path).download_tree(tmp_path / "stored")
+    StoragePath.at(run.path).download_tree(tmp_path / "stored")
     stored = b"".join(contents(tmp_path / "stored").values())
     assert b"The key is <secret> and the secret is <secret:AWS_SECRET_ACCESS_KEY>" in stored
     request = urllib.request.Request(

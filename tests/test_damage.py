@@ -9,7 +9,7 @@ import torch
 import raywake_service
 from harness import assert_same_weights, column, config_for, contents, make_job, steps, train, weights
 from raywake import InputError
-from raywake_service.launch.resume import plan_start
+from raywake_service.launch.resume import plan_resume
 
 LONGER = "train.max_steps=9"
 EMA_FILE = "model-EMA.safetensors"
@@ -82,9 +82,9 @@ def test_with_no_sound_checkpoint_the_run_does_not_start_over(last, tmp_path, ha
 
 
 def test_a_finished_run_whose_end_is_damaged_has_work_to_do(last, tmp_path):
-    assert plan_start(make_job(tmp_path / "run", "Noisy")).no_steps
+    assert plan_resume(make_job(tmp_path / "run", "Noisy")).no_steps
     alter(last / EMA_FILE)
-    start = plan_start(make_job(tmp_path / "run", "Noisy"))
+    start = plan_resume(make_job(tmp_path / "run", "Noisy"))
     assert (start.no_steps, start.latest.step) == (None, 3)
 
 
@@ -127,7 +127,7 @@ def test_the_final_model_is_never_from_a_damaged_checkpoint(tmp_path):
 def test_restarting_a_lost_twin_keeps_its_copy_in_the_final_model(last, tmp_path, choice):
     (last / EMA_FILE).unlink()
     before = contents(tmp_path / "run/final")
-    assert plan_start(make_job(tmp_path / "run", "Noisy", "ema.restart_if_missing=true")).no_steps
+    assert plan_resume(make_job(tmp_path / "run", "Noisy", "ema.restart_if_missing=true")).no_steps
     train(tmp_path / "run", "Noisy", "ema.restart_if_missing=true", f"checkpoint.final={choice}")
     assert contents(tmp_path / "run/final") == before
 

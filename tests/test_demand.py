@@ -8,9 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from raywake.config.schema import WorkersConfig
-from raywake.events import Heard, Pulse
+from raywake.events import Heartbeat, WorkerStatus
 from raywake_service.cluster import scaling_policy
-from raywake_service.cluster.resources import Demand, Node, choose_demand
+from raywake_service.cluster.resources import Node, WorkerResources, choose_resources
 from raywake_service.launch.watchdog import find_stall
 
 
@@ -37,18 +37,27 @@ def test_room_is_the_largest_placement_that_a_search_finds(sizes, threads, gpu, 
         return rule and each and sum(counts) * threads + spare <= sum(cpus for cpus, _ in sizes)
 
     best = max(map(sum, filter(fits, itertools.product(range(7), repeat=len(sizes)))), default=0)
-    demand = Demand(WorkersConfig(count=[1, 99], threads=threads, placement=placement), gpu, spare)
-    assert demand.room([node(str(number), *size) for number, size in enumerate(sizes)]) == best
+    demand = WorkerResources(WorkersConfig(count=[1, 99], threads=threads, placement=placement), gpu, spare)
+    assert (
+        demand.max_workers_that_fit([node(str(number), *size) for number, size in enumerate(sizes)]) == best
+    )
 
 
 def test_room_counts_our_own_workers_as_free_and_others_as_not():
-    nodes, demand = [node("a", 2, used=2), node("b", 4, used=3)], Demand(WorkersConfig(count=[1, 5]), False)
-    assert [demand.room(nodes), demand.room(nodes, True), demand.room(nodes, True, ["a", "a"])] == [5, 1, 3]
+    nodes, demand = (
+        [node("a", 2, used=2), node("b", 4, used=3)],
+        WorkerResources(WorkersConfig(count=[1, 5]), False),
+    )
+    assert [
+        demand.max_workers_that_fit(nodes),
+        demand.max_workers_that_fit(nodes, True),
+        demand.max_workers_that_fit(nodes, True, ["a", "a"]),
+    ] == [5, 1, 3]
 
 
 @pytest.mark.parametrize(("count", "gpu"), [(2, True), ([2, 8], True), (3, False)])
 def test_auto_takes_gpus_if_the_fewest_workers_get_one_each(count, gpu):
-    assert choose_demand(WorkersConfig(count=count), [node("a", 8, 2)]).gpu == gpu
+    assert choose_resources(WorkersConfig(count=count), [node("a", 8, 2)]).gpu == gpu
 
 
 @pytest.mark.parametrize(
@@ -68,16 +77,16 @@ def test_auto_takes_gpus_if_the_fewest_workers_get_one_each(count, gpu):
 )
 def test_a_shortfall_names_the_key_and_the_figures(keys, message):
     nodes = [node("a", 4, 2, memory=2**33, **{"accelerator_type:T4": 1}), node("b", 4, labels={"zone": "b"})]
-    demand = choose_demand(
+    demand = choose_resources(
         WorkersConfig(**{"gpu": "auto" if "accelerator_type" in keys else False} | keys), nodes
     )
-    assert demand.room(nodes) < demand.workers.fewest
+    assert demand.max_workers_that_fit(nodes) < demand.workers.fewest
     assert re.search(message, demand.shortfall(nodes))
 
 
 def heard(*ranks):
     return [
-        Heard(Pulse(rank, "n", f"host{rank}", count, f"line {rank}"), *ages)
+        WorkerStatus(Heartbeat(rank, "n", f"host{rank}", count, f"line {rank}"), *ages)
         for rank, (count, *ages) in enumerate(ranks)
     ]
 

@@ -14,7 +14,7 @@ from raywake.checkpoint import snapshots
 from raywake.checkpoint.staging import Staging
 from raywake.data import Loader
 from raywake.distributed import Ranks
-from raywake.storage.path import Folder
+from raywake.storage.path import StoragePath
 from raywake.training import train_state
 from reference import CLOSE
 from retrieval_files import WORDS, write_split
@@ -80,7 +80,7 @@ def nccl(tmp_path, monkeypatch):
 
     def with_hosts(ranks, *arguments, **keywords):
         start(ranks, *arguments, **keywords)
-        ranks.hosts = hosts
+        ranks.cpu_group = hosts
 
     def on_gpu(run_dir, *arguments, **options):
         with monkeypatch.context() as patch:
@@ -189,7 +189,7 @@ def test_a_step_never_waits_for_the_gpu(tmp_path, monkeypatch, nccl, name, strat
         torch.cuda.set_sync_debug_mode("error" if 3 <= host.asked <= 5 else "default")
         return False
 
-    monkeypatch.setattr(harness.PlainHost, "stop_requested", forbid_syncs_in_steps_3_to_5)
+    monkeypatch.setattr(harness.PlainRuntime, "stop_requested", forbid_syncs_in_steps_3_to_5)
     keys = *recipe(name, tmp_path, 0.1), key, "log.every=6", "eval.every=null", "checkpoint.every=null"
     keys += ("train.micro_batch_size=4",)
     try:
@@ -207,14 +207,14 @@ def test_post_hoc_averages_are_those_of_a_cpu(tmp_path):
         run = train(
             tmp_path / device[:3], "wide_tasks:Normed", "ema.posthoc={every: 2}", EXACT, device=device
         )
-        return snapshots.rebuild(Folder.at(run.path), run.checkpoint("last"), 0.15)
+        return snapshots.rebuild(StoragePath.at(run.path), run.checkpoint("last"), 0.15)
 
     torch.testing.assert_close(rebuilt(GPU), rebuilt("cpu"), **CLOSE | {"atol": 2e-4})
 
 
 def test_staging_is_pinned_and_waits_for_the_work_before_it():
     tensor, staging = torch.zeros(4, 3, 8, 8, device=GPU).to(memory_format=torch.channels_last), Staging()
-    staging.reserve(groups := {"file": {"tensor": tensor}})
+    staging.preallocate(groups := {"file": {"tensor": tensor}})
     torch.cuda._sleep(10**8)
     tensor.copy_(torch.arange(tensor.numel(), device=GPU).view(tensor.shape))
     copy = staging.copy(groups)["file"]["tensor"]

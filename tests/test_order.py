@@ -15,7 +15,7 @@ from raywake.data import Loader
 from raywake.data.collate import collate
 from raywake.data.device_prefetch import on_device
 from raywake.data.sampling.order import SampleOrder
-from raywake.data.sampling.partition import Cut, Piece, even_shares
+from raywake.data.sampling.partition import BatchSlice, MicroBatch, even_partition
 from raywake.data.sampling.permutation import permute
 from tasks import Jittered, points
 
@@ -82,9 +82,9 @@ def test_a_huge_dataset_needs_nothing_per_sample():
 
 
 def test_lanes_keep_a_rank_to_its_own_shards():
-    order, deal = SampleOrder((100,) * 64, 32, lanes=16, window=200), even_shares(4)
+    order, partitioner = SampleOrder((100,) * 64, 32, lanes=16, window=200), even_partition(4)
     for rank in range(4):
-        (cut,) = deal(32, rank)
+        (cut,) = partitioner(32, rank)
         assert len({index // 100 for batch in order.epoch(0) for index in batch[cut.start : cut.stop]}) == 16
 
 
@@ -103,7 +103,9 @@ def test_ranks_share_the_same_global_batches(samples, batch, world, drop_last):
 
 @given(st.integers(1, 30), st.integers(1, 4), st.integers(1, 9))
 def test_micro_batches_cover_a_share_and_respect_the_limit(size, world, micro):
-    cuts = [cut for rank in range(world) for cut in even_shares(world, micro)(size, rank) if not cut.filler]
+    cuts = [
+        cut for rank in range(world) for cut in even_partition(world, micro)(size, rank) if not cut.is_padding
+    ]
     assert [index for cut in cuts for index in range(cut.start, cut.stop)] == list(range(size))
     assert max(cut.stop - cut.start for cut in cuts) <= micro
 
@@ -150,7 +152,7 @@ def test_columns_stack_where_they_can():
 
 def test_nested_batches_move_to_the_device():
     pair = namedtuple("pair", "x names")
-    piece = Piece({"a": [pair(torch.ones(1), ["n"])]}, Cut(0, 1))
+    piece = MicroBatch({"a": [pair(torch.ones(1), ["n"])]}, BatchSlice(0, 1))
     [[(moved, _)]] = on_device([[piece]], torch.device("meta"))
     assert moved["a"][0].x.is_meta
     assert moved["a"][0].names == ["n"]

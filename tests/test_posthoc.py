@@ -17,7 +17,7 @@ from raywake.checkpoint import save_load, snapshots
 from raywake.ema import Snapshot, reconstruct
 from raywake.ema.decay import gamma_of
 from raywake.ema.posthoc import coefficients, overlap
-from raywake.storage.path import Folder
+from raywake.storage.path import StoragePath
 
 DIRECT = "ema.averages={direct: {sigma_rel: 0.08}}"
 
@@ -94,7 +94,7 @@ def test_a_run_rebuilds_the_average_that_it_tracked(tmp_path, task, lr):
     model = getattr(tasks, task)().build_model()
     keys = [name for name, _ in model.named_parameters(remove_duplicate=False)]
     for checkpoint in run.checkpoints[1:]:  # one between two snapshots, and the last
-        rebuilt = snapshots.rebuild(Folder.at(tmp_path), checkpoint, 0.08)
+        rebuilt = snapshots.rebuild(StoragePath.at(tmp_path), checkpoint, 0.08)
         model.load_state_dict(rebuilt, strict=True)
         tracked, base = (save_load.load_weights(checkpoint, name) for name in ("direct", "base"))
         for part in (keys, ["2.running_mean", "2.running_var"] if task == "Noisy" else keys):
@@ -110,7 +110,8 @@ def test_skipped_steps_and_a_resume_do_not_disturb_the_snapshots(tmp_path):
     shutil.rmtree(tmp_path / "run/checkpoints/step-00000040")
     resumed = train(tmp_path / "run", "NotFiniteOnce", "ema.posthoc.every=2", *settings)
     ours, theirs = (
-        snapshots.rebuild(Folder.at(run.path), run.checkpoint("last"), 0.08) for run in (resumed, straight)
+        snapshots.rebuild(StoragePath.at(run.path), run.checkpoint("last"), 0.08)
+        for run in (resumed, straight)
     )
     torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
     tracked, base = (save_load.load_weights(straight.checkpoint("last"), name) for name in ("direct", "base"))

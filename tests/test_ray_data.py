@@ -12,7 +12,7 @@ import pytest
 import harness
 from harness import assert_same_weights, config_for
 from raywake.data.ingest.ray_materialize import StoredRows, write_rows
-from raywake.storage.path import Folder
+from raywake.storage.path import StoragePath
 from raywake_service import train
 from shards import picture
 from tasks import points
@@ -107,8 +107,10 @@ def test_shards_give_back_the_rows_of_the_stream_however_ray_cuts_them(tmp_path)
         for n in range(6)
     ]
     for blocks in (1, 3):
-        write_rows(ray.data.from_items(rows, override_num_blocks=blocks), Folder.at(tmp_path / str(blocks)))
+        write_rows(
+            ray.data.from_items(rows, override_num_blocks=blocks), StoragePath.at(tmp_path / str(blocks))
+        )
     assert harness.contents(tmp_path / "1") == harness.contents(tmp_path / "3")
     (batch,) = ray.data.from_items(rows, override_num_blocks=1).iter_batches(batch_size=None)
     streamed = [dict(zip(batch, values, strict=True)) for values in zip(*batch.values(), strict=True)]
-    assert repr(list(StoredRows(Folder.at(tmp_path / "1")))) == repr(streamed)
+    assert repr(list(StoredRows(StoragePath.at(tmp_path / "1")))) == repr(streamed)

@@ -15,8 +15,8 @@ import raywake_service
 from harness import column, config_for, contents, steps, train, weights
 from raywake import InputError
 from raywake.checkpoint.manifest import Checkpoint
-from raywake.checkpoint.retention import surplus
-from raywake.storage.path import Folder
+from raywake.checkpoint.retention import to_prune
+from raywake.storage.path import StoragePath
 from raywake.training.ray import checkpoint_fs
 
 SCORES = st.sampled_from([None, float("nan"), float("inf"), -float("inf"), -1.0, 0.0, 1.0, 2.0])
@@ -46,7 +46,7 @@ def test_our_rule_is_rays(scores, keep, mode, monitored):
             metrics = {} if item.score(monitor) is None else {monitor: item.score(monitor)}
             manager.register_checkpoint(_TrainingResult(_Stored(item.step), metrics))
     config = SimpleNamespace(monitor=monitor, mode=mode, checkpoint=SimpleNamespace(keep=keep))
-    assert {item.step for item in surplus(ours, config)} == deleted
+    assert {item.step for item in to_prune(ours, config)} == deleted
 
 
 class _Stored:
@@ -191,6 +191,6 @@ def test_no_final_model_is_written_over_the_users_own_or_when_it_is_off(tmp_path
 
 
 def test_ray_finds_no_snapshot_in_a_new_run_that_is_named_checkpoints(tmp_path):
-    store = checkpoint_fs.filesystem(Folder.at(run := tmp_path / "checkpoints"))
+    store = checkpoint_fs.filesystem(StoragePath.at(run := tmp_path / "checkpoints"))
     assert store.get_file_info(f"{run}/{checkpoint_fs.SNAPSHOT}").type == fs.FileType.NotFound
     assert store.get_file_info(f"{run}/checkpoints/gone").type == fs.FileType.Directory

@@ -7,7 +7,7 @@ import pytest
 import raywake_service
 from harness import assert_same_weights, column, config_for, steps, train
 from raywake import InputError, RaywakeError
-from raywake.storage.path import Folder
+from raywake.storage.path import StoragePath
 from raywake_service import Run
 
 LATEST_TWO = "checkpoint={keep: 2, monitor: null}"
@@ -15,14 +15,14 @@ LATEST_TWO = "checkpoint={keep: 2, monitor: null}"
 
 def names(location):
     """Of the objects under a place."""
-    return {name for name, info in Folder.at(location).entries(recursive=True).items() if info.is_file}
+    return {name for name, info in StoragePath.at(location).entries(recursive=True).items() if info.is_file}
 
 
 def test_resume_fall_back_prune_export_and_init(s3, cli, tmp_path):
     settings = LATEST_TWO, "train.max_steps=12"
     straight = train(tmp_path / "straight", "Noisy", *settings, workers=2, prune=True)
     train(uri := f"{s3.uri}/a run", "Noisy", LATEST_TWO, workers=2)
-    run = Folder.at(uri)
+    run = StoragePath.at(uri)
     run.write("checkpoints/step-00000006/model.safetensors", cut := b"cut off")
     for name in ("step-00000003/mine.txt", "step-00000006/my notes/a.txt"):
         run.write(f"checkpoints/{name}", b"mine")
@@ -53,8 +53,8 @@ def test_an_upload_that_fails_for_a_while_is_retried(s3):
 
 def test_a_file_of_many_parts_arrives_whole(s3):
     data = bytes(range(251)) * 300_000
-    Folder.at(s3.uri).write("large", data[:5], memoryview(data)[5:])
-    assert Folder.at(s3.uri).read("large") == data
+    StoragePath.at(s3.uri).write("large", data[:5], memoryview(data)[5:])
+    assert StoragePath.at(s3.uri).read("large") == data
 
 
 def test_wrong_credentials_are_refused_at_once(s3, monkeypatch):

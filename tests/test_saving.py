@@ -16,8 +16,8 @@ from harness import PROCESSES, assert_same_weights, config_for, contents, steps,
 from raywake import RaywakeError
 from raywake.checkpoint.staging import Staging
 from raywake.storage import path as storage
-from raywake.storage.retry import Patience
-from raywake.training.train_state import Learner
+from raywake.storage.retry import RetryPolicy
+from raywake.training.train_state import TrainState
 from raywake_service import Run
 
 
@@ -36,12 +36,12 @@ def test_training_goes_on_during_a_save_which_holds_the_state_of_its_own_step(
     tmp_path, monkeypatch, before_writing
 ):
     straight = train(tmp_path / "straight", "Noisy", "train.max_steps=9")
-    events, at_step_6, train_step = [], threading.Event(), Learner.train_step
+    events, at_step_6, train_step = [], threading.Event(), TrainState.train_step
 
-    def step(learner, *arguments):
-        flags = train_step(learner, *arguments)
-        events.append(learner.step)
-        if learner.step == 6:
+    def step(train_state, *arguments):
+        flags = train_step(train_state, *arguments)
+        events.append(train_state.step)
+        if train_state.step == 6:
             at_step_6.set()
         return flags
 
@@ -52,7 +52,7 @@ def test_training_goes_on_during_a_save_which_holds_the_state_of_its_own_step(
         if path.name == "manifest.json":
             events.append(path.parent.name)
 
-    monkeypatch.setattr(Learner, "train_step", step)
+    monkeypatch.setattr(TrainState, "train_step", step)
     before_writing(write)
     run = train(tmp_path / "run", "Noisy", "train.max_steps=9")
     assert events[:7] == [1, 2, 3, 4, 5, 6, "step-00000003"]  # and step 7 had to wait: one save at a time
@@ -77,7 +77,7 @@ KILL_SETTINGS = "train.max_steps=2", "checkpoint={every: 1, keep: 1, monitor: nu
 
 def die_at(run_dir, count):
     """At the `count`-th change to a checkpoint's directory, or in the middle of that write."""
-    seen, attempt, fsync = itertools.count(1), Patience.attempt, os.fsync
+    seen, attempt, fsync = itertools.count(1), RetryPolicy.attempt, os.fsync
 
     def tick(what):
         changes = not what.startswith(("read", "list")) and ("/checkpoints/" in what or "/final/" in what)
@@ -89,7 +89,7 @@ def die_at(run_dir, count):
             tick(path)
         fsync(descriptor)
 
-    Patience.attempt, os.fsync = (
+    RetryPolicy.attempt, os.fsync = (
         lambda self, run, what: attempt(self, lambda: (tick(what), run())[1], what),
         synced,
     )
@@ -195,16 +195,16 @@ def test_a_full_disk_harms_nothing_and_a_lower_k_makes_room(tmp_path, need):
 
 
 def test_a_store_that_stays_down_is_waited_for_only_once():
-    patience, tries = Patience(0.3), []
+    retry, tries = RetryPolicy(0.3), []
 
     def fail():
         tries.append(1)
         raise OSError("curlCode: 28, Timeout was reached")
 
     with pytest.raises(RaywakeError, match=r"^Cannot write a: the storage has been failing.*Timeout"):
-        patience.attempt(fail, "write a")
+        retry.attempt(fail, "write a")
     assert len(tries) > 1
     tries.clear()
     with pytest.raises(RaywakeError, match=r"^Cannot delete b: the storage has been failing"):
-        patience.attempt(fail, "delete b")
+        retry.attempt(fail, "delete b")
     assert not tries

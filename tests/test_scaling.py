@@ -14,10 +14,10 @@ from raywake.data.sampling.order import SampleOrder
 from raywake.distributed import Ranks
 from raywake.optim.schedules import Schedule
 from raywake.training.diagnostics import lane_notes
-from raywake.training.parallel.comm_hooks import Exchange
-from raywake.training.parallel.flat_allreduce import OneMessage
+from raywake.training.parallel.comm_hooks import AllReduceHook
+from raywake.training.parallel.flat_allreduce import FlatAllReduce
 from raywake.training.splits import Splits
-from raywake.training.train_state import Learner
+from raywake.training.train_state import TrainState
 from reference import CLOSE, assert_matches, plain_torch
 
 
@@ -31,7 +31,9 @@ def _exchanged(nodes, compression, size):
         return all_reduce(tensor, *arguments, group=group)
 
     model = nn.parallel.DistributedDataParallel(nn.Linear(101, 1, bias=False))
-    model.register_comm_hook(Exchange(Ranks(torch.device("cpu")), compression, True), Exchange.average)
+    model.register_comm_hook(
+        AllReduceHook(Ranks(torch.device("cpu")), compression, True), AllReduceHook.average
+    )
     dist.all_reduce = noting
     model(_inputs(dist.get_rank(), size)).backward()
     return model.module.weight.grad[0].tolist(), seen
@@ -71,15 +73,15 @@ def test_a_run_with_compressed_gradients_is_near_one_without(tmp_path, strategy,
 def _buckets_in_a_step(run_dir, size):
     job = make_job(run_dir, "wide_tasks:Wide", f"workers.bucket_size={size}")
     task, ranks, buckets = job.new_task(), Ranks(torch.device("cpu")), []
-    learner = Learner(job, task, ranks, Schedule("constant", 1))
+    train_state = TrainState(job, task, ranks, Schedule("constant", 1))
 
     def hook(state, bucket):
         buckets.append(bucket.index())
         return dist.all_reduce(bucket.buffer(), async_op=True).get_future().then(lambda done: done.value()[0])
 
-    learner.strategy._around.register_comm_hook(None, hook)
-    learner.train_step(next(Splits(job, task, ranks, {}).train_batches(0)))
-    learner.close()
+    train_state.strategy._wrapper.register_comm_hook(None, hook)
+    train_state.train_step(next(Splits(job, task, ranks, {}).train_batches(0)))
+    train_state.close()
     return len(buckets)
 
 
@@ -132,7 +134,7 @@ def test_settings_that_cannot_work_are_refused(tmp_path, key, message):
 
 def _summed_in_one_message(values):
     message, tally = (
-        OneMessage(torch.nn.Linear(1, 1), Ranks(torch.device("cpu"))),
+        FlatAllReduce(torch.nn.Linear(1, 1), Ranks(torch.device("cpu"))),
         torch.tensor(values, dtype=torch.float64),
     )
     tally *= dist.get_rank() + 1

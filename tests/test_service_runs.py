@@ -13,7 +13,7 @@ from safetensors.torch import load
 
 from harness import column, train, weights
 from raywake.storage import metrics_log
-from raywake.storage.path import Folder
+from raywake.storage.path import StoragePath
 from raywake_service.pages.curves import read_metrics, thinned
 from serving import serving
 
@@ -52,7 +52,7 @@ def test_status_metrics_and_weights_are_those_of_the_run(service, store, strateg
 
 def test_the_store_can_be_s3(s3):
     run = train(f"{s3.uri}/one", "Regression")
-    Folder.at(run.path).write("logs/1.log", "first\nlast é\n".encode())
+    StoragePath.at(run.path).write("logs/1.log", "first\nlast é\n".encode())
     with serving(s3.uri) as service:
         assert [item["name"] for item in service.read("runs")["runs"]] == ["one"]
         assert_served_whole(service, "one", run)
@@ -104,7 +104,7 @@ def test_thinning_keeps_the_ends_and_the_extremes(values, points):
 
 
 def test_a_long_history_comes_in_parts_and_ends_as_the_whole_one(tmp_path):
-    run, chance = Folder.at(tmp_path), random.Random(0)
+    run, chance = StoragePath.at(tmp_path), random.Random(0)
     for start, end in (0, 30_000), (20_000, 26_000), (25_000, 25_000), (24_000, 60_000):
         writer = metrics_log.HistoryWriter(run, start)
         for step in range(start + 1, end + 1):

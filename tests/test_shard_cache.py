@@ -199,10 +199,10 @@ def test_the_look_ahead_does_not_queue_behind_a_download(tmp_path):
     name = entry_name("address", "version")
 
     def chunks():
-        found.append(cache.hold(name, 3, lambda: [b"two"], urgent=False))
+        found.append(cache.hold(name, 3, lambda: [b"two"], blocking=False))
         yield b"one"
 
-    cache.hold(name, 3, chunks, urgent=True).close()
+    cache.hold(name, 3, chunks, blocking=True).close()
     assert (found, Path(cache.path(name)).read_bytes()) == ([None], b"one")
 
 

@@ -19,7 +19,7 @@ from raywake.data.ingest import discovery
 from raywake.data.ingest.schema import Conversion
 from raywake.streaming import ShardWriter, StreamingDataset
 from raywake.streaming.mds.decoding import Decoder
-from raywake.streaming.mds.packing import Packer
+from raywake.streaming.mds.packing import ShardEncoder
 from raywake_service.console.progress import Display
 from shards import picture, served, summary, write
 
@@ -27,9 +27,9 @@ from shards import picture, served, summary, write
 def converted(*paths, options=()):
     """The encodings and the samples that `shard write` gives, without Ray."""
     conversion = Conversion.of(found := discovery.Inputs.find(paths), options)
-    packer = Packer.of(conversion.columns)
-    records = [record for part in found.parts() for record in conversion.records(packer, part)]
-    decoder = Decoder(packer.columns, None, {}, False)
+    encoder = ShardEncoder.of(conversion.columns)
+    records = [record for part in found.parts() for record in conversion.records(encoder, part)]
+    decoder = Decoder(encoder.columns, None, {}, False)
     return conversion.columns, [decoder.sample(memoryview(record)) for record in records]
 
 

@@ -11,7 +11,7 @@ from raywake.distributed import Ranks
 from raywake.optim.schedules import Schedule
 from raywake.training.optimization.scaler import LossScaler
 from raywake.training.splits import Splits
-from raywake.training.train_state import Learner
+from raywake.training.train_state import TrainState
 from reference import CLOSE, assert_matches, plain_torch
 
 LAYOUTS = [(1, "null"), (1, 3), (2, "null"), (2, 1), (3, 2)]
@@ -40,10 +40,10 @@ def count_gradient_exchanges(job):
         exchanges.append(bucket.index())
         return dist.all_reduce(bucket.buffer(), async_op=True).get_future().then(lambda done: done.value()[0])
 
-    learner = Learner(job, task, ranks, Schedule("constant", 1))
-    learner.strategy._around.register_comm_hook(None, hook)
-    learner.train_step(pieces := next(Splits(job, task, ranks, {}).train_batches(0)))
-    learner.close()
+    train_state = TrainState(job, task, ranks, Schedule("constant", 1))
+    train_state.strategy._wrapper.register_comm_hook(None, hook)
+    train_state.train_step(pieces := next(Splits(job, task, ranks, {}).train_batches(0)))
+    train_state.close()
     return len(pieces), len(exchanges)
 
 

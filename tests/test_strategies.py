@@ -11,7 +11,7 @@ import wide_tasks
 from harness import assert_same_weights, column, make_job, steps, train
 from raywake import InputError, RaywakeError
 from raywake.checkpoint import save_load, snapshots
-from raywake.storage.path import Folder
+from raywake.storage.path import StoragePath
 from raywake_service.launch import preflight
 from reference import CLOSE, assert_matches, plain_torch
 
@@ -141,7 +141,7 @@ def test_post_hoc_averages_come_from_sharded_snapshots(tmp_path):
     rebuilt = []
     for way in ("ddp", *SHARDED):
         run = spread(tmp_path / way, way, 3, "ema.posthoc={every: 2}")
-        rebuilt.append(snapshots.rebuild(Folder.at(run.path), run.checkpoint("last"), 0.2))
+        rebuilt.append(snapshots.rebuild(StoragePath.at(run.path), run.checkpoint("last"), 0.2))
     torch.testing.assert_close(rebuilt[1:], rebuilt[:1] * 2, **CLOSE)
     assert not torch.allclose(
         rebuilt[0]["gain"], save_load.load_weights(run.checkpoint("last"), "base")["gain"]

@@ -18,10 +18,10 @@ from raywake_service import Client
 from raywake_service.config import redaction
 from raywake_service.config.compose import load_config
 from raywake_service.jobs import bundle, probe
-from raywake_service.jobs.cluster_env import Installed
+from raywake_service.jobs.cluster_env import ClusterEnv
 from raywake_service.jobs.submission import Submission
 
-SAME = Installed(
+SAME = ClusterEnv(
     "3.12.1",
     "/a venv/bin/python",
     probe.machine(),
@@ -212,7 +212,7 @@ def test_secret_variables_stay_out_of_what_ray_records():
 def test_conceal(monkeypatch, text, shown):
     monkeypatch.setenv("MY_API_KEY", "0123456789")
     monkeypatch.setenv("TOKENIZERS_SETTING", "parallelism")
-    assert redaction.conceal(text) == shown
+    assert redaction.redact(text) == shown
 
 
 @pytest.mark.ray

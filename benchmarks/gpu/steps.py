@@ -16,7 +16,7 @@ from torch import nn
 
 from raywake.config.input_path import PathContext
 from raywake.job import Job
-from raywake.storage.path import Folder
+from raywake.storage.path import StoragePath
 from raywake.training import loop
 from raywake_service.config.compose import load_config
 from raywake_service.launch import preflight
@@ -48,10 +48,10 @@ class TimingHost:
     def register(self, checkpoints: Sequence[Any]) -> None:
         pass
 
-    def settle(self) -> None:
+    def wait_for_pruning(self) -> None:
         pass
 
-    def tell(self, event: Any) -> None:
+    def emit(self, event: Any) -> None:
         pass
 
 
@@ -59,7 +59,7 @@ def run_seconds(work: Workload, folder: Path, device: torch.device, period: int,
     """For a step, in each round of `period` steps. Every round has a save."""
     keys = {"run": {"dir": str(folder)}, "optim": {"lr": LR}, "eval": {"every": None}}
     keys |= {"workers": {"count": 1, "compile": work.compile}, "checkpoint": {"every": period}}
-    job = Job(load_config(keys | work.keys), PathContext(str(folder.parent)), Folder.at(folder))
+    job = Job(load_config(keys | work.keys), PathContext(str(folder.parent)), StoragePath.at(folder))
     preflight.prepare(job)
     first = period * 9 // 10  # just before a save, so that a round holds the whole of its write
     host = TimingHost(device, range(first, first + period * rounds + 1, period))

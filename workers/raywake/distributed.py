@@ -31,23 +31,23 @@ class Ranks:
         self.device, self._timeout = device, timedelta(seconds=timeout)
         self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if joined else (0, 1)
         # Messages between hosts go over gloo, so that reading one never waits for a GPU.
-        self.hosts: dist.ProcessGroup | None = None
+        self.cpu_group: dist.ProcessGroup | None = None
         if self.size > 1:
             on_gloo = dist.get_backend() == "gloo"
-            self.hosts = (
+            self.cpu_group = (
                 dist.group.WORLD if on_gloo else dist.new_group(backend="gloo", timeout=self._timeout)
             )
 
     def for_another_thread(self) -> "Ranks":
         """The same ranks, with messages that cannot cross this object's."""
         other = copy.copy(self)
-        other.hosts = dist.new_group(backend="gloo", timeout=self._timeout, group_desc=UNCOUNTED)
+        other.cpu_group = dist.new_group(backend="gloo", timeout=self._timeout, group_desc=UNCOUNTED)
         return other
 
     def nodes(self) -> list[list[int]]:
         """The ranks on each node."""
         found: dict[str, list[int]] = {}
-        for rank, node in enumerate(self.each(lambda: os.environ.get("NODE_RANK", ""))):
+        for rank, node in enumerate(self.all_gather_object(lambda: os.environ.get("NODE_RANK", ""))):
             found.setdefault(node, []).append(rank)
         return list(found.values())
 
@@ -56,11 +56,11 @@ class Ranks:
         made = [dist.new_group(ranks, self._timeout, group_desc=description) for ranks in groups]
         return next((group for group, ranks in zip(made, groups, strict=True) if self.rank in ranks), None)
 
-    def from_first(self, make: Callable[[], T]) -> T:
+    def broadcast_from_rank0(self, make: Callable[[], T]) -> T:
         """What `make` returns on rank 0, the only one that calls it."""
         box: list[Any] = [make() if self.rank == 0 else None]
         if self.size > 1:
-            dist.broadcast_object_list(box, src=0, group=self.hosts)
+            dist.broadcast_object_list(box, src=0, group=self.cpu_group)
         return box[0]
 
     def gather(self, item: T) -> list[T]:
@@ -68,10 +68,10 @@ class Ranks:
         if self.size == 1:
             return [item]
         items: list[Any] = [None] * self.size if self.rank == 0 else []
-        dist.gather_object(item, items or None, dst=0, group=self.hosts)
+        dist.gather_object(item, items or None, dst=0, group=self.cpu_group)
         return items
 
-    def each(self, make: Callable[[], T]) -> list[T]:
+    def all_gather_object(self, make: Callable[[], T]) -> list[T]:
         """What `make` returns on each rank. An error of ours or of storage on one is raised on all."""
         if self.size == 1:
             return [make()]
@@ -80,7 +80,7 @@ class Ranks:
             own: tuple[T | None, Exception | None] = make(), None
         except (RaywakeError, OSError) as error:
             own = None, error
-        dist.all_gather_object(results, own, group=self.hosts)
+        dist.all_gather_object(results, own, group=self.cpu_group)
         if failure := next((error for _, error in results if error), None):
             raise failure
         return [result for result, _ in results]
@@ -90,7 +90,7 @@ class Ranks:
         if self.size == 1:
             return lambda: list(values)
         flags = torch.tensor(values, dtype=torch.uint8, device="cpu")
-        work = dist.broadcast(flags, src=0, group=self.hosts, async_op=True)
+        work = dist.broadcast(flags, src=0, group=self.cpu_group, async_op=True)
 
         def received() -> list[bool]:
             work.wait()
@@ -102,20 +102,20 @@ class Ranks:
         """Whether it is true on some rank."""
         flags = torch.tensor([flag], dtype=torch.uint8, device="cpu")
         if self.size > 1:
-            dist.all_reduce(flags, dist.ReduceOp.MAX, self.hosts)
+            dist.all_reduce(flags, dist.ReduceOp.MAX, self.cpu_group)
         return bool(flags)
 
     def start_sum(self, tensor: Tensor) -> Callable[[], object]:
         """Start summing a device tensor over the ranks, in place. The result waits for it."""
         return dist.all_reduce(tensor, async_op=True).wait if self.size > 1 else lambda: None
 
-    def total(self, value: float | Tensor) -> float | Tensor:
+    def all_reduce_sum(self, value: float | Tensor) -> float | Tensor:
         """Of a number from each rank. On a GPU it stays there."""
         tensor = torch.as_tensor(value, dtype=torch.float64, device=self.device).clone()
         dist.all_reduce(tensor)
         return float(tensor) if tensor.is_cpu else tensor
 
-    def stacked(self, flat: Tensor) -> Tensor:
+    def all_gather(self, flat: Tensor) -> Tensor:
         """[rank, element], from a device tensor of each rank."""
         result = flat.new_empty(self.size * len(flat))
         all_gather_single(result.view(torch.uint8), flat.view(torch.uint8))

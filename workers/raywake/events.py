@@ -12,7 +12,7 @@ class Progress(NamedTuple):
     metrics: dict[str, float]
 
 
-class Scoring(NamedTuple):
+class EvalProgress(NamedTuple):
     """How far a long evaluation has come."""
 
     what: str
@@ -20,18 +20,18 @@ class Scoring(NamedTuple):
     share: float
 
 
-class Note(NamedTuple):
+class Message(NamedTuple):
     text: str
     warning: bool = False
 
 
-class ForLog(NamedTuple):
+class LogLine(NamedTuple):
     """The driver conceals secrets in it. Ray would keep a worker's own output as it is."""
 
     text: str
 
 
-Event = Progress | Scoring | Note | ForLog | RaywakeError
+Event = Progress | EvalProgress | Message | LogLine | RaywakeError
 
 
 class Outcome(NamedTuple):
@@ -45,7 +45,7 @@ class PeerLost(Exception):
     """From a worker that cannot go on because another process has gone. New workers can."""
 
 
-class Pulse(NamedTuple):
+class Heartbeat(NamedTuple):
     """A worker's sign of life, from a thread beside its loop."""
 
     rank: int
@@ -55,24 +55,28 @@ class Pulse(NamedTuple):
     where: str  # the line that its loop is on
 
 
-class Heard(NamedTuple):
-    pulse: Pulse
+class WorkerStatus(NamedTuple):
+    heartbeat: Heartbeat
     silent: float  # seconds since it came
     still: float  # seconds since its count of collectives changed
 
 
-class Mailbox:
+class EventChannel:
     def __init__(self) -> None:
         self._events: list[Event] = []
         self._stop = False
-        self._pulses: dict[int, tuple[Pulse, float, float]] = {}
+        self._heartbeats: dict[int, tuple[Heartbeat, float, float]] = {}
 
-    def post(self, events: list[Event], pulse: Pulse) -> bool:
+    def post(self, events: list[Event], heartbeat: Heartbeat) -> bool:
         """From a worker. Returns whether it should stop."""
         self._events += events
         now = time.monotonic()
-        before, _, moved = self._pulses.get(pulse.rank, (pulse, now, now))
-        self._pulses[pulse.rank] = pulse, now, moved if before.collectives == pulse.collectives else now
+        before, _, moved = self._heartbeats.get(heartbeat.rank, (heartbeat, now, now))
+        self._heartbeats[heartbeat.rank] = (
+            heartbeat,
+            now,
+            moved if before.collectives == heartbeat.collectives else now,
+        )
         return self._stop
 
     def collect(self, stop: bool) -> list[Event]:
@@ -80,6 +84,9 @@ class Mailbox:
         events, self._events, self._stop = self._events, [], stop
         return events
 
-    def roll_call(self) -> list[Heard]:
+    def statuses(self) -> list[WorkerStatus]:
         now = time.monotonic()
-        return [Heard(pulse, now - came, now - moved) for pulse, came, moved in sorted(self._pulses.values())]
+        return [
+            WorkerStatus(heartbeat, now - came, now - moved)
+            for heartbeat, came, moved in sorted(self._heartbeats.values())
+        ]

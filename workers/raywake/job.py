@@ -14,13 +14,13 @@ from typing import Any, NamedTuple
 from pydantic import BaseModel
 
 from raywake.checkpoint.assets import fetch_assets
-from raywake.checkpoint.init_source import Origin
+from raywake.checkpoint.init_source import InitSource
 from raywake.config.input_path import PathContext
 from raywake.config.schema import Config
 from raywake.config.validation import validate
 from raywake.errors import InputError, suggest
-from raywake.seeds import Stream, derive, seed_all
-from raywake.storage.path import Folder
+from raywake.seeds import SeedDomain, derive, seed_all
+from raywake.storage.path import StoragePath
 from raywake.storage.run_layout import WORK
 from raywake.streaming.defaults import Defaults, using
 from raywake.task import Context, Task
@@ -79,9 +79,9 @@ class Rehearsal(NamedTuple):
 class Job:
     config: Config
     paths: PathContext
-    run: Folder
+    run: StoragePath
     exported_from: str | None = None  # if `run` is an export: the run that it came from
-    origin: Origin | None = None  # what `init` names, until the run has a checkpoint of its own
+    init_source: InitSource | None = None  # what `init` names, until the run has a checkpoint of its own
     rehearsal: Rehearsal | None = None
 
     def task_class(self) -> type[Task]:
@@ -118,7 +118,7 @@ class Job:
         except TypeError:
             problem = f"the __init__ of {kind.__name__} must take no arguments. It can read self.config"
             raise InputError(f"task.name: {problem}.") from None
-        with self.surroundings():
+        with self.task_environment():
             task.__init__()  # type: ignore[misc]
         return task
 
@@ -126,15 +126,15 @@ class Job:
         """A task with its assets loaded from `assets`, an empty directory that must outlive the task."""
         task = self.new_task(context)
         fetch_assets(self.run, assets)
-        with self.surroundings():
+        with self.task_environment():
             task.load_assets(assets)
         return task
 
-    def seed(self, stream: Stream, context: Context, *counters: int) -> None:
+    def seed(self, stream: SeedDomain, context: Context, *counters: int) -> None:
         seed_all(derive(self.config.run.seed, stream, *counters), context.device)
 
     @contextmanager
-    def surroundings(self) -> Iterator[None]:
+    def task_environment(self) -> Iterator[None]:
         """For the task's own code: relative paths mean what they meant to the user, and the shards that it
         opens get the run's cache settings."""
         data, directory = self.config.data, self.paths.directory

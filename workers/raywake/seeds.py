@@ -12,7 +12,7 @@ import torch
 _MASK = 2**64 - 1
 
 
-class Stream(IntEnum):
+class SeedDomain(IntEnum):
     """Stored runs depend on these numbers."""
 
     SHARDS = 1

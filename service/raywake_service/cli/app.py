@@ -14,7 +14,7 @@ from raywake.errors import InputError, RaywakeError
 from raywake_service.cli.jobs import app as jobs_app
 from raywake_service.cli.serve import app as serve_app
 from raywake_service.cli.shard import app as shard_app
-from raywake_service.config.redaction import conceal
+from raywake_service.config.redaction import redact
 from raywake_service.console.signals import Interrupted
 
 if TYPE_CHECKING:
@@ -101,9 +101,9 @@ def export(
 ) -> None:
     """Write weights as a .safetensors file, or as a folder for eval and predict. By default, the EMA's."""
     from raywake_service.inference import export as exports
-    from raywake_service.runs.weights import Saved
+    from raywake_service.runs.weights import SavedModel
 
-    saved = Saved.open(run, which, overrides or [])
+    saved = SavedModel.open(run, which, overrides or [])
     choice = saved.choose_one(weights, sigma_rel)
     target = exports.export(saved, choice, output, bn_batches)
     form = "one file" if exports.is_one_file(target) else "a folder (a .safetensors path gives one file)"
@@ -134,9 +134,9 @@ def evaluate(
     from raywake_service.cli import summary
     from raywake_service.inference import evaluate as inference
     from raywake_service.runs import posthoc_scores
-    from raywake_service.runs.weights import Saved
+    from raywake_service.runs.weights import SavedModel
 
-    saved = Saved.open(run, which, overrides or [])
+    saved = SavedModel.open(run, which, overrides or [])
     choices = saved.choose(weights, sigma_rel)
     files = (
         {saved.choose_one(weights, sigma_rel): inference.predictions_file(saved, output)} if output else {}
@@ -170,9 +170,9 @@ def predict(
 ) -> None:
     """Write a task's predictions for an input. By default, with the EMA weights."""
     from raywake_service.inference import evaluate as inference
-    from raywake_service.runs.weights import Saved
+    from raywake_service.runs.weights import SavedModel
 
-    saved = Saved.open(run, which, overrides or [])
+    saved = SavedModel.open(run, which, overrides or [])
     print(inference.predict(saved, source, output, saved.choose_one(weights, sigma_rel)))
 
 
@@ -217,7 +217,7 @@ def run_command(command: Callable[[], object]) -> None:
     except (RaywakeError, OSError) as error:
         about_file = isinstance(error, OSError) and error.filename
         message = f"Cannot use {error.filename}: {error.strerror}." if about_file else error  # type: ignore[union-attr]
-        print(conceal(f"Error: {message}"), file=sys.stderr)
+        print(redact(f"Error: {message}"), file=sys.stderr)
         bad_path = isinstance(
             error, FileNotFoundError | FileExistsError | NotADirectoryError | IsADirectoryError
         )

@@ -6,13 +6,13 @@ import sys
 from raywake.config.schema import Config
 from raywake.config.validation import validate
 from raywake_service.cli import app
-from raywake_service.config.redaction import conceal, remember
+from raywake_service.config.redaction import redact, register_secret
 from raywake_service.jobs import payload
 from raywake_service.jobs.probe import PREFIX
 
 
 def run() -> None:
-    remember(keys := payload.unpack())
+    register_secret(keys := payload.unpack())
     config = None if keys is None else validate(Config, keys)
     if config is not None and sys.argv[1] == "train":
         app.launch_and_print(config, "auto")
@@ -22,8 +22,8 @@ def run() -> None:
 
     with Cluster(0, "auto") as cluster:
         cluster.start()
-        findings = [item._replace(text=conceal(item.text)) for item in on_the_cluster(config)]
-    print(PREFIX + json.dumps(findings))
+        results = [item._replace(text=redact(item.text)) for item in on_the_cluster(config)]
+    print(PREFIX + json.dumps(results))
 
 
 if __name__ == "__main__":

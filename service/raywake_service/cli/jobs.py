@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Annotated, Any, TextIO
 import typer
 
 from raywake.errors import InputError, RaywakeError
-from raywake_service.config.redaction import conceal
-from raywake_service.doctor.result import Finding
+from raywake_service.config.redaction import redact
+from raywake_service.doctor.result import CheckResult
 
 if TYPE_CHECKING:
     from raywake_service.jobs.client import Client
@@ -177,25 +177,25 @@ def doctor(
     if address is None:
         from raywake_service.doctor.checks import on_this_machine
 
-        findings = on_this_machine(keys, rehearse)
+        results = on_this_machine(keys, rehearse)
     else:
         from raywake_service.jobs.submission import Submission
 
         given = variables("--env", env), variables("--secret", secret)
-        findings = _cluster_findings(address, Submission.of(keys, pip or [], *given))
+        results = _cluster_findings(address, Submission.of(keys, pip or [], *given))
     all_ok = True
-    for topic, ok, text in findings:
-        print(f"{'ok' if ok else 'FAILED':6}  {topic:9}  {conceal(text)}", flush=True)
+    for topic, ok, text in results:
+        print(f"{'ok' if ok else 'FAILED':6}  {topic:9}  {redact(text)}", flush=True)
         all_ok &= ok
     raise typer.Exit(0 if all_ok else 1)
 
 
-def _cluster_findings(address: str, submission: Any) -> Iterator[Finding]:
+def _cluster_findings(address: str, submission: Any) -> Iterator[CheckResult]:
     from raywake_service.jobs.ray_jobs import RayJobs
 
     try:
         cluster = RayJobs(address, None)
-        yield Finding("cluster", True, f"{cluster.address} answers, and lets this user in")
+        yield CheckResult("cluster", True, f"{cluster.address} answers, and lets this user in")
         yield from cluster.examine(submission)
     except RaywakeError as error:
-        yield Finding("cluster", False, str(error))
+        yield CheckResult("cluster", False, str(error))

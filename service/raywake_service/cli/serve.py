@@ -47,12 +47,12 @@ def serve(
     if code is not None and not os.path.isdir(code):
         raise InputError(f"--code: there is no folder {code}.")
     from raywake.job import import_object
-    from raywake.storage.path import Folder
+    from raywake.storage.path import StoragePath
     from raywake_service.jobs.api import dashboard_url
     from raywake_service.jobs.bundle import users_files
     from raywake_service.jobs.submission import Submission
     from raywake_service.server.app import make_app, run_app
-    from raywake_service.server.job_queue import Queue
+    from raywake_service.server.job_queue import JobQueue
     from raywake_service.server.policy import Policy
 
     folder = os.path.abspath(code or ".")
@@ -62,9 +62,9 @@ def serve(
     if code is not None:  # read now, so that jobs run the code that the service has imported
         files = users_files(Path(folder), None).items()
         template = replace(template, files={name: Path(str(path)).read_bytes() for name, path in files})
-    policy = Policy(Folder.at(root), roots, allow_task or [], allow_model or [], max_workers, folder)
+    policy = Policy(StoragePath.at(root), roots, allow_task or [], allow_model or [], max_workers, folder)
     policy.store.entries()  # so that storage which cannot be read is told now
-    run_app(make_app(policy, Queue(dashboard_url(address), policy.store, template), token), host, port)
+    run_app(make_app(policy, JobQueue(dashboard_url(address), policy.store, template), token), host, port)
 
 
 def _token(host: str) -> str | None:

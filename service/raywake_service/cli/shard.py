@@ -37,13 +37,17 @@ def write(
     from raywake.data.ingest.discovery import Inputs
     from raywake.data.ingest.schema import Conversion
     from raywake.streaming.destination import open_destination
-    from raywake.streaming.mds.packing import Packer
+    from raywake.streaming.mds.packing import ShardEncoder
     from raywake_service.cli.shard_write import convert
 
     folder, found = open_destination(output, overwrite), Inputs.find(inputs, format)
     conversion = Conversion.of(found, column or [])
     convert(
-        found, conversion, Packer.of(conversion.columns, compression, hashes, size_limit), folder, address
+        found,
+        conversion,
+        ShardEncoder.of(conversion.columns, compression, hashes, size_limit),
+        folder,
+        address,
     )
     print(folder)
 

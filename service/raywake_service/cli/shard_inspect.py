@@ -15,7 +15,7 @@ from PIL import Image
 
 from raywake.errors import DamageError, InputError
 from raywake.sizes import format_size
-from raywake.storage.retry import Patience
+from raywake.storage.retry import RetryPolicy
 from raywake.streaming import StreamingDataset
 from raywake.streaming.cache.disk import Cache
 from raywake.streaming.cache.download import Fetcher
@@ -34,7 +34,7 @@ PROBLEMS_SHOWN = 20
 def _opened(location: str) -> Iterator[tuple[Remote, Index, Cache]]:
     """With a temporary cache, just large enough for a shard in each thread."""
     remote = open_remote(location, TIMEOUT)
-    index = read_index(remote, Patience())
+    index = read_index(remote, RetryPolicy())
     limit = THREADS * max((shard.size for shard in index.shards), default=1)
     with TemporaryDirectory(prefix="raywake-") as directory:
         yield remote, index, Cache(directory, max(1, limit), 2 * TIMEOUT)
@@ -78,7 +78,7 @@ def _plain(value: Any) -> Any:
 
 def describe(location: str) -> dict[str, Any]:
     remote = open_remote(location, TIMEOUT)
-    name, shards, metadata = read_index(remote, Patience())
+    name, shards, metadata = read_index(remote, RetryPolicy())
     columns: dict[str, dict[str, None]] = {}
     for layout in dict.fromkeys(shard.columns for shard in shards):
         for column, encoding in zip(layout.names, layout.encodings, strict=True):

@@ -11,9 +11,9 @@ from raywake.data.ingest.ray_read import map_parts
 from raywake.data.ingest.ray_write import write_records
 from raywake.data.ingest.readers import FIRST_ROWS
 from raywake.data.ingest.schema import Conversion
-from raywake.events import Note
-from raywake.storage.path import Folder
-from raywake.streaming.mds.packing import Packer
+from raywake.events import Message
+from raywake.storage.path import StoragePath
+from raywake.streaming.mds.packing import ShardEncoder
 from raywake.tracebacks import as_raywake_error
 from raywake_service.console.capture import output_to
 from raywake_service.console.progress import Display
@@ -21,12 +21,12 @@ from raywake_service.console.signals import StopSignals
 
 
 def convert(
-    inputs: Inputs, conversion: Conversion, packer: Packer, folder: Folder, address: str | None
+    inputs: Inputs, conversion: Conversion, encoder: ShardEncoder, folder: StoragePath, address: str | None
 ) -> None:
     parts, classes = inputs.parts(), conversion.reader.classes
     total = max(1, sum(source.size for part in parts for source in part))
     # What is wrong with the first rows shows before Ray starts.
-    list(islice(conversion.records(packer, inputs.sources), 1 if inputs.format == "images" else FIRST_ROWS))
+    list(islice(conversion.records(encoder, inputs.sources), 1 if inputs.format == "images" else FIRST_ROWS))
     from raywake_service.cluster.session import Cluster  # late: it imports torch and Ray
 
     with ExitStack() as stack:
@@ -34,15 +34,15 @@ def convert(
         display = stack.enter_context(Display(stack.enter_context(output_to(Path(os.devnull)))))
         cluster = stack.enter_context(Cluster(0, address))
         stack.callback(signals.hold)
-        display.note(
-            Note("Columns: " + ", ".join(f"{name}={how}" for name, how in conversion.columns.items()))
+        display.show(
+            Message("Columns: " + ", ".join(f"{name}={how}" for name, how in conversion.columns.items()))
         )
         display.waiting("Starting Ray")
         cluster.start()
         try:
             write_records(
-                map_parts(parts, partial(conversion.batches, packer)),
-                packer,
+                map_parts(parts, partial(conversion.batches, encoder)),
+                encoder,
                 folder,
                 {"classes": classes} if classes else {},
                 lambda samples, work: display.counted("Writing shards", samples, work / total),

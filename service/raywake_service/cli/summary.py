@@ -10,7 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from raywake.checkpoint.manifest import weights_file
-from raywake.checkpoint.scan import Survey
+from raywake.checkpoint.scan import CheckpointScan
 from raywake_service.runs.run import Run
 
 
@@ -43,10 +43,10 @@ def print_scores(scores: Mapping[str, float | None]) -> None:
 
 def _problems(run: Run) -> Iterator[str]:
     """Those that show without reading any weights."""
-    survey = Survey(run._folder, run._config)
-    for damage in survey.damaged:
+    scan = CheckpointScan(run._folder, run._config)
+    for damage in scan.damaged:
         yield f"{damage.reason} A resume passes over that checkpoint."
-    for latest in survey.sound[-1:]:
+    for latest in scan.valid[-1:]:
         yield from (
             latest.missing(weights_file(name)) for name in run._config.tracked if name not in latest.weights
         )

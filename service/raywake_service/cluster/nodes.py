@@ -14,7 +14,7 @@ from ray.autoscaler.v2.sdk import get_cluster_status
 from ray.experimental.internal_kv import _internal_kv_get
 from ray.util import placement_group, remove_placement_group
 
-from raywake_service.cluster.resources import Demand, Node
+from raywake_service.cluster.resources import Node, WorkerResources
 
 PING_SECONDS = 3
 MOST_ASKED = 64  # workers at a time
@@ -65,11 +65,11 @@ def nodes_are_coming() -> bool:
     return any(pending)
 
 
-def selector(demand: Demand, avoided: Collection[str]) -> dict[str, str]:
-    return demand.workers.labels | ({NODE_ID: f"!in({','.join(sorted(avoided))})"} if avoided else {})
+def selector(resources: WorkerResources, avoided: Collection[str]) -> dict[str, str]:
+    return resources.workers.labels | ({NODE_ID: f"!in({','.join(sorted(avoided))})"} if avoided else {})
 
 
-class Request:
+class AutoscalerRequest:
     """Asks an autoscaler for room, through placement groups that no present node may take.
 
     There is one for each worker, since an autoscaler grants a single request whole or not at all.
@@ -79,17 +79,23 @@ class Request:
         self._groups: list[Any] = []
         self._asked: object = None
 
-    def renew(self, demand: Demand, missing: int, present: Sequence[Node]) -> None:
+    def renew(self, resources: WorkerResources, missing: int, present: Sequence[Node]) -> None:
         ids = {node.id for node in present}
         if (missing, ids) == self._asked:
             return
         self.withdraw()  # a new node has taken some, and they hold its resources
         self._asked, sizes = (missing, ids), [1] * min(missing, MOST_ASKED)
-        if sizes and demand.workers.placement == "strict_pack":
-            sizes = [demand.workers.fewest] if demand.room(present) < demand.workers.fewest else []
+        if sizes and resources.workers.placement == "strict_pack":
+            sizes = (
+                [resources.workers.fewest]
+                if resources.max_workers_that_fit(present) < resources.workers.fewest
+                else []
+            )
         self._groups = [
             placement_group(
-                [demand.bundle] * size, "STRICT_PACK", bundle_label_selector=[selector(demand, ids)] * size
+                [resources.bundle] * size,
+                "STRICT_PACK",
+                bundle_label_selector=[selector(resources, ids)] * size,
             )
             for size in sizes
         ]

@@ -21,7 +21,7 @@ class Node:
 
 
 @dataclass(frozen=True)
-class Demand:
+class WorkerResources:
     workers: WorkersConfig
     gpu: bool
     spare_cpus: int = 0  # Ray Data would wait for ever if the workers held every CPU
@@ -36,7 +36,9 @@ class Demand:
             bundle[ACCELERATOR + workers.accelerator_type] = 0.001
         return {name: amount for name, amount in bundle.items() if amount}
 
-    def room(self, nodes: Sequence[Node], free: bool = False, ours: Sequence[str] = ()) -> int:
+    def max_workers_that_fit(
+        self, nodes: Sequence[Node], free: bool = False, ours: Sequence[str] = ()
+    ) -> int:
         """How many workers the nodes could hold. With `free`, beside what others are using.
 
         `ours` has the node of each worker of this job, whose resources count as free.
@@ -85,7 +87,7 @@ class Demand:
         each_one = ", ".join(_amount(name, amount) for name, amount in self.bundle.items())
         strict = f" under workers.placement={workers.placement}" * workers.placement.startswith("strict")
         return (
-            f"workers.count: {need} {each_one} each, and the nodes of {place} fit {self.room(nodes)} such "
+            f"workers.count: {need} {each_one} each, and the nodes of {place} fit {self.max_workers_that_fit(nodes)} such "
             f"workers{strict}. Lower workers.count, or what each worker asks for."
         )
 
@@ -98,10 +100,10 @@ def _amount(name: str, amount: float) -> str:
     return f"{amount:g} {name}{'s' * (amount != 1)}" if name in ("CPU", "GPU") else f"{amount:g} of {name}"
 
 
-def choose_demand(workers: WorkersConfig, nodes: Sequence[Node], spare_cpus: int = 0) -> Demand:
+def choose_resources(workers: WorkersConfig, nodes: Sequence[Node], spare_cpus: int = 0) -> WorkerResources:
     """With `gpu: auto`, GPUs if the nodes have enough of them."""
-    with_gpus = Demand(workers, True, spare_cpus)
+    with_gpus = WorkerResources(workers, True, spare_cpus)
     if workers.gpu == "auto" and not workers.accelerator_type:
         gpus = sum(node.total.get("GPU", 0) for node in nodes if with_gpus.suits(node))
-        return Demand(workers, gpus >= workers.fewest, spare_cpus)
-    return Demand(workers, workers.gpu is not False, spare_cpus)
+        return WorkerResources(workers, gpus >= workers.fewest, spare_cpus)
+    return WorkerResources(workers, workers.gpu is not False, spare_cpus)

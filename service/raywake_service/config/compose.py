@@ -16,9 +16,9 @@ from omegaconf.errors import OmegaConfBaseException
 from raywake.config.schema import Config
 from raywake.config.validation import validate
 from raywake.errors import InputError, suggest
-from raywake_service.config.redaction import remember
+from raywake_service.config.redaction import register_secret
 
-Source = str | os.PathLike[str] | Mapping[str, Any]
+ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
 MAX_BYTES = 2**20
 _READY = Path(str(resources.files("raywake_service.configs")))
 _KEY = re.compile(r"[\w-]+(\.[\w-]+|\[\d+\])*")
@@ -28,11 +28,11 @@ def ready_configs() -> dict[str, Path]:
     return {path.stem: path for path in sorted(_READY.glob("*.yaml"))}
 
 
-def load_config(source: Source, overrides: Sequence[str] = ()) -> Config:
+def load_config(source: ConfigSource, overrides: Sequence[str] = ()) -> Config:
     return _validated(*compose(source, overrides))
 
 
-def compose(source: Source, overrides: Sequence[str]) -> tuple[dict[Any, Any], str]:
+def compose(source: ConfigSource, overrides: Sequence[str]) -> tuple[dict[Any, Any], str]:
     """The keys, not yet validated, and what to call their origin in an error."""
     overrides = [overrides] if isinstance(overrides, str) and overrides else overrides
     if isinstance(source, Mapping):
@@ -80,7 +80,7 @@ def _resolved(tree: DictConfig, overrides: Sequence[str], name: str) -> tuple[di
 
 
 def _validated(keys: dict[Any, Any], origin: str) -> Config:
-    remember(keys)
+    register_secret(keys)
     try:
         return validate(Config, keys)
     except InputError as error:

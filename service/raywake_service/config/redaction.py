@@ -30,14 +30,14 @@ def is_secret_variable(name: str) -> bool:
     return bool(_VARIABLE.match(name)) or name in os.environ.get(LISTED, "").split(",")
 
 
-def remember(value: Any, key: str = "secret") -> None:
+def register_secret(value: Any, key: str = "secret") -> None:
     """Hide this text from now on; or, in a config's keys, the values that are secret."""
     if isinstance(value, Mapping):
         for name, item in value.items():
-            remember(item, str(name))
+            register_secret(item, str(name))
     elif isinstance(value, list):
         for item in value:
-            remember(item, key)
+            register_secret(item, key)
     elif isinstance(value, str) and _holds_secret(key, value) and len(value) >= SHORTEST:
         _seen.add(value)
 
@@ -45,10 +45,10 @@ def remember(value: Any, key: str = "secret") -> None:
 def _holds_secret(key: str, value: str) -> bool:
     """A key named `token` may well hold a word of text, as pad_token and eos_token do."""
     is_named = _KEY.match(key) or (key == "token" and re.fullmatch(r"[\w.=-]{20,}", value))
-    return bool(is_named and value) and not is_concealed(value)
+    return bool(is_named and value) and not is_redacted(value)
 
 
-def conceal(text: str) -> str:
+def redact(text: str) -> str:
     text = _SIGNATURE.sub(r"\1<secret>", _USER.sub("", text))
     stand_ins = dict.fromkeys(_seen, "<secret>") | {
         value: f"<secret:{name}>"
@@ -60,41 +60,41 @@ def conceal(text: str) -> str:
     return text
 
 
-def concealed(value: Any, key: str = "") -> Any:
+def redacted(value: Any, key: str = "") -> Any:
     if isinstance(value, Mapping):
-        return {name: concealed(item, str(name)) for name, item in value.items()}
+        return {name: redacted(item, str(name)) for name, item in value.items()}
     if isinstance(value, list):
-        return [concealed(item, key) for item in value]
+        return [redacted(item, key) for item in value]
     if not isinstance(value, str):
         return value
-    return "<secret>" if _holds_secret(key, text := conceal(value)) else text
+    return "<secret>" if _holds_secret(key, text := redact(value)) else text
 
 
-def stored(config: "Config") -> dict[str, Any]:
+def redacted_config(config: "Config") -> dict[str, Any]:
     """A config as a run or an export keeps it. The other sections hold no free text."""
     keys = config.model_dump(mode="json")
-    keys |= {section: concealed(keys[section]) for section in ("task", "init")}
+    keys |= {section: redacted(keys[section]) for section in ("task", "init")}
     for section, key in (("run", "dir"), ("optim", "args"), ("workers", "nccl")):
-        keys[section][key] = concealed(keys[section][key])
+        keys[section][key] = redacted(keys[section][key])
     return keys
 
 
-def revealed(value: Any) -> Any:
+def restore_secrets(value: Any) -> Any:
     """Stored keys, with the secrets that came from variables which are set here too."""
     if isinstance(value, Mapping):
-        return {name: revealed(item) for name, item in value.items()}
+        return {name: restore_secrets(item) for name, item in value.items()}
     if isinstance(value, list):
-        return list(map(revealed, value))
+        return list(map(restore_secrets, value))
     if isinstance(value, str):
         return _STAND_IN.sub(lambda found: os.environ.get(found[1], found[0]), value)
     return value
 
 
-def is_concealed(value: Any) -> bool:
+def is_redacted(value: Any) -> bool:
     return isinstance(value, str) and (value == "<secret>" or bool(_STAND_IN.fullmatch(value)))
 
 
-class ConcealingStream(io.TextIOWrapper):
+class RedactingStream(io.TextIOWrapper):
     def write(self, text: str) -> int:
-        super().write(conceal(text))
+        super().write(redact(text))
         return len(text)

@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdo
 from pathlib import Path
 from typing import TextIO
 
-from raywake_service.config.redaction import ConcealingStream
+from raywake_service.config.redaction import RedactingStream
 
 
 def _flush() -> None:
@@ -45,7 +45,7 @@ def output_to(log: Path) -> Iterator[TextIO]:
         # In a notebook, Python's streams do not lead to the descriptors. This one is never closed,
         # since a logger may keep hold of it.
         raw = open(2, "wb", closefd=False)  # noqa: SIM115
-        stream = ConcealingStream(raw, encoding="utf-8", errors="replace", line_buffering=True)
+        stream = RedactingStream(raw, encoding="utf-8", errors="replace", line_buffering=True)
         undo.callback(_flush)  # Python's own streams, which a logger may have used
         undo.enter_context(redirect_stdout(stream))
         undo.enter_context(redirect_stderr(stream))

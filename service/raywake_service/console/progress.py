@@ -12,8 +12,8 @@ from rich.spinner import Spinner
 from rich.table import Table
 from rich.text import Text
 
-from raywake.events import Note, Progress
-from raywake_service.config.redaction import conceal
+from raywake.events import Message, Progress
+from raywake_service.config.redaction import redact
 
 LINE_SECONDS = 10.0
 
@@ -51,7 +51,7 @@ class Display:
         if self._console.is_interactive:
             self._live.update(Spinner("dots", Text(text)))
         else:
-            self.note(Note(text))
+            self.show(Message(text))
 
     def counted(self, what: str, samples: int, share: float | None = None) -> None:
         """For work other than training. `share` is how much of it is done, if that is known."""
@@ -67,8 +67,8 @@ class Display:
             self._printed = now
             self._console.print(Text(text))
 
-    def note(self, note: Note) -> None:
-        note = note._replace(text=conceal(note.text))
+    def show(self, note: Message) -> None:
+        note = note._replace(text=redact(note.text))
         with suppress(OSError):  # the disk may be full
             print(note.text, flush=True)  # to the log
         self._console.print(Text(f"Warning: {note.text}", "yellow") if note.warning else Text(note.text))

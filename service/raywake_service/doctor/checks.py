@@ -16,25 +16,25 @@ from raywake.errors import RaywakeError
 from raywake.job import Job
 from raywake.optim.kernels.dispatch import describe_kernel
 from raywake.optim.kernels.table import Algorithm
-from raywake.storage.path import Folder
-from raywake.training.ray.worker import SHARE_IT, sees
+from raywake.storage.path import StoragePath
+from raywake.training.ray.worker import SHARE_IT, storage_is_shared
 from raywake_service.cluster import nodes
-from raywake_service.cluster.resources import Demand, Node, choose_demand
+from raywake_service.cluster.resources import Node, WorkerResources, choose_resources
 from raywake_service.cluster.scaling_policy import OneMachine
 from raywake_service.doctor.rehearsal import rehearse
-from raywake_service.doctor.result import Finding, attempt
+from raywake_service.doctor.result import CheckResult, attempt
 from raywake_service.launch import preflight
 from raywake_service.processes import local_gpus, usable_cores
 
 NODE_SECONDS = 300  # a node may have packages to install
 
 
-def on_this_machine(config: Config | None, with_rehearsal: bool = False) -> Iterator[Finding]:
-    yield Finding("versions", True, versions())
-    yield Finding("machine", True, f"{usable_cores()} cores, {local_gpus()} GPUs")
-    yield Finding("kernel", True, f"on CPUs, {_kernel('cpu')}")
+def on_this_machine(config: Config | None, with_rehearsal: bool = False) -> Iterator[CheckResult]:
+    yield CheckResult("versions", True, versions())
+    yield CheckResult("machine", True, f"{usable_cores()} cores, {local_gpus()} GPUs")
+    yield CheckResult("kernel", True, f"on CPUs, {_kernel('cpu')}")
     if local_gpus():
-        yield Finding("kernel", True, f"on GPUs, {_kernel('cuda')}")
+        yield CheckResult("kernel", True, f"on GPUs, {_kernel('cuda')}")
     if config is not None:
         yield attempt("config", lambda: _check_task(config))
         yield attempt("storage", lambda: _check_storage(config))
@@ -43,21 +43,21 @@ def on_this_machine(config: Config | None, with_rehearsal: bool = False) -> Iter
             yield attempt("rehearsal", lambda: rehearse(config))
 
 
-def on_the_cluster(config: Config | None) -> Iterator[Finding]:
+def on_the_cluster(config: Config | None) -> Iterator[CheckResult]:
     """Ray must be connected."""
     present = nodes.live_nodes()
-    demand = choose_demand(config.workers if config else WorkersConfig(count=1), present)
-    hosts = [node for node in present if demand.room([node]) or config is None]
+    resources = choose_resources(config.workers if config else WorkersConfig(count=1), present)
+    hosts = [node for node in present if resources.max_workers_that_fit([node]) or config is None]
     if config is None:
         yield from _visit(hosts, None, "")
         return
     yield attempt("config", lambda: _check_task(config))
-    yield _room(demand, present)
+    yield _room(resources, present)
     try:
         with _marked(config.run.dir) as (folder, mark):
             yield from _visit(hosts, folder, mark)
     except (RaywakeError, OSError) as error:
-        yield Finding("storage", False, f"run.dir: the head node cannot write there: {error}")
+        yield CheckResult("storage", False, f"run.dir: the head node cannot write there: {error}")
 
 
 def versions() -> str:
@@ -74,7 +74,7 @@ def _described(count: int) -> str:
 
 def _check_task(config: Config) -> str:
     with preflight.task_errors("while starting"):
-        preflight.check_job(Job(config, PathContext(os.getcwd()), Folder.at(config.run.dir)))
+        preflight.check_job(Job(config, PathContext(os.getcwd()), StoragePath.at(config.run.dir)))
     return f"{config.task.name} takes its keys"
 
 
@@ -87,9 +87,9 @@ def _check_storage(config: Config) -> str:
 
 
 @contextmanager
-def _marked(location: str) -> Iterator[tuple[Folder, str]]:
+def _marked(location: str) -> Iterator[tuple[StoragePath, str]]:
     """A file that holds its own name: in the run or, on a disk, in the nearest folder that exists."""
-    folder, mark = Folder.at(location), f".raywake-doctor-{uuid.uuid4().hex}"
+    folder, mark = StoragePath.at(location), f".raywake-doctor-{uuid.uuid4().hex}"
     while folder.is_local and not os.path.exists(folder.path):
         folder = folder.parent
     folder.write(mark, mark.encode())
@@ -100,16 +100,18 @@ def _marked(location: str) -> Iterator[tuple[Folder, str]]:
             folder.delete(mark)
 
 
-def _room(demand: Demand, present: list[Node]) -> Finding:
-    if (whole := demand.room(present)) < demand.workers.fewest:
-        return Finding("resources", False, f"{demand.shortfall(present)} An autoscaler may add nodes.")
-    kind = "on GPUs" if demand.gpu else "on CPUs"
-    return Finding(
-        "resources", True, f"{_described(whole)} {kind}, {demand.room(present, free=True)} free now"
+def _room(resources: WorkerResources, present: list[Node]) -> CheckResult:
+    if (whole := resources.max_workers_that_fit(present)) < resources.workers.fewest:
+        return CheckResult("resources", False, f"{resources.shortfall(present)} An autoscaler may add nodes.")
+    kind = "on GPUs" if resources.gpu else "on CPUs"
+    return CheckResult(
+        "resources",
+        True,
+        f"{_described(whole)} {kind}, {resources.max_workers_that_fit(present, free=True)} free now",
     )
 
 
-def _visit(hosts: list[Node], folder: Folder | None, mark: str) -> Iterator[Finding]:
+def _visit(hosts: list[Node], folder: StoragePath | None, mark: str) -> Iterator[CheckResult]:
     """Nodes with the same finding share a line."""
     all_gpus = {"env_vars": {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}}
     look: Any = ray.remote(num_cpus=0, max_calls=1, max_retries=0, runtime_env=all_gpus)(_look)
@@ -120,32 +122,35 @@ def _visit(hosts: list[Node], folder: Folder | None, mark: str) -> Iterator[Find
         for node in hosts
     ]
     ray.wait(calls, num_returns=len(calls), timeout=NODE_SECONDS)
-    found: dict[Finding, list[str]] = {}
+    found: dict[CheckResult, list[str]] = {}
     for node, call in zip(hosts, calls, strict=True):
         try:
-            findings = ray.get(call, timeout=0)
+            results = ray.get(call, timeout=0)
         except ray.exceptions.RayError as error:
-            findings = [Finding("node", False, f"no report: {str(error).strip().splitlines()[-1]}")]
-        for finding in findings:
-            found.setdefault(finding, []).append(node.host)
-    for finding, names in sorted(found.items()):
-        which = f"{len(names)} nodes" if finding.ok and names[1:] else ", ".join(names)
-        yield finding._replace(text=f"{which}: {finding.text}")
+            results = [CheckResult("node", False, f"no report: {str(error).strip().splitlines()[-1]}")]
+        for result in results:
+            found.setdefault(result, []).append(node.host)
+    for result, names in sorted(found.items()):
+        which = f"{len(names)} nodes" if result.ok and names[1:] else ", ".join(names)
+        yield result._replace(text=f"{which}: {result.text}")
 
 
-def _look(has_gpus: bool, folder: Folder | None, mark: str) -> list[Finding]:
-    findings = [Finding("versions", True, versions()), Finding("kernel", True, f"on CPUs, {_kernel('cpu')}")]
+def _look(has_gpus: bool, folder: StoragePath | None, mark: str) -> list[CheckResult]:
+    results = [
+        CheckResult("versions", True, versions()),
+        CheckResult("kernel", True, f"on CPUs, {_kernel('cpu')}"),
+    ]
     if has_gpus and torch.cuda.is_available():
-        findings.append(Finding("kernel", True, f"on GPUs, {_kernel('cuda')}"))
+        results.append(CheckResult("kernel", True, f"on GPUs, {_kernel('cuda')}"))
     elif has_gpus:
         problem = (
             f"Ray lists GPUs, but torch {torch.__version__} finds none. Install a CUDA build, and the driver."
         )
-        findings.append(Finding("gpu", False, problem))
+        results.append(CheckResult("gpu", False, problem))
 
-    def shared(folder: Folder) -> str:
-        if not sees(folder, mark, mark):
+    def shared(folder: StoragePath) -> str:
+        if not storage_is_shared(folder, mark, mark):
             raise RaywakeError(f"cannot see what the head wrote to {folder}. {SHARE_IT}")
         return f"{folder} is shared with the head"
 
-    return findings + ([attempt("storage", lambda: shared(folder))] if folder else [])
+    return results + ([attempt("storage", lambda: shared(folder))] if folder else [])

@@ -17,7 +17,7 @@ from raywake.config.schema import Config
 from raywake.config.validation import validate
 from raywake.errors import RaywakeError
 from raywake.job import Rehearsal
-from raywake.storage.path import Folder
+from raywake.storage.path import StoragePath
 from raywake.storage.run_layout import FINAL
 from raywake.training.attribute_digests import read_attributes
 from raywake.training.local_state import digest
@@ -35,7 +35,7 @@ def rehearse(config: Config) -> str:
         straight, resumed, run = (Path(scratch, name) for name in ("straight", "resumed", "run"))
         config = _shortened(config, run)
         _train_apart(config, Rehearsal(str(straight), STEPS))
-        middle, *later = list_checkpoints(Folder.at(run))
+        middle, *later = list_checkpoints(StoragePath.at(run))
         if not later:
             raise RaywakeError(
                 f"A rehearsal needs a run of more than {SAVE_EVERY} steps. Raise train.max_steps."
@@ -43,9 +43,9 @@ def rehearse(config: Config) -> str:
         for checkpoint in later:  # as if the run had been killed before them
             shutil.move(checkpoint.path, straight)
         shutil.rmtree(run / FINAL, ignore_errors=True)
-        expected = Checkpoint.read(Folder.at(straight / later[-1].name))
+        expected = Checkpoint.read(StoragePath.at(straight / later[-1].name))
         _train_apart(config, Rehearsal(str(resumed), expected.step - middle.step))
-        difference = next(_differences(expected, list_checkpoints(Folder.at(run))[-1]), None)
+        difference = next(_differences(expected, list_checkpoints(StoragePath.at(run))[-1]), None)
         what = f"resumed from step {middle.step} in a new process"
         if difference is None:
             return f"{what}, the run has the same bits at step {expected.step}"

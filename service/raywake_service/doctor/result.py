@@ -6,15 +6,15 @@ from typing import NamedTuple
 from raywake.errors import RaywakeError
 
 
-class Finding(NamedTuple):
+class CheckResult(NamedTuple):
     topic: str
     ok: bool
     text: str
 
 
-def attempt(topic: str, check: Callable[[], str]) -> Finding:
+def attempt(topic: str, check: Callable[[], str]) -> CheckResult:
     """What `check` returns, or the error that it raises."""
     try:
-        return Finding(topic, True, check())
+        return CheckResult(topic, True, check())
     except RaywakeError as error:
-        return Finding(topic, False, str(error))
+        return CheckResult(topic, False, str(error))

@@ -18,33 +18,33 @@ from raywake.distributed import Ranks
 from raywake.errors import InputError
 from raywake.job import Job
 from raywake.modules import evaluating
-from raywake.seeds import Stream
-from raywake.storage.path import Folder
+from raywake.seeds import SeedDomain
+from raywake.storage.path import StoragePath
 from raywake.task import Context, Task
 from raywake.training.evaluation import Evaluator, store_written
 from raywake.training.local_state import LocalState, declare_late_buffers
 from raywake.training.loop import worker_task
 from raywake.training.losses import autocast
-from raywake.training.model.model_setup import new_model, place
+from raywake.training.model.model_setup import materialize, new_model
 from raywake.training.splits import Splits
 from raywake.training.update_bn import measured_statistics
 from raywake_service.cluster.session import Cluster
-from raywake_service.config.redaction import conceal
+from raywake_service.config.redaction import redact
 from raywake_service.console.capture import output_to
 from raywake_service.console.progress import Display
 from raywake_service.console.signals import StopSignals
 from raywake_service.launch.preflight import require_hook, task_errors
-from raywake_service.runs.weights import Choice, Saved
+from raywake_service.runs.weights import SavedModel, WeightsSpec
 
 
 class _Loaded:
     """A task with its model and data, as one worker."""
 
-    def __init__(self, saved: Saved, task: Task, display: Display) -> None:
+    def __init__(self, saved: SavedModel, task: Task, display: Display) -> None:
         self.display = display
         self.job, self.task, self._source = _as_one_worker(saved.job), task, saved.checkpoint.path
         self.model = new_model(self.job, task)
-        place(self.job, task, self.model)
+        materialize(self.job, task, self.model)
         self._local = LocalState(task, self.model)
         self._local_state = save_load.first_workers_state(saved.checkpoint)
         declare_late_buffers(self.model, self._local_state)
@@ -73,7 +73,7 @@ def _as_one_worker(job: Job) -> Job:
 
 
 @contextmanager
-def _loaded(saved: Saved, what: str) -> Iterator[_Loaded]:
+def _loaded(saved: SavedModel, what: str) -> Iterator[_Loaded]:
     """Ray starts only if a dataset needs it, and what it prints is dropped."""
     job = saved.job
     device = torch.device(
@@ -88,16 +88,16 @@ def _loaded(saved: Saved, what: str) -> Iterator[_Loaded]:
         with task_errors(f"during {what}"), worker_task(job, context) as task:
             yield _Loaded(saved, task, display)
     for text, warning in context._take_notes():
-        print(conceal(f"{'Warning: ' * warning}{text}"), file=sys.stderr)
+        print(redact(f"{'Warning: ' * warning}{text}"), file=sys.stderr)
 
 
-def with_new_statistics(saved: Saved, state: dict[str, Any], bn_batches: int) -> dict[str, Any]:
+def with_new_statistics(saved: SavedModel, state: dict[str, Any], bn_batches: int) -> dict[str, Any]:
     with _loaded(saved, "the BatchNorm pass") as loaded:
         return loaded.load(state, bn_batches)
 
 
 def evaluate(
-    saved: Saved, split: str, choices: Mapping[Choice, Folder | None], bn_batches: int | None
+    saved: SavedModel, split: str, choices: Mapping[WeightsSpec, StoragePath | None], bn_batches: int | None
 ) -> dict[str, float]:
     """Each choice comes with the file for its predictions, if any."""
     scores: dict[str, float] = {}
@@ -105,7 +105,7 @@ def evaluate(
         if not loaded.splits.size(split):
             raise InputError(f"--split: the task has no samples in a split named {split}.")
         evaluator = Evaluator(loaded.job, loaded.task, loaded.splits, loaded.ranks)
-        evaluator.tell = lambda event: loaded.display.counted(*event)
+        evaluator.emit = lambda event: loaded.display.counted(*event)
         for choice, output in choices.items():
             loaded.load(saved.state(choice), bn_batches)
             scores |= evaluator.score(loaded.model, split, choice.name, split == "test", output)
@@ -113,20 +113,20 @@ def evaluate(
 
 
 def best_choice(
-    config: Config, split: str, choices: Sequence[Choice], scores: Mapping[str, float]
-) -> tuple[Choice, str]:
+    config: Config, split: str, choices: Sequence[WeightsSpec], scores: Mapping[str, float]
+) -> tuple[WeightsSpec, str]:
     """By the metric that ranks checkpoints, or else by the loss. Returns that metric's name too."""
     metric = config.monitor.split("/", 2)[2] if config.monitor else "loss"
     sign = -1 if config.monitor and config.mode == "max" else 1
 
-    def rank(choice: Choice) -> tuple[float, ...]:
+    def rank(choice: WeightsSpec) -> tuple[float, ...]:
         values = sign * scores[f"{split}/{choice.name}/{metric}"], scores[f"{split}/{choice.name}/loss"]
         return tuple(math.inf if math.isnan(value) else value for value in values)
 
     return min(choices, key=rank), metric
 
 
-def predict(saved: Saved, source: str, output: str, choice: Choice) -> Folder:
+def predict(saved: SavedModel, source: str, output: str, choice: WeightsSpec) -> StoragePath:
     job, path = saved.job, Path(os.path.abspath(source))
     require_hook(job, "predict")
     if not path.exists():
@@ -136,13 +136,13 @@ def predict(saved: Saved, source: str, output: str, choice: Choice) -> Folder:
         task, model = loaded.task, loaded.model
         loaded.load(saved.state(choice))
         task.context.weights = choice.name
-        job.seed(Stream.EVAL, task.context)
+        job.seed(SeedDomain.EVAL, task.context)
         with torch.no_grad(), evaluating(model), autocast(job.config.train.precision, task.context.device):
             store_written(target, "predict", partial(task.predict, model, path))
     return target
 
 
-def picture_features(folder: str, output: str, backbone: str, grid: int) -> Folder:
+def picture_features(folder: str, output: str, backbone: str, grid: int) -> StoragePath:
     from raywake.recipes.retrieval.pictures import write_features
 
     target, source = _output_file(output, []), Path(os.path.abspath(folder))
@@ -155,15 +155,15 @@ def picture_features(folder: str, output: str, backbone: str, grid: int) -> Fold
     return target
 
 
-def predictions_file(saved: Saved, output: str) -> Folder:
+def predictions_file(saved: SavedModel, output: str) -> StoragePath:
     """For `evaluate`."""
     require_hook(saved.job, "write_predictions", "-o: ")
     with task_errors("while starting"):
         return _output_file(output, list(vars(saved.job.new_task().config).values()))
 
 
-def _output_file(output: str, inputs: Sequence[object]) -> Folder:
-    target = Folder.at(output)
+def _output_file(output: str, inputs: Sequence[object]) -> StoragePath:
+    target = StoragePath.at(output)
     if str(target) in inputs or (target.is_local and os.path.isdir(target.path)):
         raise InputError(f"-o: {target} is the input or a folder. Name a file for the predictions.")
     return target

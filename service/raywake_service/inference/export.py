@@ -10,16 +10,16 @@ from raywake.checkpoint.assets import fetch_assets, files_in, store_assets
 from raywake.checkpoint.manifest import MANIFEST
 from raywake.checkpoint.serialization import encode
 from raywake.errors import InputError
-from raywake.storage.path import Bytes, Folder
+from raywake.storage.path import Bytes, StoragePath
 from raywake.storage.run_layout import ASSET_MANIFEST, ASSETS, CHECKPOINTS, EXPORT, FINAL, RECORD, SNAPSHOTS
-from raywake_service.config.redaction import stored
+from raywake_service.config.redaction import redacted_config
 from raywake_service.inference.model_files import write_model_files
-from raywake_service.runs.weights import EXPORT_FORMAT, EXPORT_VERSION, Choice, Saved
+from raywake_service.runs.weights import EXPORT_FORMAT, EXPORT_VERSION, SavedModel, WeightsSpec
 
 LACKING_SHOWN = 4
 
 
-def is_one_file(target: Folder) -> bool:
+def is_one_file(target: StoragePath) -> bool:
     return target.name.endswith(".safetensors")
 
 
@@ -28,7 +28,7 @@ def as_one_file(state: dict[str, Any]) -> list[Bytes]:
     return list(encode({key: item for key, item in state.items() if save_load.is_plain(item)}))
 
 
-def _warn_of_what_one_file_lacks(saved: Saved, state: dict[str, Any]) -> None:
+def _warn_of_what_one_file_lacks(saved: SavedModel, state: dict[str, Any]) -> None:
     lacking = [key for key, item in state.items() if not save_load.is_plain(item)]
     own = save_load.first_workers_state(saved.checkpoint)
     lacking += own.get("transient_buffers", {})
@@ -40,8 +40,8 @@ def _warn_of_what_one_file_lacks(saved: Saved, state: dict[str, Any]) -> None:
         print(f"Warning: {problem}. {fix}.", file=sys.stderr)
 
 
-def export(saved: Saved, choice: Choice, output: str, bn_batches: int | None) -> Folder:
-    target = Folder.at(output)
+def export(saved: SavedModel, choice: WeightsSpec, output: str, bn_batches: int | None) -> StoragePath:
+    target = StoragePath.at(output)
     one_file = is_one_file(target)
     own = saved.checkpoint.folder, *(saved.job.run / name for name in (CHECKPOINTS, SNAPSHOTS, FINAL))
     if any(f"{target}/".startswith(f"{folder}/") for folder in own):
@@ -65,7 +65,7 @@ def export(saved: Saved, choice: Choice, output: str, bn_batches: int | None) ->
 
 
 def _export_folder(
-    saved: Saved, name: str, state: dict[str, Any], scores: dict[str, float | None], target: Folder
+    saved: SavedModel, name: str, state: dict[str, Any], scores: dict[str, float | None], target: StoragePath
 ) -> None:
     """A checkpoint whose model is the chosen weights, with the task's assets and the config."""
     job, components = saved.job, save_load.for_inference(saved.checkpoint)
@@ -80,14 +80,19 @@ def _export_folder(
             _clear(target)
         record = {"weights": name, "run": job.exported_from or str(job.run), "directory": job.paths.directory}
         target.write_record(
-            EXPORT, EXPORT_FORMAT, EXPORT_VERSION, record | {"config": stored(job.config), "copied": copied}
+            EXPORT,
+            EXPORT_FORMAT,
+            EXPORT_VERSION,
+            record | {"config": redacted_config(job.config), "copied": copied},
         )
         store_assets(target, assets)
         target.upload_tree(others)
-    save_load.save(target, saved.checkpoint.step, scores, save_load.Contents({"base": state}, components))
+    save_load.save(
+        target, saved.checkpoint.step, scores, save_load.CheckpointState({"base": state}, components)
+    )
 
 
-def _clear(earlier: Folder) -> None:
+def _clear(earlier: StoragePath) -> None:
     """Remove what an earlier export wrote, and nothing that the user has added."""
     earlier.delete(MANIFEST)  # it is no longer whole
     earlier.delete(ASSET_MANIFEST)

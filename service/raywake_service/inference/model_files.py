@@ -18,16 +18,16 @@ from raywake.errors import InputError, RaywakeError
 from raywake.job import overrides
 from raywake.storage.run_layout import ASSET_MANIFEST, ASSETS, EXPORT, RECORD
 from raywake.task import Context
-from raywake_service.config.redaction import conceal
+from raywake_service.config.redaction import redact
 from raywake_service.launch.preflight import task_errors
-from raywake_service.runs.weights import Saved
+from raywake_service.runs.weights import SavedModel
 
 WEIGHTS = weights_file("base")
 LIBRARY_WEIGHTS = "pretrained.safetensors"  # where `save_model` has written other weights under our name
 _RESERVED = ASSET_MANIFEST, ASSETS, EXPORT, MANIFEST, RECORD, STATE, STATE_TENSORS
 
 
-def write_model_files(saved: Saved, state: dict[str, Any], assets: Path, directory: Path) -> None:
+def write_model_files(saved: SavedModel, state: dict[str, Any], assets: Path, directory: Path) -> None:
     """Fill the empty `directory`. `assets` holds the task's, and `state` is what `WEIGHTS` will hold."""
     _save_model(saved, state, directory)
     if taken := [name for name in _RESERVED if (directory / name).exists()]:
@@ -53,12 +53,12 @@ def write_model_files(saved: Saved, state: dict[str, Any], assets: Path, directo
     _make_way(state, directory)
 
 
-def _misleads(saved: Saved, state: Mapping[str, Any]) -> bool:
+def _misleads(saved: SavedModel, state: Mapping[str, Any]) -> bool:
     """Whether `from_pretrained`, given a config and our file, would leave wrapped layers random."""
     return weight_names.needs_model(saved.job.run, state) and any(map(weight_names.is_wrapped_key, state))
 
 
-def _save_model(saved: Saved, state: dict[str, Any], directory: Path) -> None:
+def _save_model(saved: SavedModel, state: dict[str, Any], directory: Path) -> None:
     """Calls the hook where it can add something. Only a task's own hook must succeed."""
     job = saved.job
     try:
@@ -79,18 +79,18 @@ def _save_model(saved: Saved, state: dict[str, Any], directory: Path) -> None:
         _warn(f"The model could not be saved for from_pretrained; a save_model() can do that. {error}")
 
 
-def _call_hook(saved: Saved, state: dict[str, Any], directory: Path) -> None:
+def _call_hook(saved: SavedModel, state: dict[str, Any], directory: Path) -> None:
     from raywake.training.local_state import LocalState, declare_late_buffers
     from raywake.training.loop import worker_task
     from raywake.training.model.model_setup import (
+        materialize,  # late: most exports build no model
         new_model,
-        place,  # late: most exports build no model
     )
 
     job, context = saved.job, Context(saved.checkpoint.step, restoring=True)
     with task_errors("during the export"), redirect_stdout(sys.stderr), worker_task(job, context) as task:
         model = new_model(job, task)
-        place(job, task, model)
+        materialize(job, task, model)
         local, own = LocalState(task, model), save_load.first_workers_state(saved.checkpoint)
         declare_late_buffers(model, own)
         save_load.put_weights(model, state, saved.checkpoint.path)
@@ -101,7 +101,7 @@ def _call_hook(saved: Saved, state: dict[str, Any], directory: Path) -> None:
         if warning:
             _warn(text)
         else:
-            print(conceal(text), file=sys.stderr)
+            print(redact(text), file=sys.stderr)
 
 
 def _make_way(state: Mapping[str, Any], directory: Path) -> None:
@@ -148,4 +148,4 @@ def _is_same(path: Path, state: Mapping[str, Any]) -> bool:
 
 
 def _warn(text: str) -> None:
-    print(conceal(f"Warning: {text}"), file=sys.stderr)
+    print(redact(f"Warning: {text}"), file=sys.stderr)

@@ -13,7 +13,7 @@ from ray.exceptions import AuthenticationError
 from ray.job_submission import JobSubmissionClient
 
 from raywake.errors import InputError, RaywakeError
-from raywake_service.config.redaction import conceal, remember
+from raywake_service.config.redaction import redact, register_secret
 from raywake_service.jobs.bundle import Files, pack
 
 DEFAULT_ADDRESS = "http://127.0.0.1:8265"
@@ -26,7 +26,7 @@ class Unreachable(InputError):
     pass
 
 
-class Refused(InputError):
+class RequestRefused(InputError):
     pass
 
 
@@ -36,7 +36,7 @@ class NotFound(InputError):
 
 class IsService(InputError):
     def __init__(self, url: str) -> None:
-        super().__init__(f"--address: {conceal(url)} is a Raywake service, not a cluster. {_GIVE_URL}")
+        super().__init__(f"--address: {redact(url)} is a Raywake service, not a cluster. {_GIVE_URL}")
         self.url = url
 
 
@@ -77,15 +77,15 @@ class JobsApi(JobSubmissionClient):
             logging.getLogger(f"ray.{name}").setLevel(logging.WARNING)
         # Not the parent's, which lets RAY_ADDRESS win over the argument. The header stops its token search.
         SubmissionClient.__init__(self, url, headers={"authorization": ""})
-        self.address, self._token_source = conceal(url), ""
+        self.address, self._token_source = redact(url), ""
         self._headers.clear()
         try:
             self.ray_version = self._version()  # first without a token, which an open cluster would refuse
-        except Refused:
+        except RequestRefused:
             token, self._token_source = (token, "the token argument") if token else _find_token()
             if not (token := (token or "").strip()):
                 raise
-            remember(token)
+            register_secret(token)
             if not (token.isascii() and token.isprintable()):
                 raise InputError(
                     f"The token from {self._token_source} is not one line of plain text."
@@ -114,7 +114,7 @@ class JobsApi(JobSubmissionClient):
         except AuthenticationError:
             fix = "Set RAY_AUTH_TOKEN, or RAY_AUTH_TOKEN_PATH, to the one that the cluster was started with."
             what = f"refuses the token from {self._token_source}" if self._headers else "needs a token"
-            raise Refused(f"The cluster at {self.address} {what}. {fix}") from None
+            raise RequestRefused(f"The cluster at {self.address} {what}. {fix}") from None
         except requests.exceptions.SSLError:
             fix = "If its certificate is your own, set REQUESTS_CA_BUNDLE; if it has none, use http://."
             raise InputError(f"--address: no trusted connection to {self.address}. {fix}") from None

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from raywake.config.schema import Config
 from raywake.errors import InputError, RaywakeError, suggest
-from raywake_service.config.compose import Source, load_config
+from raywake_service.config.compose import ConfigSource, load_config
 from raywake_service.jobs.api import IsService, NotFound, Unreachable
 from raywake_service.jobs.info import NAME, JobInfo
 from raywake_service.jobs.ray_jobs import RayJobs
@@ -26,16 +26,16 @@ class Client:
     """
 
     def __init__(self, address: str | None = None, *, token: str | None = None) -> None:
-        self._door: RayJobs | ServiceJobs
+        self._backend: RayJobs | ServiceJobs
         try:
-            self._door = RayJobs(address, token)
+            self._backend = RayJobs(address, token)
         except IsService as found:
-            self._door = ServiceJobs(found.url, token)
-        self.address: str = self._door.address
+            self._backend = ServiceJobs(found.url, token)
+        self.address: str = self._backend.address
 
     def submit(
         self,
-        config: Source,
+        config: ConfigSource,
         overrides: Sequence[str] = (),
         *,
         pip: Sequence[str] = (),
@@ -57,18 +57,18 @@ class Client:
 
     def jobs(self) -> list[JobInfo]:
         """Those that Raywake has submitted, oldest first."""
-        return self._door.jobs()
+        return self._backend.jobs()
 
     def job(self, job: str) -> JobInfo:
         with suppress(NotFound):
             if NAME.fullmatch(job):
-                return self._door.job(job)
+                return self._backend.job(job)
         recent = [item.id for item in self.jobs()[-10:]]
         raise InputError(f"The cluster at {self.address} has no job {job}. {suggest(job, recent)}")
 
     def logs(self, job: str) -> str:
         """What the job has printed so far."""
-        return self._door.logs(self.job(job).id)
+        return self._backend.logs(self.job(job).id)
 
     def follow(self, job: str) -> Iterator[str]:
         """The job's log from its start, in pieces, until the job ends."""
@@ -93,7 +93,7 @@ class Client:
 
     def stop(self, job: str) -> JobInfo:
         """Stop the job after its current step, and wait for its checkpoint. Submitting it again resumes."""
-        self._door.stop(self.job(job).id)
+        self._backend.stop(self.job(job).id)
         return self.wait(job)
 
     def _watch(self, job: str) -> Iterator[JobInfo]:
@@ -120,11 +120,11 @@ class Client:
         secrets: Mapping[str, str],
         name: str | None,
     ) -> JobInfo:
-        if isinstance(self._door, RayJobs):
+        if isinstance(self._backend, RayJobs):
             from raywake_service.jobs.submission import Submission  # late: it imports torch
 
-            return self._door.start(Submission.of(config, pip, env, secrets), name)
+            return self._backend.start(Submission.of(config, pip, env, secrets), name)
         if pip or env or secrets:
             fix = "Its operator chooses those. Leave out --pip, --env and --secret."
             raise InputError(f"The service at {self.address} takes no packages or variables. {fix}")
-        return self._door.start(config, name)
+        return self._backend.start(config, name)

@@ -27,7 +27,7 @@ def check_ray(version: str) -> None:
 
 
 @dataclass(frozen=True)
-class Installed:
+class ClusterEnv:
     """The report of `probe.py` from the head node."""
 
     python: str

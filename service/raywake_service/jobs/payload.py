@@ -24,7 +24,7 @@ def encode(config: Mapping[str, Any] | None, secrets: Mapping[str, str]) -> byte
 def unpack() -> dict[str, Any] | None:
     """Go to this node's copy of the job's files, and set its secrets. Returns its config's keys."""
     folder = next(item for item in os.environ["PYTHONPATH"].split(os.pathsep) if Path(item, NAME).exists())
-    parcel = json.loads(Path(folder, NAME).read_bytes())
+    payload = json.loads(Path(folder, NAME).read_bytes())
     os.chdir(folder)
-    os.environ.update(parcel["secrets"])
-    return parcel["config"]
+    os.environ.update(payload["secrets"])
+    return payload["config"]

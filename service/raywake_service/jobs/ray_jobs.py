@@ -13,11 +13,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from raywake.errors import InputError, RaywakeError
-from raywake_service.config.redaction import conceal
-from raywake_service.doctor.result import Finding
+from raywake_service.config.redaction import redact
+from raywake_service.doctor.result import CheckResult
 from raywake_service.jobs import probe
 from raywake_service.jobs.api import JobsApi, NotFound
-from raywake_service.jobs.cluster_env import Installed, check_ray
+from raywake_service.jobs.cluster_env import ClusterEnv, check_ray
 from raywake_service.jobs.info import NAME, JobInfo
 
 if TYPE_CHECKING:
@@ -35,7 +35,7 @@ def _info(details: Any) -> JobInfo:
     if status == "failed" and code not in (1, 2, 143):
         lines = (details.message or "").partition(", last available logs")[0].strip().splitlines() or [""]
         from_pip = [line.strip() for line in lines if line.lstrip().startswith("ERROR: ")]
-        message = conceal(f"pip failed on the cluster: {from_pip[-1][7:]}" if from_pip else lines[-1])
+        message = redact(f"pip failed on the cluster: {from_pip[-1][7:]}" if from_pip else lines[-1])
     started, ended = (
         datetime.fromtimestamp(ms / 1000, UTC) if ms else None
         for ms in (details.start_time, details.end_time)
@@ -63,14 +63,14 @@ class RayJobs:
         return _info(self._api.get_job_info(job))
 
     def logs(self, job: str) -> str:
-        return conceal(_RAYS_LINES.sub("", self._api.get_job_logs(job)))
+        return redact(_RAYS_LINES.sub("", self._api.get_job_logs(job)))
 
     def stop(self, job: str) -> None:
         self._api.stop_job(job)
 
     def start(self, submission: "Submission", name: str | None, **metadata: str) -> JobInfo:
         assert submission.config is not None
-        run = conceal(submission.config.run.dir)
+        run = redact(submission.config.run.dir)
         stem = re.sub(r"[^A-Za-z0-9]+", "-", run.partition("?")[0].rstrip("/").rpartition("/")[2])[:40].strip(
             "-"
         )
@@ -82,36 +82,36 @@ class RayJobs:
         with suppress(NotFound):
             self._api.get_job_info(name)
             raise InputError(f"--name: the cluster has a job {name} already. Choose another name.")
-        there = self._installed()
-        if not there.has_this_raywake:
+        cluster_env = self._installed()
+        if not cluster_env.has_this_raywake:
             print(
-                f"Sending Raywake, since the cluster has {'another' if there.digest else 'none'}.",
+                f"Sending Raywake, since the cluster has {'another' if cluster_env.digest else 'none'}.",
                 file=sys.stderr,
             )
-        if packages := [*there.lacking(), *submission.pip]:
+        if packages := [*cluster_env.lacking(), *submission.pip]:
             print(f"The cluster will install: {', '.join(packages)}", file=sys.stderr)
-        arguments = submission.arguments("train", there, self._api.upload)
+        arguments = submission.arguments("train", cluster_env, self._api.upload)
         return self.job(
             self._api.submit_job(submission_id=name, metadata=metadata | {_RUN: run}, **arguments)
         )
 
-    def _installed(self) -> Installed:
+    def _installed(self) -> ClusterEnv:
         check_ray(self._api.ray_version)
         environment = {"working_dir": self._api.upload({"probe.py": Path(probe.__file__)})}
         arguments = {"entrypoint": "python3 probe.py || python probe.py", "runtime_env": environment}
-        there = Installed(**self._report(arguments, PROBE_SECONDS))
-        there.check_python()
-        return there
+        cluster_env = ClusterEnv(**self._report(arguments, PROBE_SECONDS))
+        cluster_env.check_python()
+        return cluster_env
 
-    def examine(self, submission: "Submission") -> Iterator[Finding]:
+    def examine(self, submission: "Submission") -> Iterator[CheckResult]:
         """For `raywake doctor`."""
-        there = self._installed()
-        what = "is the same as here" if there.has_this_raywake else "will be sent with each job"
-        lacking = f", and pip will install {', '.join(there.lacking())}" * bool(there.lacking())
-        yield Finding("raywake", True, f"{what}{lacking}")
+        cluster_env = self._installed()
+        what = "is the same as here" if cluster_env.has_this_raywake else "will be sent with each job"
+        lacking = f", and pip will install {', '.join(cluster_env.lacking())}" * bool(cluster_env.lacking())
+        yield CheckResult("raywake", True, f"{what}{lacking}")
         print("Checking the nodes, which first install any packages that they lack.", file=sys.stderr)
-        arguments = submission.arguments("doctor", there, self._api.upload)
-        yield from (Finding(*item) for item in self._report(arguments, math.inf))
+        arguments = submission.arguments("doctor", cluster_env, self._api.upload)
+        yield from (CheckResult(*item) for item in self._report(arguments, math.inf))
 
     def _report(self, arguments: Mapping[str, Any], timeout: float) -> Any:
         """Run a short job of our own for the JSON that it prints, and leave no trace of it."""

@@ -8,8 +8,8 @@ from pydantic import TypeAdapter
 
 from raywake.config.schema import Config
 from raywake.errors import InputError, RaywakeError
-from raywake_service.config.redaction import conceal, remember
-from raywake_service.jobs.api import CONNECT_SECONDS, NotFound, Refused, Unreachable
+from raywake_service.config.redaction import redact, register_secret
+from raywake_service.jobs.api import CONNECT_SECONDS, NotFound, RequestRefused, Unreachable
 from raywake_service.jobs.info import JobInfo
 
 TOKEN_VARIABLE = "RAYWAKE_TOKEN"
@@ -19,8 +19,8 @@ _info = TypeAdapter(JobInfo).validate_python
 
 class ServiceJobs:
     def __init__(self, url: str, token: str | None) -> None:
-        self._url, self.address = url, conceal(url)
-        remember(token := (token or os.environ.get(TOKEN_VARIABLE, "")).strip())
+        self._url, self.address = url, redact(url)
+        register_secret(token := (token or os.environ.get(TOKEN_VARIABLE, "")).strip())
         if not (token.isascii() and token.isprintable()):
             raise InputError(f"The token for {self.address} is not one line of plain text.")
         self._headers = {"authorization": f"Bearer {token}"} if token else {}
@@ -53,7 +53,9 @@ class ServiceJobs:
             return answer
         if response.status_code == 401:
             what = "refuses the token" if self._headers else "needs a token"
-            raise Refused(f"The service at {self.address} {what}. Set {TOKEN_VARIABLE} to its operator's.")
+            raise RequestRefused(
+                f"The service at {self.address} {what}. Set {TOKEN_VARIABLE} to its operator's."
+            )
         other = InputError if response.status_code < 500 else RaywakeError
         kind = {404: NotFound, 503: Unreachable}.get(response.status_code, other)
         raise kind(f"The service at {self.address} says: {answer.get('detail')}")

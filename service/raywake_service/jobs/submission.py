@@ -14,10 +14,10 @@ from raywake.config.input_path import PathContext
 from raywake.config.schema import Config
 from raywake.errors import InputError
 from raywake.job import Job, MissingPackage
-from raywake.storage.path import Folder
-from raywake_service.config.redaction import LISTED, conceal, is_secret_variable, remember
+from raywake.storage.path import StoragePath
+from raywake_service.config.redaction import LISTED, is_secret_variable, redact, register_secret
 from raywake_service.jobs import bundle, payload, probe
-from raywake_service.jobs.cluster_env import Installed
+from raywake_service.jobs.cluster_env import ClusterEnv
 from raywake_service.launch import preflight
 
 STOP_SECONDS = 900  # between Ray's SIGTERM and its SIGKILL, for the last checkpoint; by default there are 3
@@ -38,10 +38,10 @@ class Submission:
     ) -> "Submission":
         """Raises for all that can be told without the cluster."""
         hidden = {
-            name: value for name, value in env.items() if is_secret_variable(name) or conceal(value) != value
+            name: value for name, value in env.items() if is_secret_variable(name) or redact(value) != value
         }
         hidden |= secrets
-        remember(list(hidden.values()))
+        register_secret(list(hidden.values()))
         for name in (*env, *secrets):
             if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
                 raise InputError(f"{name!r} is not the name of an environment variable.")
@@ -57,12 +57,14 @@ class Submission:
         return cls(config, packages, plain, hidden, files)
 
     def arguments(
-        self, command: str, there: Installed, upload: Callable[[bundle.Files], str]
+        self, command: str, cluster_env: ClusterEnv, upload: Callable[[bundle.Files], str]
     ) -> dict[str, Any]:
         keys = self.config.model_dump(mode="json") if self.config else None
         variables = {"RAY_JOB_STOP_WAIT_TIME_S": str(STOP_SECONDS), **self.variables}
         variables |= {LISTED: ",".join(self.secrets)} if self.secrets else {}
-        own = [] if there.has_this_raywake else [bundle.own_files(there.machine == probe.machine())]
+        own = (
+            [] if cluster_env.has_this_raywake else [bundle.own_files(cluster_env.machine == probe.machine())]
+        )
         users = self.files | {payload.NAME: payload.encode(keys, self.secrets)}
         environment: dict[str, Any] = {
             # Not as `working_dir`, which nodes on one machine would delete from under each other.
@@ -70,9 +72,11 @@ class Submission:
             "worker_process_setup_hook": payload.HOOK,
             "env_vars": variables,
         }
-        if packages := [*there.lacking(), *self.pip]:
+        if packages := [*cluster_env.lacking(), *self.pip]:
             environment |= {"pip": packages, "config": {"setup_timeout_seconds": INSTALL_SECONDS}}
-        python = "python" if packages else shlex.quote(there.executable)  # Ray puts pip's own on the PATH
+        python = (
+            "python" if packages else shlex.quote(cluster_env.executable)
+        )  # Ray puts pip's own on the PATH
         return {
             "entrypoint": f"exec {python} -P -m raywake_service.cli.job_entry {command}",
             "runtime_env": environment,
@@ -86,7 +90,7 @@ def _check(config: Config, may_lack_packages: bool) -> None:
             "Give storage that the nodes share, as in run.dir=s3://BUCKET/RUN or an absolute path."
         )
     # The run's storage is not opened: only the cluster need be able to reach it.
-    job = Job(config, PathContext(os.getcwd(), elsewhere=True), Folder.at(os.getcwd()))
+    job = Job(config, PathContext(os.getcwd(), elsewhere=True), StoragePath.at(os.getcwd()))
     with preflight.task_errors("while starting"):
         try:
             preflight.check_job(job)
@@ -104,9 +108,9 @@ def _packages(item: str) -> list[str]:
         where = f"--pip: {item}, line {number}" if is_file else "--pip"
         if not (line := re.sub(r"(^|\s)#.*", "", line).strip()):
             continue
-        if conceal(line) != line:
+        if redact(line) != line:
             fix = "Put it in the nodes' own pip configuration."
-            raise InputError(f"{where}: {conceal(line)} comes with a secret, which Ray would log. {fix}")
+            raise InputError(f"{where}: {redact(line)} comes with a secret, which Ray would log. {fix}")
         try:
             if not line.startswith(("--index-url", "--extra-index-url", "--find-links", "--no-index")):
                 Requirement(line)

@@ -1,44 +1,44 @@
 """Finds what `init.checkpoint` or `init.weights` names, and checks it before any worker starts."""
 
 from raywake.checkpoint import save_load
-from raywake.checkpoint.init_source import Origin
+from raywake.checkpoint.init_source import InitSource
 from raywake.checkpoint.manifest import MANIFEST, STATE, Checkpoint, weights_file
 from raywake.checkpoint.scan import lost_averages, require_averages
-from raywake.config.schema import PROFILE, Config
+from raywake.config.schema import POSTHOC_PREFIX, Config
 from raywake.errors import DamageError, InputError, suggest
-from raywake.storage.path import Folder
+from raywake.storage.path import StoragePath
 from raywake.storage.run_layout import EXPORT, RECORD
 from raywake.training.warm_start import check_start
 from raywake_service.runs.run import Run
 from raywake_service.runs.weights import EXPORT_FORMAT, EXPORT_VERSION
 
 
-def find_origin(config: Config) -> Origin | None:
+def find_init_source(config: Config) -> InitSource | None:
     init = config.init
     key, location = (
         ("init.checkpoint", init.checkpoint) if init.checkpoint else ("init.weights", init.weights)
     )
     if location is None:
         return None
-    place = Folder.at(location)
+    place = StoragePath.at(location)
     if place.name.startswith("rank-") and place.parent.has(MANIFEST):
         raise InputError(f"{key}: {place} holds one worker's slices. Give its checkpoint, {place.parent}.")
     if not place.parent.has(place.name) and not place.parent.has(MANIFEST):
         raise InputError(f"{key}: there is no file or folder {place}.")
     if (found := _checkpoint(place, config, key)) is not None:
-        origin = _from_checkpoint(*found, config, key)
+        init_source = _from_checkpoint(*found, config, key)
     elif init.checkpoint:
         raise InputError(
             f"{key}: {place} is neither a run nor a checkpoint. init.weights takes plain weights."
         )
     else:
-        origin = _from_file(place, config)
+        init_source = _from_file(place, config)
     if init.checkpoint:
-        _check_whole_state(origin, config)
-    return origin
+        _check_whole_state(init_source, config)
+    return init_source
 
 
-def _checkpoint(place: Folder, config: Config, key: str) -> tuple[Checkpoint, str | None] | None:
+def _checkpoint(place: StoragePath, config: Config, key: str) -> tuple[Checkpoint, str | None] | None:
     """The checkpoint that is meant, and its weights if the path is that of their file."""
     step, named = config.init.step, None
     if not place.info().is_file and place.has(RECORD):
@@ -63,7 +63,7 @@ def _checkpoint(place: Folder, config: Config, key: str) -> tuple[Checkpoint, st
     return checkpoint, named
 
 
-def _from_checkpoint(checkpoint: Checkpoint, named: str | None, config: Config, key: str) -> Origin:
+def _from_checkpoint(checkpoint: Checkpoint, named: str | None, config: Config, key: str) -> InitSource:
     folder, use = checkpoint.folder, config.init.use and config.init.use.lower()
     if named and use not in (None, named):
         raise InputError(f"init.use is {use}, but {key} is the file of the {named} weights. Leave one out.")
@@ -71,15 +71,15 @@ def _from_checkpoint(checkpoint: Checkpoint, named: str | None, config: Config, 
     if folder.has(EXPORT) and name == folder.read_record(EXPORT, EXPORT_FORMAT, EXPORT_VERSION)["weights"]:
         name = "base"  # an export's only weights
     if name not in checkpoint.weights:
-        names = [item for item in checkpoint.weights if not item.startswith(PROFILE)]
+        names = [item for item in checkpoint.weights if not item.startswith(POSTHOC_PREFIX)]
         raise InputError(f"init.use: {folder} has no weights named {name}. {suggest(name, names)}")
     if lost := checkpoint.lacks(name, present := folder.entries()):
         raise InputError(checkpoint.missing(lost))
-    profiles = [item for item in checkpoint.weights if item.startswith(PROFILE) and item != name]
-    return Origin(checkpoint.without([*lost_averages(checkpoint, present), *profiles]), name)
+    profiles = [item for item in checkpoint.weights if item.startswith(POSTHOC_PREFIX) and item != name]
+    return InitSource(checkpoint.without([*lost_averages(checkpoint, present), *profiles]), name)
 
 
-def _from_file(place: Folder, config: Config) -> Origin:
+def _from_file(place: StoragePath, config: Config) -> InitSource:
     if config.init.use or config.init.step is not None:
         raise InputError(f"init.use and init.step choose within a run, and {place} is none. Leave them out.")
     if not place.info().is_file:
@@ -87,12 +87,12 @@ def _from_file(place: Folder, config: Config) -> Origin:
             raise InputError(f"init.weights: {place} is not a run, a checkpoint or a file of weights.")
         place = place / names[0]
     if place.is_local:
-        Origin(place).read_weights()  # the file is mapped, so this reads little
-    return Origin(place)
+        InitSource(place).read_weights()  # the file is mapped, so this reads little
+    return InitSource(place)
 
 
-def _check_whole_state(origin: Origin, config: Config) -> None:
-    checkpoint = origin.source
+def _check_whole_state(init_source: InitSource, config: Config) -> None:
+    checkpoint = init_source.source
     assert isinstance(checkpoint, Checkpoint)
     if "optimizer" not in (components := save_load.describe_components(checkpoint)):
         raise InputError(

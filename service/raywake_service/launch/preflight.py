@@ -16,9 +16,9 @@ from raywake.data.sources.map_style import is_indexable
 from raywake.data.sources.ray_data import is_ray_dataset
 from raywake.data.sources.streaming import open_source
 from raywake.errors import InputError, suggest
-from raywake.events import Note
+from raywake.events import Message
 from raywake.job import Job, overrides
-from raywake.seeds import Stream
+from raywake.seeds import SeedDomain
 from raywake.storage.run_layout import ASSET_MANIFEST, ASSETS, WORK
 from raywake.task import Task
 from raywake.tracebacks import as_raywake_error
@@ -67,16 +67,16 @@ def _check_metric(config: Config, task: Task, key: str, metric: str, fix: str) -
         raise InputError(f"{key}: this run has no metric {metric}. {hint}")
 
 
-def prepare(job: Job) -> list[Note]:
+def prepare(job: Job) -> list[Message]:
     """Run the task's `prepare`, and store its assets in the run. Returns what it has to say."""
     for name in (ASSET_MANIFEST, ASSETS, WORK):
         job.run.delete(name)  # of an earlier start that saved no checkpoint
-    with task_errors("in prepare()"), job.surroundings(), TemporaryDirectory(prefix="raywake-") as assets:
+    with task_errors("in prepare()"), job.task_environment(), TemporaryDirectory(prefix="raywake-") as assets:
         task = job.new_task()
         if overrides(type(task), "prepare") and job.run.is_local:
             Path(task.context.work_dir).mkdir(parents=True)
         before = set(vars(task))
-        job.seed(Stream.TASK, task.context)
+        job.seed(SeedDomain.TASK, task.context)
         task.prepare()
         if (made := sorted(set(vars(task)) - before)) and not overrides(type(task), "load_assets"):
             raise InputError(
@@ -85,7 +85,7 @@ def prepare(job: Job) -> list[Note]:
             )
         task.save_assets(Path(assets))
         store_assets(job.run, Path(assets))
-    return [Note(*note) for note in task.context._take_notes()]
+    return [Message(*note) for note in task.context._take_notes()]
 
 
 def ray_datasets(
@@ -97,7 +97,7 @@ def ray_datasets(
     """
     found: dict[str, tuple[Any, int]] = {}
     sizes: dict[str, int | None] = {}
-    with task_errors("while making its datasets"), job.surroundings():
+    with task_errors("while making its datasets"), job.task_environment():
         task = job.open_task(assets)
         for split in split_names(job.config):
             try:

@@ -3,30 +3,32 @@
 from collections.abc import Callable
 
 from raywake.checkpoint import atomic
-from raywake.checkpoint.scan import Survey, clear_leftovers
+from raywake.checkpoint.scan import CheckpointScan, clear_leftovers
 from raywake.config.schema import Config
 from raywake.config.validation import validate
-from raywake.events import Note
-from raywake.storage.path import Folder
+from raywake.events import Message
+from raywake.storage.path import StoragePath
 from raywake.training.ray import checkpoint_fs
-from raywake_service.runs.run import Record
+from raywake_service.runs.run import RunRecord
 
 
-def prune(run: Folder, config: Config, tell: Callable[[Note], None]) -> list[int]:
+def prune(run: StoragePath, config: Config, emit: Callable[[Message], None]) -> list[int]:
     """Returns the steps that were removed."""
     clear_leftovers(run, config)
-    survey = Survey(run, config)
-    for checkpoint in (surplus := survey.surplus()):
+    scan = CheckpointScan(run, config)
+    for checkpoint in (to_prune := scan.to_prune()):
         atomic.remove(checkpoint)
-    survey.set_aside(tell)
+    scan.quarantine(emit)
     checkpoint_fs.drop_missing(run)
-    return sorted(checkpoint.step for checkpoint in surplus)
+    return sorted(checkpoint.step for checkpoint in to_prune)
 
 
-def lower_keep(run: Folder, record: Record, keep: int | None, tell: Callable[[Note], None]) -> None:
+def lower_keep(
+    run: StoragePath, record: RunRecord, keep: int | None, emit: Callable[[Message], None]
+) -> None:
     """That takes neither workers nor data. The rest of the run's config stays as it was."""
     record.config["checkpoint"]["keep"] = keep
-    removed = prune(run, validate(Config, record.config), tell)
+    removed = prune(run, validate(Config, record.config), emit)
     record.write(run)
     steps = f"step{'s' * (len(removed) > 1)} {', '.join(map(str, removed))}" if removed else "nothing"
-    tell(Note(f"checkpoint.keep is now {keep}, which removes {steps}."))
+    emit(Message(f"checkpoint.keep is now {keep}, which removes {steps}."))

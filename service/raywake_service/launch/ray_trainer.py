@@ -17,9 +17,9 @@ from ray.util.placement_group import PlacementGroup, placement_group_table, remo
 from raywake.events import Outcome
 from raywake.job import Job
 from raywake.training.ray import checkpoint_fs
-from raywake.training.ray.backend import OwnGroup, Unannounced
+from raywake.training.ray.backend import NoAutoscalerPolicy, NoProcessGroupConfig
 from raywake_service.cluster.nodes import NODE_ID
-from raywake_service.cluster.scaling_policy import Plan
+from raywake_service.cluster.scaling_policy import WorkerPlan
 
 ABORT_SECONDS = 5
 
@@ -44,7 +44,12 @@ class Trainer(TorchTrainer):
     """It never restarts its workers: the driver does, with a count that fits the nodes that are left."""
 
     def __init__(
-        self, work: Callable[[], Outcome], job: Job, plan: Plan, datasets: Mapping[str, Any], is_private: bool
+        self,
+        work: Callable[[], Outcome],
+        job: Job,
+        plan: WorkerPlan,
+        datasets: Mapping[str, Any],
+        is_private: bool,
     ) -> None:
         config, self._is_private, self._controller = job.config, is_private, None
         self._earlier_groups, self._is_closed = _placement_groups(), False
@@ -52,7 +57,7 @@ class Trainer(TorchTrainer):
             lambda: (
                 work()
             ),  # not in `train_loop_config`, which the controller would load and the dashboard show
-            torch_config=OwnGroup(),
+            torch_config=NoProcessGroupConfig(),
             scaling_config=ray.train.ScalingConfig(
                 num_workers=plan.count,
                 use_gpu=bool(plan.bundle.get("GPU")),
@@ -94,7 +99,7 @@ class Trainer(TorchTrainer):
     def _initialize_and_run_controller(self, **arguments: Any) -> Any:
         """As Ray's, but it keeps the controller for `close`, and leaves Ctrl-C alone."""
         if self._is_private:
-            arguments["scaling_policy"] = Unannounced(self.scaling_config)
+            arguments["scaling_policy"] = NoAutoscalerPolicy(self.scaling_config)
         variables = {"RAY_WARN_BLOCKING_GET_INSIDE_ASYNC": "0", **get_env_vars_to_propagate()}
         controller = beside_driver(TrainController, runtime_env={"env_vars": variables}).remote(**arguments)
         self._controller = controller

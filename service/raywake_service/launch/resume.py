@@ -4,9 +4,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from raywake.checkpoint import save_load
-from raywake.checkpoint.init_source import Origin
+from raywake.checkpoint.init_source import InitSource
 from raywake.checkpoint.manifest import Checkpoint, list_checkpoints
-from raywake.checkpoint.scan import Survey, require_averages
+from raywake.checkpoint.scan import CheckpointScan, require_averages
 from raywake.config.schema import Config
 from raywake.config.validation import validate
 from raywake.data.sampling.order import SampleOrder
@@ -16,17 +16,17 @@ from raywake.storage.run_layout import (
     ASSET_MANIFEST,
     ASSETS,
     CHECKPOINTS,
-    HUB,
     METRICS,
+    MODEL_CONFIG,
     PREDICTIONS,
     RECORD,
     SNAPSHOTS,
     WORK,
 )
 from raywake.training.ray import checkpoint_fs
-from raywake_service.config.redaction import is_concealed, stored
-from raywake_service.launch.init_source import find_origin
-from raywake_service.runs.run import Record
+from raywake_service.config.redaction import is_redacted, redacted_config
+from raywake_service.launch.init_source import find_init_source
+from raywake_service.runs.run import RunRecord
 
 # A change to one of these would give a run that is neither the old one nor a new one.
 FIXED = (
@@ -62,16 +62,16 @@ _OURS = (
     ASSET_MANIFEST,
     WORK,
     PREDICTIONS,
-    HUB,
+    MODEL_CONFIG,
     checkpoint_fs.SNAPSHOT,
 )
 
 
 @dataclass
-class Start:
-    previous: Record | None = None
+class ResumePlan:
+    previous: RunRecord | None = None
     latest: Checkpoint | None = None  # the workers fall back to an earlier one if its hash is wrong
-    origin: Origin | None = None
+    init_source: InitSource | None = None
     changes: dict[str, tuple[Any, Any]] = field(default_factory=dict)  # by key: before, now
     no_steps: str | None = None  # why there is nothing to train
 
@@ -86,9 +86,11 @@ def with_stored_settings(job: Job) -> Job:
 
     So a default that changes applies to new runs only.
     """
-    if not (job.run.has(RECORD) and (list_checkpoints(job.run) or Record.read(job.run).status == "finished")):
+    if not (
+        job.run.has(RECORD) and (list_checkpoints(job.run) or RunRecord.read(job.run).status == "finished")
+    ):
         return job
-    before, config = validate(Config, Record.read(job.run).config), job.config.model_copy(deep=True)
+    before, config = validate(Config, RunRecord.read(job.run).config), job.config.model_copy(deep=True)
     if config.workers.count == "auto":
         config.workers.count = before.workers.count
     if config.checkpoint.every == "auto":
@@ -110,24 +112,24 @@ def with_declared_mode(job: Job) -> Job:
     return replace(job, config=config)
 
 
-def plan_start(job: Job) -> Start:
+def plan_resume(job: Job) -> ResumePlan:
     """Changes nothing in storage."""
     run, config = job.run, job.config
     if not run.has(RECORD):
         if taken := list(filter(run.has, _OURS)):
             raise InputError(f"run.dir: {run} is not a run, but holds {taken[0]}. Choose another directory.")
         return _first_start(job, None)
-    previous, survey = Record.read(run), Survey(run, config)
-    if survey.latest is None and previous.status == "finished":
+    previous, scan = RunRecord.read(run), CheckpointScan(run, config)
+    if scan.latest is None and previous.status == "finished":
         if _changes(job, previous):
             raise InputError(f"{run} has finished, and has no checkpoint left. Choose another run.dir.")
-        return Start(previous, no_steps="has already finished")
-    if survey.latest is None:
+        return ResumePlan(previous, no_steps="has already finished")
+    if scan.latest is None:
         return _first_start(job, previous)
     if config.run.resume == "never":
         raise InputError(f"run.resume is never, but {run} has checkpoints. Choose another run.dir.")
-    start = Start(previous, changes=_changes(job, previous))
-    while (latest := survey.latest) is not None:
+    start = ResumePlan(previous, changes=_changes(job, previous))
+    while (latest := scan.latest) is not None:
         require_averages(latest, list(config.tracked), config)
         try:
             start.latest, start.no_steps = latest, _why_no_steps(config, start, latest)
@@ -135,23 +137,23 @@ def plan_start(job: Job) -> Start:
                 latest.verify()  # no worker will
             break
         except DamageError as error:
-            survey.condemn(latest, str(error))
+            scan.mark_corrupt(latest, str(error))
     return start
 
 
 def check_changes(job: Job) -> None:
     """Raises if the config would spoil the resume of a run that is there. No checkpoint is verified."""
     if list_checkpoints(job.run):
-        _changes(job, Record.read(job.run))
+        _changes(job, RunRecord.read(job.run))
 
 
-def _first_start(job: Job, previous: Record | None) -> Start:
+def _first_start(job: Job, previous: RunRecord | None) -> ResumePlan:
     if job.config.run.resume == "must":
         raise InputError(f"run.resume is must, but {job.run} has no checkpoint. Check run.dir.")
-    return Start(previous, origin=find_origin(job.config))
+    return ResumePlan(previous, init_source=find_init_source(job.config))
 
 
-def _changes(job: Job, previous: Record) -> dict[str, tuple[Any, Any]]:
+def _changes(job: Job, previous: RunRecord) -> dict[str, tuple[Any, Any]]:
     before, now = _flat_keys(job, validate(Config, previous.config)), _flat_keys(job, job.config)
     # `init` has done its work, so it may be left out. Another one would be ignored, so that is refused.
     has_init = job.config.init.checkpoint or job.config.init.weights
@@ -159,7 +161,7 @@ def _changes(job: Job, previous: Record) -> dict[str, tuple[Any, Any]]:
         key: (before.get(key), now.get(key))
         for key in before | now
         if before.get(key) != now.get(key) and not key.startswith(INCIDENTAL)
-        if not (is_concealed(before.get(key)) and is_concealed(now.get(key)))  # a secret may be renewed
+        if not (is_redacted(before.get(key)) and is_redacted(now.get(key)))  # a secret may be renewed
         if has_init or not key.startswith("init.")
     }
     fixed = ["task.name"] if "task.name" in changes else [key for key in changes if key.startswith(FIXED)]
@@ -172,7 +174,7 @@ def _changes(job: Job, previous: Record) -> dict[str, tuple[Any, Any]]:
     return changes
 
 
-def _why_no_steps(config: Config, start: Start, latest: Checkpoint) -> str | None:
+def _why_no_steps(config: Config, start: ResumePlan, latest: Checkpoint) -> str | None:
     order = save_load.describe_components(latest)["data"]
     epoch = SampleOrder(
         (order["samples"],), order["batch_size"], drop_last=order["drop_last"], limit=order["limit"]
@@ -187,7 +189,7 @@ def _why_no_steps(config: Config, start: Start, latest: Checkpoint) -> str | Non
 
 
 def _flat_keys(job: Job, config: Config) -> dict[str, Any]:
-    keys = stored(config)
+    keys = redacted_config(config)
     if config.task.name == job.config.task.name:  # with defaults, so that spelling one out is no change
         fields = job.task_class().Config.model_fields.items()
         keys["task"] = {name: item.default for name, item in fields if not item.is_required()} | keys["task"]

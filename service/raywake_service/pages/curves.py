@@ -14,7 +14,7 @@ from pydantic import BaseModel, Field
 
 from raywake.storage import metrics_log
 from raywake.storage.metrics_log import Segment
-from raywake.storage.path import REQUESTS_AT_ONCE, Folder
+from raywake.storage.path import REQUESTS_AT_ONCE, StoragePath
 
 POINTS = 1000
 REMEMBERED_RUNS = 32
@@ -48,7 +48,7 @@ def thinned(curve: Curve, points: int) -> Curve:
     return curve[:, np.unique([0, *starts + stretches.argmin(1), *starts + stretches.argmax(1), count - 1])]
 
 
-def read_metrics(run: Folder, points: int = POINTS, seconds: float = math.inf) -> Metrics:
+def read_metrics(run: StoragePath, points: int = POINTS, seconds: float = math.inf) -> Metrics:
     """After `seconds` it answers with what it has read, which is spread evenly over the history."""
     give_up, segments = time.monotonic() + seconds, metrics_log.segments(run)
     each = max(4, 2 ** math.ceil(math.log2(2 * points / max(1, len(segments)))))
@@ -79,7 +79,7 @@ def _memory(run: str, points: int) -> dict[Segment, _Part]:
     return {}
 
 
-def _read(run: Folder, points: int, segment: Segment) -> _Part:
+def _read(run: StoragePath, points: int, segment: Segment) -> _Part:
     with metrics_log.opened(run, segment) as (resumed_from, rows):
         if not rows.strip():
             return _Part(resumed_from, {})

@@ -5,15 +5,15 @@ from collections.abc import Sequence
 from typing import Any
 
 from raywake.errors import InputError
-from raywake.storage.path import Folder
+from raywake.storage.path import StoragePath
 from raywake_service.pages import views
 from raywake_service.pages.curves import read_metrics
 from raywake_service.pages.document import document
 from raywake_service.runs.run import Run
 
 
-def write_report(locations: Sequence[str], output: str) -> Folder:
-    target = Folder.at(output)
+def write_report(locations: Sequence[str], output: str) -> StoragePath:
+    target = StoragePath.at(output)
     if not target.name.lower().endswith((".html", ".htm")):
         raise InputError(f"-o: {target} is not the name of a page. Give one such as report.html.")
     runs = {run.path: run for run in map(Run, locations)}.values()

@@ -4,9 +4,9 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel, Field
 
-from raywake.storage.path import Folder
+from raywake.storage.path import StoragePath
 from raywake.storage.run_layout import LOGS
-from raywake_service.config.redaction import conceal
+from raywake_service.config.redaction import redact
 from raywake_service.jobs.info import JobInfo
 from raywake_service.runs.posthoc_scores import Sweep, read_sweeps
 from raywake_service.runs.run import Run
@@ -84,12 +84,10 @@ def details(name: str, run: Run) -> Details:
 
 def end_of_log(name: str, text: str) -> Log:
     cut = len(text) >= LOG_BYTES
-    return Log(
-        name=name, text=conceal(text)[-LOG_BYTES:].partition("\n")[2] if cut else conceal(text), cut=cut
-    )
+    return Log(name=name, text=redact(text)[-LOG_BYTES:].partition("\n")[2] if cut else redact(text), cut=cut)
 
 
-def stored_logs(run: Folder) -> list[Log]:
+def stored_logs(run: StoragePath) -> list[Log]:
     """The latest, first."""
     logs, files = [], [(name, info) for name, info in (run / LOGS).entries().items() if info.is_file]
     for name, info in files[: -LOG_FILES - 1 : -1]:

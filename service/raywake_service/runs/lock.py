@@ -21,9 +21,9 @@ from typing import Any
 import psutil
 
 from raywake.errors import DamageError, InputError, RaywakeError
-from raywake.storage.path import Folder
-from raywake.storage.retry import Patience
-from raywake.storage.run_layout import CLAIM
+from raywake.storage.path import StoragePath
+from raywake.storage.retry import RetryPolicy
+from raywake.storage.run_layout import LOCK
 from raywake_service.processes import process_space
 
 FORMAT, VERSION = "raywake.claim", 1
@@ -37,10 +37,10 @@ Holder = dict[str, Any]
 _leases_held: set[str] = set()
 
 
-class Claim:
+class RunLock:
     """Held inside the `with` block."""
 
-    def __init__(self, run: Folder) -> None:
+    def __init__(self, run: StoragePath) -> None:
         self._run = run
         self._holder: Holder = {
             "path": str(run),  # a copy of the run is not claimed
@@ -53,7 +53,7 @@ class Claim:
         self._cleanup = ExitStack()
         self._rival: Holder | None = None
 
-    def __enter__(self) -> "Claim":
+    def __enter__(self) -> "RunLock":
         if not (self._run.is_local and self._lock()):
             self._cleanup.enter_context(self._lease())
         return self
@@ -70,7 +70,7 @@ class Claim:
         """Returns false if the file system has no locks. The file stays: removing it would be a race."""
         os.makedirs(self._run.path, exist_ok=True)
         with ExitStack() as held:
-            file = held.enter_context(open((self._run / CLAIM).path, "a+b", buffering=0))
+            file = held.enter_context(open((self._run / LOCK).path, "a+b", buffering=0))
             give_up = time.monotonic() + SETTLE_SECONDS
             while (free := _try_lock(file.fileno(), fcntl.LOCK_EX)) is False and time.monotonic() < give_up:
                 time.sleep(0.05)
@@ -109,32 +109,32 @@ class Claim:
             _leases_held.discard(self._holder["token"])
             with suppress(RaywakeError, OSError):  # it lapses anyway
                 if not renewer.is_alive() and self._is_ours(self._run):
-                    self._run.delete(CLAIM)
+                    self._run.delete(LOCK)
 
     def _keep_renewing(self, released: threading.Event) -> None:
-        run = replace(self._run, patience=Patience(0))  # the next round is the retry
+        run = replace(self._run, retry=RetryPolicy(0))  # the next round is the retry
         while not released.wait(RENEW_SECONDS):
             with suppress(RaywakeError, OSError):
                 if self._is_ours(run):
                     self._write(run)
 
-    def _is_ours(self, run: Folder) -> bool:
+    def _is_ours(self, run: StoragePath) -> bool:
         if (holder := _read(run)) and holder["token"] != self._holder["token"]:
             self._rival = holder
         return self._rival is None
 
-    def _write(self, run: Folder) -> None:
-        run.write_record(CLAIM, FORMAT, VERSION, self._holder | {"renewed": time.time()})
+    def _write(self, run: StoragePath) -> None:
+        run.write_record(LOCK, FORMAT, VERSION, self._holder | {"renewed": time.time()})
 
     def _refusal(self, holder: Holder | None) -> InputError:
         return InputError(f"{_who(holder)} is training {self._run}. Stop it, or choose another run.dir.")
 
 
-def has_driver(run: Folder) -> bool:
+def has_driver(run: StoragePath) -> bool:
     """Whether some process holds the run's claim."""
     if run.is_local:
         try:
-            with open((run / CLAIM).path, "rb") as file:
+            with open((run / LOCK).path, "rb") as file:
                 if (free := _try_lock(file.fileno(), fcntl.LOCK_SH)) is not None:
                     return not free
         except FileNotFoundError:
@@ -156,11 +156,11 @@ def _try_lock(descriptor: int, kind: int) -> bool | None:
     return True
 
 
-def _read(run: Folder) -> Holder | None:
+def _read(run: StoragePath) -> Holder | None:
     # An object store is asked for a file's size and then for its bytes. A renewal in between garbles them.
     for _ in range(READS):
         try:
-            holder = run.read_record(CLAIM, FORMAT, VERSION)
+            holder = run.read_record(LOCK, FORMAT, VERSION)
         except DamageError:
             continue
         except FileNotFoundError:

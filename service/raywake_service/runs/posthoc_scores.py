@@ -7,8 +7,8 @@ from contextlib import suppress
 from pydantic import BaseModel, ValidationError
 
 from raywake.errors import DamageError, RaywakeError
-from raywake.storage.path import Folder
-from raywake.storage.run_layout import RECORD, SWEEPS
+from raywake.storage.path import StoragePath
+from raywake.storage.run_layout import POSTHOC_SCORES, RECORD
 
 FORMAT, VERSION = "raywake.sweep", 1
 
@@ -22,28 +22,28 @@ class Sweep(BaseModel):
     scores: dict[str, dict[str, float | None]] = {}
 
     @classmethod
-    def read(cls, folder: Folder, name: str) -> "Sweep | None":
+    def read(cls, folder: StoragePath, name: str) -> "Sweep | None":
         with suppress(FileNotFoundError, DamageError, ValidationError):  # another eval makes it anew
             return cls.model_validate(folder.read_record(name, FORMAT, VERSION))
         return None
 
 
-def record(run: Folder, step: int, split: str, recomputed_bn: bool, scores: Mapping[str, float]) -> None:
+def record(run: StoragePath, step: int, split: str, recomputed_bn: bool, scores: Mapping[str, float]) -> None:
     """Adds to the widths that were scored before."""
     name = f"{step:08d}-{split.replace('/', '-')}{'-bn' * recomputed_bn}.json"
     try:
         if run.has(RECORD):
-            sweep = Sweep.read(run / SWEEPS, name) or Sweep(
+            sweep = Sweep.read(run / POSTHOC_SCORES, name) or Sweep(
                 step=step, split=split, recomputed_bn=recomputed_bn
             )
             for full_name, value in scores.items():
                 weights, metric = full_name.removeprefix(f"{split}/").split("/", 1)
                 sweep.scores.setdefault(metric, {})[weights.removeprefix("sigma-")] = value
-            (run / SWEEPS).write_record(name, FORMAT, VERSION, sweep.model_dump())
+            (run / POSTHOC_SCORES).write_record(name, FORMAT, VERSION, sweep.model_dump())
     except (RaywakeError, OSError) as error:
         print(f"Warning: the run's page will not show these scores. {error}", file=sys.stderr)
 
 
-def read_sweeps(run: Folder) -> list[Sweep]:
-    names = [name for name in (run / SWEEPS).entries() if name.endswith(".json")]
-    return [sweep for name in names if (sweep := Sweep.read(run / SWEEPS, name))]
+def read_sweeps(run: StoragePath) -> list[Sweep]:
+    names = [name for name in (run / POSTHOC_SCORES).entries() if name.endswith(".json")]
+    return [sweep for name in names if (sweep := Sweep.read(run / POSTHOC_SCORES, name))]

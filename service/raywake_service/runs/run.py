@@ -13,8 +13,8 @@ from raywake.checkpoint.retention import ranked
 from raywake.config.schema import Config
 from raywake.config.validation import validate
 from raywake.errors import InputError
-from raywake.storage.metrics_log import Row, last_step, read_history
-from raywake.storage.path import Folder
+from raywake.storage.metrics_log import MetricsRow, last_step, read_history
+from raywake.storage.path import StoragePath
 from raywake.storage.run_layout import EXPORT, RECORD
 from raywake_service.runs.lock import has_driver
 
@@ -24,7 +24,7 @@ _NO_DRIVER = "Its driver was killed, or the storage was full or down. The same c
 
 
 @dataclass
-class Record:
+class RunRecord:
     """What `run.json` holds. Only the driver writes it."""
 
     status: Status
@@ -35,7 +35,7 @@ class Record:
     mark: str = ""  # new for each command, so that a worker can tell this record from a stale copy
 
     @classmethod
-    def read(cls, folder: Folder) -> "Record":
+    def read(cls, folder: StoragePath) -> "RunRecord":
         try:
             record = _RECORD.validate_python(folder.read_record(RECORD, FORMAT, VERSION))
         except ValidationError as error:
@@ -46,11 +46,11 @@ class Record:
             train.setdefault("tf32", None)  # a run that is older than the key had torch's own settings
         return record
 
-    def write(self, folder: Folder) -> None:
+    def write(self, folder: StoragePath) -> None:
         folder.write_record(RECORD, FORMAT, VERSION, asdict(self))
 
 
-_RECORD = TypeAdapter(Record)
+_RECORD = TypeAdapter(RunRecord)
 
 
 class Run:
@@ -63,22 +63,22 @@ class Run:
     """
 
     def __init__(self, location: str | os.PathLike[str]) -> None:
-        self._read(Folder.at(location))
+        self._read(StoragePath.at(location))
 
     @classmethod
-    def _in(cls, folder: Folder) -> "Run":
+    def _in(cls, folder: StoragePath) -> "Run":
         """Shares the folder's connection."""
         (run := cls.__new__(cls))._read(folder)
         return run
 
-    def _read(self, folder: Folder) -> None:
+    def _read(self, folder: StoragePath) -> None:
         self._folder = folder
         self.path = str(self._folder)
         if not self._folder.has(RECORD):
             raise InputError(f"{self.path} is not a run: it has no {RECORD}. {_hint(self._folder)}")
-        self._record = Record.read(self._folder)
+        self._record = RunRecord.read(self._folder)
         if self._record.status == "running" and not has_driver(self._folder):
-            self._record = Record.read(self._folder)  # it may have ended just now
+            self._record = RunRecord.read(self._folder)  # it may have ended just now
             if self._record.status == "running":
                 self._record.status, self._record.error = "failed", _NO_DRIVER
         self._config = validate(Config, self._record.config)
@@ -89,7 +89,7 @@ class Run:
         return f"Run({self.path!r})"
 
     @property
-    def metrics(self) -> list[Row]:
+    def metrics(self) -> list[MetricsRow]:
         """One row for each step with metrics. A finished run's test scores are a last row."""
         return [*self._rows, *map(dict, filter(None, [self._record.test]))]
 
@@ -137,7 +137,7 @@ class Run:
         }
 
     @cached_property
-    def _rows(self) -> list[Row]:
+    def _rows(self) -> list[MetricsRow]:
         return read_history(self._folder)
 
     @cached_property
@@ -145,7 +145,7 @@ class Run:
         return last_step(self._folder)
 
 
-def _hint(folder: Folder) -> str:
+def _hint(folder: StoragePath) -> str:
     if folder.has(EXPORT):
         return "It is an exported folder, which eval and predict take."
     if folder.has(MANIFEST):

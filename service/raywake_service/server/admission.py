@@ -11,7 +11,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from raywake.config.schema import Config
 from raywake.errors import InputError
 from raywake.storage.run_layout import RECORD
-from raywake_service.config.redaction import is_concealed
+from raywake_service.config.redaction import is_redacted
 from raywake_service.jobs.info import NAME
 from raywake_service.launch.resume import check_changes
 from raywake_service.runs.lock import has_driver
@@ -36,7 +36,7 @@ class Order(Changes):
 
 
 @dataclass
-class Desk:
+class Admission:
     policy: Policy
     _checking: threading.Lock = field(default_factory=threading.Lock)  # a check changes the directory
 
@@ -50,7 +50,7 @@ class Desk:
         """A stored config is trusted no more than a new one: the run may have come from anywhere."""
         config = read_config(stored | {"run": stored.get("run", {}) | {"resume": "auto"}}, overrides)
         for key, value in (config.task.model_extra or {}).items():
-            if is_concealed(value):
+            if is_redacted(value):
                 raise InputError(f"task.{key} is a secret, which was not stored. Give it in the overrides.")
         return self._allowed(config, name)
 

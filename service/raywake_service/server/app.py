@@ -14,22 +14,22 @@ from fastapi.security import HTTPBearer
 from pydantic import BaseModel
 
 from raywake.errors import InputError, RaywakeError
-from raywake_service.config.redaction import conceal
+from raywake_service.config.redaction import redact
 from raywake_service.pages.document import document
 from raywake_service.server import errors as refusals
-from raywake_service.server.admission import Desk
-from raywake_service.server.job_queue import Queue
-from raywake_service.server.middleware import Gate, problem
+from raywake_service.server.admission import Admission
+from raywake_service.server.job_queue import JobQueue
+from raywake_service.server.middleware import AuthMiddleware, problem
 from raywake_service.server.policy import Policy
-from raywake_service.server.routes import Parts, router
-from raywake_service.server.run_store import Store
+from raywake_service.server.routes import Services, router
+from raywake_service.server.run_store import RunStore
 
 
 class Problem(BaseModel):
     detail: str
 
 
-def make_app(policy: Policy, queue: Queue, token: str | None) -> FastAPI:
+def make_app(policy: Policy, queue: JobQueue, token: str | None) -> FastAPI:
     app = FastAPI(
         title="Raywake",
         version=metadata.version("raywake"),
@@ -39,7 +39,7 @@ def make_app(policy: Policy, queue: Queue, token: str | None) -> FastAPI:
         redirect_slashes=False,
         generate_unique_id_function=lambda route: route.name,
     )
-    app.state.parts = Parts(Desk(policy), queue, Store(policy.store, queue))
+    app.state.parts = Services(Admission(policy), queue, RunStore(policy.store, queue))
     statuses = sorted([400, 401, 413, *refusals.STATUS.values(), refusals.OTHER_STATUS])
     errors: Any = {
         status: {"model": Problem, "description": HTTPStatus(status).phrase} for status in statuses
@@ -51,7 +51,7 @@ def make_app(policy: Policy, queue: Queue, token: str | None) -> FastAPI:
     for kind in (RaywakeError, OSError, RequestValidationError):
         app.add_exception_handler(kind, _explained)
     app.add_exception_handler(405, _wrong_method)
-    app.add_middleware(Gate, token=token)
+    app.add_middleware(AuthMiddleware, token=token)
     return app
 
 
@@ -67,7 +67,7 @@ def _explained(request: Request, error: Exception) -> Response:
             422, "\n".join(lines + ["Send JSON, with Content-Type: application/json."] * (not is_json))
         )
     statuses = (status for kind, status in refusals.STATUS.items() if isinstance(error, kind))
-    return problem(next(statuses, refusals.OTHER_STATUS), conceal(str(error)))
+    return problem(next(statuses, refusals.OTHER_STATUS), redact(str(error)))
 
 
 def _wrong_method(request: Request, error: Exception) -> Response:

@@ -11,8 +11,8 @@ from dataclasses import dataclass, field, replace
 
 from raywake.config.schema import Config
 from raywake.errors import InputError, RaywakeError
-from raywake.storage.path import Folder
-from raywake_service.jobs.api import NotFound, Refused, Unreachable
+from raywake.storage.path import StoragePath
+from raywake_service.jobs.api import NotFound, RequestRefused, Unreachable
 from raywake_service.jobs.info import NAME, JobInfo
 from raywake_service.jobs.ray_jobs import RayJobs
 from raywake_service.jobs.submission import Submission
@@ -27,9 +27,9 @@ def digest(value: object) -> str:
 
 
 @dataclass
-class Queue:
+class JobQueue:
     address: str | None
-    store: Folder
+    store: StoragePath
     template: Submission  # the operator's code and variables
     _known: list[JobInfo] = field(default_factory=list)
     _asked: float = -FRESH_SECONDS
@@ -121,5 +121,5 @@ class Queue:
     def _cluster(self) -> Iterator[RayJobs]:
         try:
             yield RayJobs(self.address, None)
-        except (Unreachable, Refused) as error:
+        except (Unreachable, RequestRefused) as error:
             raise Unavailable(f"The service cannot use its cluster. For its operator: {error}") from None

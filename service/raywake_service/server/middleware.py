@@ -33,7 +33,7 @@ def problem(status: int, detail: str, headers: dict[str, str] | None = None) -> 
 
 
 @dataclass
-class Gate:
+class AuthMiddleware:
     app: ASGIApp
     token: str | None
 

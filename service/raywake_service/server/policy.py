@@ -16,7 +16,7 @@ from raywake.config.input_path import PathContext
 from raywake.config.schema import Config
 from raywake.errors import InputError
 from raywake.job import RECIPES, Job
-from raywake.storage.path import Folder
+from raywake.storage.path import StoragePath
 from raywake_service.config.compose import ready_configs
 from raywake_service.launch import preflight
 from raywake_service.server.errors import Forbidden
@@ -33,7 +33,7 @@ _LIKE_A_PATH = re.compile(r"^(/|~|\.(?!\d))|:/|(^|/)\.\.(/|$)")
 
 @dataclass(frozen=True)
 class Policy:
-    store: Folder
+    store: StoragePath
     data_roots: Sequence[str]
     tasks: Sequence[str]  # beside the recipes
     models: Sequence[str]  # patterns, beside the ready configs' models
@@ -51,7 +51,9 @@ class Policy:
                 refused.append(path)
                 raise ValueError(problem)
 
-        job = Job(config, PathContext(self.code, elsewhere=True, confine=confine), Folder.at(config.run.dir))
+        job = Job(
+            config, PathContext(self.code, elsewhere=True, confine=confine), StoragePath.at(config.run.dir)
+        )
         try:
             with preflight.task_errors("while starting"):
                 preflight.check_job(job)

@@ -11,24 +11,24 @@ from pydantic import BaseModel
 from raywake.errors import InputError
 from raywake.job import RECIPES
 from raywake_service.config.compose import ready_configs
-from raywake_service.config.redaction import stored
+from raywake_service.config.redaction import redacted_config
 from raywake_service.jobs.info import JobInfo
 from raywake_service.pages.curves import POINTS, Metrics, read_metrics
 from raywake_service.pages.views import Details, Kept, Log
-from raywake_service.server.admission import Changes, Desk, Order
+from raywake_service.server.admission import Admission, Changes, Order
 from raywake_service.server.downloads import weights_of
 from raywake_service.server.errors import Conflict, Unknown
-from raywake_service.server.job_queue import Queue
-from raywake_service.server.run_store import Page, Store
+from raywake_service.server.job_queue import JobQueue
+from raywake_service.server.run_store import Page, RunStore
 
 READING_SECONDS = 0.35  # that one request spends on the parts of a history that are new to the service
 
 
 @dataclass
-class Parts:
-    desk: Desk
-    queue: Queue
-    store: Store
+class Services:
+    admission: Admission
+    queue: JobQueue
+    store: RunStore
 
 
 class Offer(BaseModel):
@@ -48,11 +48,11 @@ class Started(BaseModel):
     job: JobInfo
 
 
-async def _parts(request: Request) -> Parts:
+async def _parts(request: Request) -> Services:
     return request.app.state.parts
 
 
-Service = Annotated[Parts, Depends(_parts)]
+Service = Annotated[Services, Depends(_parts)]
 Key = Annotated[
     str | None,
     Header(
@@ -67,7 +67,7 @@ router = APIRouter()
 @router.get("/service")
 def describe_service(service: Service) -> Offer:
     """What a config may use here."""
-    policy = service.desk.policy
+    policy = service.admission.policy
     return Offer(
         store=str(policy.store),
         data_roots=[*policy.data_roots],
@@ -80,13 +80,13 @@ def describe_service(service: Service) -> Offer:
 @router.post("/validate")
 def validate_config(service: Service, order: Order) -> Valid:
     """Check what a submit would, and give the whole config. It takes no cluster."""
-    return Valid(config=stored(service.desk.checked(order)))
+    return Valid(config=redacted_config(service.admission.checked(order)))
 
 
 @router.post("/runs", status_code=201, responses=_REPEATED)
 def submit_run(service: Service, order: Order, response: Response, key: Key = None) -> Started:
     """Start a job. If its run exists, the job resumes it."""
-    job = service.queue.submit(lambda: service.desk.checked(order), order.job, key, order.model_dump())
+    job = service.queue.submit(lambda: service.admission.checked(order), order.job, key, order.model_dump())
     return _started(*job, response)
 
 
@@ -97,7 +97,7 @@ def resume_run(
     """Start a job with the run's stored config."""
     config, overrides = service.store.run(name)._record.config, changes.overrides if changes else []
     job = service.queue.submit(
-        lambda: service.desk.resumed(name, config, overrides), None, key, [name, overrides]
+        lambda: service.admission.resumed(name, config, overrides), None, key, [name, overrides]
     )
     return _started(*job, response)
 

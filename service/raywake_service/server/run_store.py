@@ -12,14 +12,14 @@ from pyarrow import fs
 from pydantic import BaseModel, Field
 
 from raywake.errors import InputError, RaywakeError
-from raywake.storage.path import REQUESTS_AT_ONCE, Folder
+from raywake.storage.path import REQUESTS_AT_ONCE, StoragePath
 from raywake.storage.run_layout import RECORD
 from raywake_service.jobs.info import JobInfo
 from raywake_service.pages import views
 from raywake_service.pages.views import Details, Log, Summary
 from raywake_service.runs.run import Run
 from raywake_service.server.errors import Conflict, Unknown
-from raywake_service.server.job_queue import Queue
+from raywake_service.server.job_queue import JobQueue
 
 View = TypeVar("View", bound=Summary)
 _ONE_FOLDER = re.compile(r"[^./\0][^/\0]*")
@@ -32,9 +32,9 @@ class Page(BaseModel):
 
 
 @dataclass
-class Store:
-    root: Folder
-    queue: Queue
+class RunStore:
+    root: StoragePath
+    queue: JobQueue
 
     def page(self, after: str, contains: str, limit: int) -> Page:
         """By name, which takes one listing of the store however many runs it has."""
@@ -58,7 +58,7 @@ class Store:
             return found
         raise _no_run(name)
 
-    def folder(self, name: str) -> Folder:
+    def folder(self, name: str) -> StoragePath:
         """Of a run that is there, or that a job is about to make."""
         is_name = _ONE_FOLDER.fullmatch(name) and len(name.encode(errors="replace")) < 256
         if is_name and ((self.root / name).has(RECORD) or name in self._jobs()):

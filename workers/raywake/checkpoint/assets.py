@@ -7,7 +7,7 @@ from typing import Any
 
 from raywake.checkpoint.manifest import describe
 from raywake.errors import DamageError
-from raywake.storage.path import Folder, read_chunks
+from raywake.storage.path import StoragePath, read_chunks
 from raywake.storage.run_layout import ASSET_MANIFEST, ASSETS
 
 FORMAT, VERSION = "raywake.assets", 1
@@ -20,7 +20,7 @@ def files_in(directory: Path) -> dict[str, Path]:
     return {path.relative_to(directory).as_posix(): path for path in paths}
 
 
-def store_assets(home: Folder, source: Path) -> None:
+def store_assets(home: StoragePath, source: Path) -> None:
     """Copy the files under `source` into a run or an export, and then write their manifest."""
     files = {}
     for name, path in files_in(source).items():
@@ -30,7 +30,7 @@ def store_assets(home: Folder, source: Path) -> None:
         home.write_record(ASSET_MANIFEST, FORMAT, VERSION, {"files": files, "sha256": _seal(files)})
 
 
-def fetch_assets(home: Folder, target: Path) -> None:
+def fetch_assets(home: StoragePath, target: Path) -> None:
     """Copy the assets of a run or an export to `target`. Raises `DamageError` unless each is as stored.
 
     Files that the manifest does not list are left behind. Without a manifest, as from Raywake 0.1, all files
@@ -50,7 +50,7 @@ def fetch_assets(home: Folder, target: Path) -> None:
             raise DamageError(f"{folder / name} does not match its hash: it was edited or cut. {RESTORE}")
 
 
-def _read_manifest(home: Folder) -> dict[str, Any]:
+def _read_manifest(home: StoragePath) -> dict[str, Any]:
     record = home.read_record(ASSET_MANIFEST, FORMAT, VERSION)
     files = record.get("files")
     if not isinstance(files, dict) or record.get("sha256") != _seal(files):

@@ -5,29 +5,29 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 
 from raywake.checkpoint.manifest import Checkpoint
-from raywake.checkpoint.save_load import Draft
+from raywake.checkpoint.save_load import SavePlan
 from raywake.checkpoint.staging import Staging
 
 
-class Saver:
+class AsyncSaver:
     def __init__(self) -> None:
         self._staging = Staging()
         self._thread = ThreadPoolExecutor(1, "raywake-saver")
         self._reserving: Future[None] | None = None
         self._saving: Future[Checkpoint] | None = None
 
-    def reserve(self, draft: Draft) -> None:
+    def preallocate(self, plan: SavePlan) -> None:
         """Start getting the memory for saves of this size."""
-        self._reserving = self._thread.submit(self._staging.reserve, draft.tensors)
+        self._reserving = self._thread.submit(self._staging.preallocate, plan.tensors)
 
-    def start(self, draft: Draft, write: Callable[[Draft], Checkpoint]) -> None:
+    def start(self, plan: SavePlan, write: Callable[[SavePlan], Checkpoint]) -> None:
         """Copy the draft's tensors, and call `write` with the copy in the background."""
         assert self._saving is None, "collect() comes first"
         if self._reserving:
             self._reserving.result()
-        if not self._staging.fits(draft.tensors):
-            self._thread.submit(self._staging.reserve, draft.tensors).result()
-        self._saving = self._thread.submit(write, replace(draft, tensors=self._staging.copy(draft.tensors)))
+        if not self._staging.fits(plan.tensors):
+            self._thread.submit(self._staging.preallocate, plan.tensors).result()
+        self._saving = self._thread.submit(write, replace(plan, tensors=self._staging.copy(plan.tensors)))
 
     @property
     def has_ended(self) -> bool:

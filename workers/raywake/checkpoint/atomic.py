@@ -10,21 +10,21 @@ from contextlib import contextmanager, suppress
 
 from raywake.checkpoint.manifest import MANIFEST, PLAIN_NAME, Checkpoint
 from raywake.errors import DamageError, RaywakeError
-from raywake.storage.path import Folder
+from raywake.storage.path import StoragePath
 from raywake.storage.run_layout import DAMAGED
 
 FORMAT, VERSION = "raywake.marker", 1
 SAVING, REMOVING = ".saving", ".removing"
 
 
-def unused(parent: Folder, name: str) -> Folder:
+def unused(parent: StoragePath, name: str) -> StoragePath:
     """`name` in `parent`, with a number added if something has that name."""
     names = itertools.chain([name], (f"{name}-{number}" for number in itertools.count(2)))
     return parent / next(name for name in names if not parent.has(name))
 
 
 @contextmanager
-def saving(folder: Folder, names: Sequence[str]) -> Iterator[None]:
+def saving(folder: StoragePath, names: Sequence[str]) -> Iterator[None]:
     """Around the writing of these files and then the manifest."""
     try:
         folder.write_record(SAVING, FORMAT, VERSION, {"files": names})
@@ -40,7 +40,7 @@ def remove(checkpoint: Checkpoint) -> None:
     _remove(checkpoint.folder, list(checkpoint.files))
 
 
-def _remove(folder: Folder, names: Sequence[str]) -> None:
+def _remove(folder: StoragePath, names: Sequence[str]) -> None:
     if folder.is_local:
         folder.rename(MANIFEST, REMOVING)  # it lists the files too, and this works on a full disk
     else:
@@ -49,7 +49,7 @@ def _remove(folder: Folder, names: Sequence[str]) -> None:
     clear_leftovers(folder)
 
 
-def clear_leftovers(folder: Folder) -> None:
+def clear_leftovers(folder: StoragePath) -> None:
     """Finish a removal, or undo a save, that was cut short. Nothing may be writing there."""
     entries = folder.entries()
     markers = [name for name in (SAVING, REMOVING) if name in entries]
@@ -64,14 +64,14 @@ def clear_leftovers(folder: Folder) -> None:
         folder.delete_if_empty()
 
 
-def _listed(folder: Folder, marker: str) -> list[str]:
+def _listed(folder: StoragePath, marker: str) -> list[str]:
     try:
         return [str(name) for name in folder.read_json(marker)["files"]]
     except (DamageError, KeyError, TypeError):
         return []  # without its marker, what is left is set aside
 
 
-def set_aside(run: Folder, folder: Folder) -> Folder:
+def quarantine(run: StoragePath, folder: StoragePath) -> StoragePath:
     """Move a damaged checkpoint, with all that is in its directory, to where nothing deletes it."""
     target = unused(run / DAMAGED, folder.name)
     if run.is_local:

@@ -5,29 +5,38 @@ from contextlib import suppress
 
 from raywake.checkpoint import atomic, retention, save_load
 from raywake.checkpoint.manifest import MANIFEST, Checkpoint, read_final, weights_file
-from raywake.config.schema import PROFILE, Config
+from raywake.config.schema import POSTHOC_PREFIX, Config
 from raywake.errors import DamageError
-from raywake.events import Note
-from raywake.storage.path import Folder
+from raywake.events import Message
+from raywake.storage.path import StoragePath
 from raywake.storage.run_layout import FINAL
 
 
-def write_final(run: Folder, source: Checkpoint, config: Config, tell: Callable[[Note], None]) -> None:
-    folder, names = run / FINAL, [name for name in source.weights if not name.startswith(PROFILE)]
+def write_final(
+    run: StoragePath, source: Checkpoint, config: Config, emit: Callable[[Message], None]
+) -> None:
+    folder, names = run / FINAL, [name for name in source.weights if not name.startswith(POSTHOC_PREFIX)]
     weights = {name: save_load.load_weights(source, name, lazy=True) for name in names}
     if earlier := read_final(run):
         if _outdoes(earlier, source, config):
             with suppress(DamageError):
                 earlier.verify()
-                tell(Note(f"{folder} stays as it is: no checkpoint equals its model of step {earlier.step}."))
+                emit(
+                    Message(
+                        f"{folder} stays as it is: no checkpoint equals its model of step {earlier.step}."
+                    )
+                )
                 return
         atomic.remove(earlier)
     if folder.info().is_file or any(map(folder.has, [MANIFEST, *map(weights_file, names)])):
         problem = f"{folder} holds a model that this run did not write, so the final one is not written."
-        tell(Note(f"{problem} `raywake export` gives it.", warning=True))
+        emit(Message(f"{problem} `raywake export` gives it.", warning=True))
         return
     save_load.save(
-        folder, source.step, source.metrics, save_load.Contents(weights, save_load.for_inference(source))
+        folder,
+        source.step,
+        source.metrics,
+        save_load.CheckpointState(weights, save_load.for_inference(source)),
     )
 
 

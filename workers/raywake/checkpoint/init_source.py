@@ -16,14 +16,14 @@ from torch import Tensor
 from raywake.checkpoint import save_load
 from raywake.checkpoint.manifest import Checkpoint
 from raywake.errors import InputError
-from raywake.storage.path import Folder
+from raywake.storage.path import StoragePath
 
 _WRAPPED_IN = "state_dict", "model_state_dict", "model"  # where training scripts keep the weights
 
 
 @dataclass(frozen=True)
-class Origin:
-    source: Checkpoint | Folder  # the latter is one file
+class InitSource:
+    source: Checkpoint | StoragePath  # the latter is one file
     weights: str = "base"  # which of a checkpoint's
 
     def __str__(self) -> str:

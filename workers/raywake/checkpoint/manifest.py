@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from raywake.errors import DamageError, InputError, suggest
-from raywake.storage.path import Bytes, Folder, finite_json, read_chunks
+from raywake.storage.path import Bytes, StoragePath, finite_json, read_chunks
 from raywake.storage.run_layout import CHECKPOINTS, EXPORT, FINAL
 
 FORMAT, VERSION = "raywake.checkpoint", 3
@@ -47,7 +47,7 @@ def step_name(step: int) -> str:
 
 @dataclass(frozen=True)
 class Checkpoint:
-    folder: Folder
+    folder: StoragePath
     step: int
     metrics: Mapping[str, float | None]  # scores of these very weights; None for one that is not finite
     weights: Sequence[str]  # "base", then the averages' names
@@ -56,7 +56,7 @@ class Checkpoint:
     ranks: int | None = None  # if it is sharded: each of so many has a file in place of each safetensors file
 
     @classmethod
-    def read(cls, folder: Folder) -> "Checkpoint":
+    def read(cls, folder: StoragePath) -> "Checkpoint":
         record = folder.read_record(MANIFEST, FORMAT, VERSION)
         kinds = {"step": int, "metrics": dict, "weights": list, "files": dict}
         kinds |= {"ranks": int} if record["version"] == ALWAYS_SHARDED or "ranks" in record else {}
@@ -148,10 +148,10 @@ def _is_entry(item: Any) -> bool:
     return isinstance(item, dict) and isinstance(item.get("bytes"), int)
 
 
-def list_checkpoints(run: Folder, kind: str = CHECKPOINTS) -> list[Checkpoint]:
+def list_checkpoints(run: StoragePath, kind: str = CHECKPOINTS) -> list[Checkpoint]:
     """A run's checkpoints, or its snapshots, oldest first. Only their manifests are read."""
 
-    def read(folder: Folder) -> Checkpoint | None:
+    def read(folder: StoragePath) -> Checkpoint | None:
         with suppress(FileNotFoundError, DamageError):  # not finished, pruned just now, or for `Survey`
             if (checkpoint := Checkpoint.read(folder)).name == folder.name:
                 return checkpoint
@@ -160,7 +160,7 @@ def list_checkpoints(run: Folder, kind: str = CHECKPOINTS) -> list[Checkpoint]:
     return sorted(filter(None, (run / kind).for_each_folder(read)), key=lambda checkpoint: checkpoint.step)
 
 
-def read_final(run: Folder) -> Checkpoint | None:
+def read_final(run: StoragePath) -> Checkpoint | None:
     """The final model that the run has written, if that is what lies there."""
     with suppress(FileNotFoundError, NotADirectoryError, DamageError):
         if (final := Checkpoint.read(run / FINAL)).name == FINAL and not (run / FINAL).has(EXPORT):

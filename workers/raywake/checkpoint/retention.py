@@ -26,7 +26,7 @@ def signed_score(scores: Mapping[str, float | None], config: Config) -> float | 
     return -score if config.mode == "max" else score
 
 
-def surplus(checkpoints: Sequence[Checkpoint], config: Config) -> list[Checkpoint]:
+def to_prune(checkpoints: Sequence[Checkpoint], config: Config) -> list[Checkpoint]:
     """Of checkpoints that are listed oldest first, those that are neither the best k nor the latest."""
     if (keep := config.checkpoint.keep) is None:
         return []

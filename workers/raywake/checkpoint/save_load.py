@@ -13,11 +13,11 @@ from torch import Tensor, nn
 from raywake.checkpoint import atomic
 from raywake.checkpoint.manifest import STATE, STATE_TENSORS, Checkpoint, describe, rank_file, weights_file
 from raywake.checkpoint.serialization import check_storable, encode
-from raywake.checkpoint.sharded import Scattered, Slice, Stored, assembled
+from raywake.checkpoint.sharded import LazyShardedTensor, LocalShard, Stored, assembled
 from raywake.checkpoint.state_tree import holds_tensors, pack, unpack
 from raywake.errors import InputError
 from raywake.modules import buffer_places, is_dense, set_buffer, wrapped_state
-from raywake.storage.path import Bytes, Folder
+from raywake.storage.path import Bytes, StoragePath
 
 if TYPE_CHECKING:
     from raywake.distributed import Ranks
@@ -27,13 +27,13 @@ Metrics = Mapping[str, float | None]
 
 
 @dataclass
-class Contents:
+class CheckpointState:
     weights: dict[str, dict[str, Any]]  # "base" and each average, as a state_dict of the user's model
     components: dict[str, Any]  # the state of everything else, by name
 
 
 @dataclass
-class Draft:
+class SavePlan:
     """Contents sorted into files. Only the tensors are still the live ones."""
 
     weights: list[str]
@@ -42,7 +42,7 @@ class Draft:
     slices: dict[str, dict[str, Any]]  # by file: the tensors of which each rank has a part
 
     @classmethod
-    def of(cls, contents: Contents) -> "Draft":
+    def of(cls, contents: CheckpointState) -> "SavePlan":
         tensors: dict[str, dict[str, Any]] = {}
         extras = {}  # what a module's get_extra_state gives need not be a tensor, and a buffer may be sparse
         for name, state in contents.weights.items():
@@ -57,7 +57,7 @@ class Draft:
         slices: dict[str, dict[str, Any]] = {}
         for file, group in tensors.items():
             for key, item in group.items():
-                if isinstance(item, Slice):
+                if isinstance(item, LocalShard):
                     slices.setdefault(file, {})[key], group[key] = item.describe(), item.local
                 if isinstance(group[key], Tensor):
                     check_storable(key, group[key])
@@ -65,7 +65,7 @@ class Draft:
             list(contents.weights), tensors, json.dumps(tree | ({"slices": slices} if slices else {})), slices
         )
 
-    def write(self, folder: Folder, step: int, metrics: Metrics) -> Checkpoint:
+    def write(self, folder: StoragePath, step: int, metrics: Metrics) -> Checkpoint:
         """Every file and then the manifest, so that a killed save leaves no checkpoint."""
         with atomic.saving(folder, [*self.tensors, STATE]):
             files = _write_files(folder, self.tensors, self.tree)
@@ -74,7 +74,7 @@ class Draft:
         return checkpoint
 
     def write_together(
-        self, ranks: "Ranks", parent: Folder, name: Callable[[], str], step: int, metrics: Metrics
+        self, ranks: "Ranks", parent: StoragePath, name: Callable[[], str], step: int, metrics: Metrics
     ) -> Checkpoint:
         """Each rank writes its slices. Rank 0 names the directory, adds what is whole, and commits."""
         if ranks.size == 1 and not self.slices:
@@ -93,21 +93,23 @@ class Draft:
                 saving.enter_context(atomic.saving(parent / (chosen := name()), [*names, STATE]))
                 return chosen
 
-            folder = parent / ranks.each(begin if is_first else str)[0]
-            written = ranks.each(lambda: _write_files(folder, own, self.tree if is_first else None))
+            folder = parent / ranks.all_gather_object(begin if is_first else str)[0]
+            written = ranks.all_gather_object(
+                lambda: _write_files(folder, own, self.tree if is_first else None)
+            )
             files = {file: entry for entries in written for file, entry in entries.items()}
             checkpoint = Checkpoint(folder, step, dict(metrics), self.weights, files, folder.name, ranks.size)
-            ranks.each(checkpoint.commit if is_first else lambda: None)
+            ranks.all_gather_object(checkpoint.commit if is_first else lambda: None)
         return checkpoint
 
 
 def is_plain(item: Any) -> bool:
     """Whether an entry of a `state_dict` can stand in a file of weights."""
-    return isinstance(item, Scattered | Slice) or (isinstance(item, Tensor) and is_dense(item))
+    return isinstance(item, LazyShardedTensor | LocalShard) or (isinstance(item, Tensor) and is_dense(item))
 
 
 def _write_files(
-    folder: Folder, tensors: Mapping[str, Mapping[str, Stored]], tree: str | None
+    folder: StoragePath, tensors: Mapping[str, Mapping[str, Stored]], tree: str | None
 ) -> dict[str, Any]:
     def write(name: str, chunks: list[Bytes]) -> dict[str, Any]:
         folder.write(name, *chunks)
@@ -117,8 +119,8 @@ def _write_files(
     return files if tree is None else files | {STATE: write(STATE, [tree.encode()])}
 
 
-def save(folder: Folder, step: int, metrics: Metrics, contents: Contents) -> Checkpoint:
-    return Draft.of(contents).write(folder, step, metrics)
+def save(folder: StoragePath, step: int, metrics: Metrics, contents: CheckpointState) -> Checkpoint:
+    return SavePlan.of(contents).write(folder, step, metrics)
 
 
 def _read_file(checkpoint: Checkpoint, name: str) -> dict[str, Tensor]:
@@ -135,7 +137,9 @@ def _read_tensors(checkpoint: Checkpoint, name: str, tree: dict[str, Any]) -> di
         return file_of(rank)[key]
 
     slices = tree.get("slices", {}).get(name, {})
-    return file_of(0) | {key: Scattered.described(entry, partial(part, key)) for key, entry in slices.items()}
+    return file_of(0) | {
+        key: LazyShardedTensor.described(entry, partial(part, key)) for key, entry in slices.items()
+    }
 
 
 def _read_tree(checkpoint: Checkpoint) -> dict[str, Any]:
@@ -144,7 +148,7 @@ def _read_tree(checkpoint: Checkpoint) -> dict[str, Any]:
 
 
 def load_weights(checkpoint: Checkpoint, weights: str, lazy: bool = False) -> dict[str, Any]:
-    """With `lazy`, those of a sharded checkpoint stay `Scattered`, and reading them can find damage."""
+    """With `lazy`, those of a sharded checkpoint stay `LazyShardedTensor`, and reading them can find damage."""
     name, tree = checkpoint.weights_file(weights), _read_tree(checkpoint)
     state = _read_tensors(checkpoint, name, tree)
     if extras := tree["extras"][weights]:
@@ -175,11 +179,11 @@ def for_inference(checkpoint: Checkpoint) -> dict[str, Any]:
     return {WORKER_STATES: [state]} if state else {}
 
 
-def load(checkpoint: Checkpoint, lazy: bool = False) -> Contents:
+def load(checkpoint: Checkpoint, lazy: bool = False) -> CheckpointState:
     tree = _read_tree(checkpoint)
     components = unpack(tree["components"], _read_tensors(checkpoint, STATE_TENSORS, tree))
     weights = {name: load_weights(checkpoint, name, lazy) for name in checkpoint.weights}
-    return Contents(weights, components if lazy else assembled(components))
+    return CheckpointState(weights, components if lazy else assembled(components))
 
 
 def put_weights(model: nn.Module, state: Mapping[str, Any], source: str, strict: bool = True) -> None:

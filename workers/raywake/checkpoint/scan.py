@@ -14,20 +14,20 @@ from raywake.checkpoint.manifest import (
     weights_file,
 )
 from raywake.config import name_template
-from raywake.config.schema import PROFILE, Config
+from raywake.config.schema import POSTHOC_PREFIX, Config
 from raywake.errors import DamageError, InputError
-from raywake.events import Note
-from raywake.storage.path import Folder
+from raywake.events import Message
+from raywake.storage.path import StoragePath
 from raywake.storage.run_layout import CHECKPOINTS, FINAL, METRICS, SNAPSHOTS
 
 
 class Damage(NamedTuple):
-    folder: Folder
+    folder: StoragePath
     reason: str
     committed: bool = True  # false if it has no manifest, and so may never have been a checkpoint
 
 
-class Survey:
+class CheckpointScan:
     """Making one reads manifests and file sizes, and changes nothing.
 
     Attributes:
@@ -35,11 +35,11 @@ class Survey:
         copies: checkpoints under another name than they were saved with. They are neither used nor pruned.
     """
 
-    def __init__(self, run: Folder, config: Config) -> None:
+    def __init__(self, run: StoragePath, config: Config) -> None:
         self._run, self._config = run, config
-        self.sound: list[Checkpoint] = []
+        self.valid: list[Checkpoint] = []
         self.damaged: list[Damage] = []
-        self.copies: list[Folder] = []
+        self.copies: list[StoragePath] = []
         inspected = (run / CHECKPOINTS).for_each_folder(self._inspect)
         whole = sorted(filter(None, inspected), key=lambda pair: pair[0].step)
         for checkpoint, lost in whole:
@@ -49,9 +49,9 @@ class Survey:
                     Damage(checkpoint.folder, f"{checkpoint.path} has lost {weights_file(min(needed))}.")
                 )
             else:
-                self.sound.append(checkpoint.without(lost))
+                self.valid.append(checkpoint.without(lost))
 
-    def _inspect(self, folder: Folder) -> tuple[Checkpoint, list[str]] | None:
+    def _inspect(self, folder: StoragePath) -> tuple[Checkpoint, list[str]] | None:
         """The checkpoint, if its files have their sizes, and the averages whose files are gone."""
         try:
             checkpoint = Checkpoint.read(folder)
@@ -70,7 +70,7 @@ class Survey:
                 return None
         return checkpoint, lost
 
-    def _without_manifest(self, folder: Folder, error: Exception) -> None:
+    def _without_manifest(self, folder: StoragePath, error: Exception) -> None:
         names = {name.removeprefix(rank_file("", 0)) for name in folder.entries()}
         if STATE_TENSORS not in names and not name_template.could_give(
             self._config.checkpoint.name, folder.name
@@ -84,39 +84,39 @@ class Survey:
     @property
     def latest(self) -> Checkpoint | None:
         """Raises rather than let a run whose checkpoints are all damaged start again from nothing."""
-        if not self.sound and (reasons := [item.reason for item in self.damaged if item.committed]):
+        if not self.valid and (reasons := [item.reason for item in self.damaged if item.committed]):
             raise InputError(
                 "\n".join([f"{self._run} has no sound checkpoint to resume from.", *reasons])
                 + "\nRestore the files, or choose another run.dir to start from the beginning."
             )
-        return self.sound[-1] if self.sound else None
+        return self.valid[-1] if self.valid else None
 
-    def condemn(self, checkpoint: Checkpoint, reason: str) -> None:
-        self.sound.remove(checkpoint)
+    def mark_corrupt(self, checkpoint: Checkpoint, reason: str) -> None:
+        self.valid.remove(checkpoint)
         self.damaged.append(Damage(checkpoint.folder, reason))
 
     def verify(self, checkpoint: Checkpoint) -> bool:
         try:
             checkpoint.verify()
         except DamageError as error:
-            self.condemn(checkpoint, str(error))
+            self.mark_corrupt(checkpoint, str(error))
             return False
         return True
 
-    def surplus(self) -> list[Checkpoint]:
+    def to_prune(self) -> list[Checkpoint]:
         """What retention drops. Those that stay are verified first: a damaged one must displace none."""
         verified: list[Checkpoint] = []
-        while extra := retention.surplus(self.sound, self._config):
-            if not (kept := next((item for item in self.sound if item not in extra + verified), None)):
+        while extra := retention.to_prune(self.valid, self._config):
+            if not (kept := next((item for item in self.valid if item not in extra + verified), None)):
                 break
             if self.verify(kept):
                 verified.append(kept)
         return extra
 
-    def set_aside(self, tell: Callable[[Note], None]) -> None:
+    def quarantine(self, emit: Callable[[Message], None]) -> None:
         for folder, reason, _ in self.damaged:
-            target = atomic.set_aside(self._run, folder)
-            tell(Note(f"{reason} That checkpoint is set aside in {target}.", warning=True))
+            target = atomic.quarantine(self._run, folder)
+            emit(Message(f"{reason} That checkpoint is set aside in {target}.", warning=True))
         self.damaged = []
 
 
@@ -130,7 +130,7 @@ def require_averages(checkpoint: Checkpoint, names: Sequence[str], config: Confi
         problem = f"{NO_AVERAGE} ({weights_file(name)}) in {checkpoint.path}."
         if name in checkpoint.weights:
             continue
-        if name.startswith(PROFILE):
+        if name.startswith(POSTHOC_PREFIX):
             raise InputError(f"{problem} Post-hoc averages cannot begin in mid-run: set ema.posthoc=false.")
         if config.ema is None or not config.ema.restart_if_missing:
             raise InputError(
@@ -139,10 +139,10 @@ def require_averages(checkpoint: Checkpoint, names: Sequence[str], config: Confi
             )
 
 
-def clear_leftovers(run: Folder, config: Config) -> None:
+def clear_leftovers(run: StoragePath, config: Config) -> None:
     """Of killed saves and prunes. Only while no save is in flight."""
 
-    def clear(folder: Folder) -> None:
+    def clear(folder: StoragePath) -> None:
         atomic.clear_leftovers(folder)
         if name_template.could_give(config.checkpoint.name, folder.name):
             folder.delete_if_empty()  # the kill came just before its marker, or just after

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from raywake.checkpoint.sharded import Scattered, Stored
+from raywake.checkpoint.sharded import LazyShardedTensor, Stored
 from raywake.errors import RaywakeError
 from raywake.storage.path import Bytes
 
@@ -39,7 +39,7 @@ def encode(tensors: Mapping[str, Stored]) -> list[Bytes]:
         item = tensors[name]
         offsets = [end, end := end + item.shape.numel() * item.dtype.itemsize]
         header[name] = {"dtype": _TYPES[item.dtype], "shape": list(item.shape), "data_offsets": offsets}
-        for part in item.parts() if isinstance(item, Scattered) else [item]:
+        for part in item.parts() if isinstance(item, LazyShardedTensor) else [item]:
             tensor = part.detach().cpu().resolve_conj().contiguous()
             chunks.append(tensor.as_strided([tensor.numel()], [1]).view(torch.uint8).numpy().data)
     text = json.dumps(header, separators=(",", ":")).encode()

@@ -10,7 +10,7 @@ from torch import Tensor
 
 
 @dataclass(frozen=True)
-class Slice:
+class LocalShard:
     """This rank's part of a tensor, on its way into a checkpoint."""
 
     local: Tensor
@@ -22,7 +22,7 @@ class Slice:
 
 
 @dataclass(frozen=True)
-class Scattered:
+class LazyShardedTensor:
     """A tensor in a sharded checkpoint. A rank's file is opened only when a part of it is asked for."""
 
     shape: torch.Size
@@ -31,7 +31,7 @@ class Scattered:
     part: Callable[[int], Tensor]  # by rank
 
     @classmethod
-    def described(cls, entry: dict[str, Any], part: Callable[[int], Tensor]) -> "Scattered":
+    def described(cls, entry: dict[str, Any], part: Callable[[int], Tensor]) -> "LazyShardedTensor":
         return cls(torch.Size(entry["shape"]), getattr(torch, entry["dtype"]), entry["chunk"], part)
 
     def parts(self, start: int = 0, stop: int | None = None) -> list[Tensor]:
@@ -41,7 +41,7 @@ class Scattered:
         return [self.part(rank)[max(0, start - rank * chunk) : stop - rank * chunk] for rank in ranks]
 
 
-Stored = Tensor | Scattered
+Stored = Tensor | LazyShardedTensor
 
 
 def elements(item: Stored, start: int, stop: int) -> Tensor:
@@ -55,4 +55,8 @@ def assembled(item: Any) -> Any:
     """With every scattered tensor whole, also within dicts."""
     if type(item) is dict:
         return {key: assembled(value) for key, value in item.items()}
-    return elements(item, 0, item.shape.numel()).view(item.shape) if isinstance(item, Scattered) else item
+    return (
+        elements(item, 0, item.shape.numel()).view(item.shape)
+        if isinstance(item, LazyShardedTensor)
+        else item
+    )

@@ -14,11 +14,11 @@ from torch import Tensor, nn
 
 from raywake.checkpoint import atomic, save_load
 from raywake.checkpoint.manifest import Checkpoint, list_checkpoints, step_name
-from raywake.config.schema import PROFILE
+from raywake.config.schema import POSTHOC_PREFIX
 from raywake.ema.posthoc import Snapshot, reconstruct
 from raywake.errors import InputError
 from raywake.modules import plain_state
-from raywake.storage.path import Folder
+from raywake.storage.path import StoragePath
 from raywake.storage.run_layout import SNAPSHOTS
 
 
@@ -30,7 +30,7 @@ def moving_keys(model: nn.Module, averaged: Container[str]) -> dict[str, str]:
     }
 
 
-def drop_after(run: Folder, step: int | None) -> None:
+def drop_after(run: StoragePath, step: int | None) -> None:
     for snapshot in list_checkpoints(run, SNAPSHOTS):
         if step is None or snapshot.step > step:
             atomic.remove(snapshot)
@@ -45,7 +45,7 @@ def scale_of(delta: Tensor) -> Tensor:
     return (delta.abs().max() if delta.numel() else delta.new_zeros(())).clamp(min=1e-30)
 
 
-def rebuild(run: Folder, checkpoint: Checkpoint, sigma_rel: float) -> dict[str, Any]:
+def rebuild(run: StoragePath, checkpoint: Checkpoint, sigma_rel: float) -> dict[str, Any]:
     """The average of that width at the checkpoint's step. Its own profiles are the last snapshots."""
     if not (widths := _profiles(checkpoint)):
         raise InputError(
@@ -77,11 +77,13 @@ def rebuild(run: Folder, checkpoint: Checkpoint, sigma_rel: float) -> dict[str, 
 
 def _profiles(checkpoint: Checkpoint) -> dict[str, float]:
     return {
-        name: float(name.removeprefix(PROFILE)) for name in checkpoint.weights if name.startswith(PROFILE)
+        name: float(name.removeprefix(POSTHOC_PREFIX))
+        for name in checkpoint.weights
+        if name.startswith(POSTHOC_PREFIX)
     }
 
 
-def origin(run: Folder) -> Checkpoint:
+def origin(run: StoragePath) -> Checkpoint:
     folder = run / SNAPSHOTS / step_name(0)
     try:
         return Checkpoint.read(folder)

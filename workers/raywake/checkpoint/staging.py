@@ -24,7 +24,7 @@ class Staging:
     def fits(self, groups: Groups) -> bool:
         return self._pages is not None and sum(_sizes(_distinct(groups).values())) <= len(self._pages)
 
-    def reserve(self, groups: Groups) -> None:
+    def preallocate(self, groups: Groups) -> None:
         """Get the pages, whose first use costs several times as much as a copy. For a GPU, pin them.
 
         Call it on a thread that launches no kernels: after a refusal to pin, CUDA would fail the next one.
@@ -41,7 +41,7 @@ class Staging:
     def copy(self, groups: Groups) -> dict[str, dict[str, Tensor]]:
         """Copies that last until the next call. Tied weights, and frozen ones in an average, share one."""
         if not self.fits(groups):
-            self.reserve(groups)
+            self.preallocate(groups)
         sources = _distinct(groups)
         copies = dict(zip(sources, self._laid_out(list(sources.values())), strict=True))
         for key, source in sources.items():

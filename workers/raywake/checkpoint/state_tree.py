@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from raywake.checkpoint.sharded import Slice
+from raywake.checkpoint.sharded import LocalShard
 from raywake.errors import InputError
 
 _COLLECTIONS: dict[str, Any] = {"$size": torch.Size, "$tuple": tuple, "$set": set, "$frozenset": frozenset}
@@ -25,7 +25,7 @@ def pack(value: Any, tensors: dict[str, Any], where: str = "") -> Any:
     def items(values: Any) -> list[Any]:
         return [pack(item, tensors, f"{where}/{index}") for index, item in enumerate(values)]
 
-    if isinstance(value, Tensor | Slice):
+    if isinstance(value, Tensor | LocalShard):
         return _pack_tensor(value, tensors, where)
     if isinstance(value, np.ndarray | np.generic):
         array = np.array(value)
@@ -55,7 +55,7 @@ def pack(value: Any, tensors: dict[str, Any], where: str = "") -> Any:
     raise _refusal(type(value).__name__, where)
 
 
-def _pack_tensor(value: Tensor | Slice, tensors: dict[str, Any], where: str) -> Any:
+def _pack_tensor(value: Tensor | LocalShard, tensors: dict[str, Any], where: str) -> Any:
     if isinstance(value, Tensor) and value.layout != torch.strided:
         return {"$sparse": pack(_sparse_parts(value.detach(), where), tensors, where)}
     if isinstance(value, Tensor) and value.is_quantized:

@@ -28,11 +28,13 @@ from raywake.sizes import parse_size
 DEFAULT_STEPS = 3000
 DEFAULT_WORKERS = 2
 FUSED_OPTIMIZERS = ("adamw", "adam", "sgd")
-PROFILE = "posthoc-"  # starts the name of an average that is tracked for post-hoc ones; its width follows
+POSTHOC_PREFIX = (
+    "posthoc-"  # starts the name of an average that is tracked for post-hoc ones; its width follows
+)
 _EPOCHS = re.compile(r"(\d+\.?\d*|\.\d+)ep")
 
 
-def _moment(value: Any) -> int | str:
+def _step_or_epoch(value: Any) -> int | str:
     if (type(value) is int and value >= 0) or (isinstance(value, str) and _EPOCHS.fullmatch(value)):
         return value
     if isinstance(value, str) and value.isdecimal():
@@ -41,7 +43,7 @@ def _moment(value: Any) -> int | str:
 
 
 def _interval(value: Any) -> int | str:
-    if float(str(moment := _moment(value)).removesuffix("ep")) == 0:
+    if float(str(moment := _step_or_epoch(value)).removesuffix("ep")) == 0:
         raise ValueError("an interval must be above 0; null turns it off")
     return moment
 
@@ -55,7 +57,7 @@ def _listed(value: Any) -> Any:
     return [value] if isinstance(value, str | int | float) else value
 
 
-Moment = Annotated[int | str, PlainValidator(_moment), PlainSerializer(lambda value: value)]
+StepOrEpoch = Annotated[int | str, PlainValidator(_step_or_epoch), PlainSerializer(lambda value: value)]
 Interval = Annotated[int | str, PlainValidator(_interval), PlainSerializer(lambda value: value)]
 Size = Annotated[int | str, PlainValidator(_size), PlainSerializer(lambda value: value)]
 Text = Annotated[str, Field(min_length=1)]
@@ -273,10 +275,10 @@ class OptimConfig(Section):
     max_grad_norm: PositiveFloat | None = 1.0
     groups: list[GroupConfig] = []
     schedule: Literal["constant", "linear", "cosine", "piecewise"] = "constant"
-    warmup: Moment = 0
+    warmup: StepOrEpoch = 0
     schedule_steps: Interval | None = None
     final_factor: NonNegativeFloat = 0.0
-    milestones: Annotated[list[Moment], BeforeValidator(_listed)] = []
+    milestones: Annotated[list[StepOrEpoch], BeforeValidator(_listed)] = []
     factor: NonNegativeFloat = 0.1
 
     def arguments(self) -> dict[str, Any]:
@@ -382,7 +384,7 @@ class EmaConfig(AverageConfig):
     @classmethod
     def _usable(cls, averages: dict[str, AverageConfig]) -> dict[str, AverageConfig]:
         for name, average in averages.items():
-            if name in ("base", "ema", "both") or name.startswith(PROFILE):
+            if name in ("base", "ema", "both") or name.startswith(POSTHOC_PREFIX):
                 raise ValueError(f"the name {name} is taken; choose another")
             if not re.fullmatch(r"[a-z0-9_][a-z0-9_.-]{0,63}", name):
                 raise ValueError(f"{name!r} cannot name an average; use a-z, 0-9, _ and -")
@@ -455,7 +457,7 @@ class Config(Section):
         shared: dict[str, Any] = self.ema.model_dump(include={"buffers", "copy_buffers", "device"})
         widths = self.ema.posthoc.sigma_rels
         return self.averages | {
-            f"{PROFILE}{width}": AverageConfig(sigma_rel=width, **shared) for width in widths
+            f"{POSTHOC_PREFIX}{width}": AverageConfig(sigma_rel=width, **shared) for width in widths
         }
 
     @property

@@ -8,22 +8,22 @@ import torch
 from torch import Tensor
 
 from raywake.data.pytree import map_leaves
-from raywake.data.sampling.partition import Piece
+from raywake.data.sampling.partition import MicroBatch
 from raywake.modules import is_dense
 
 
-def on_device(steps: Iterable[list[Piece]], device: torch.device) -> Iterator[list[Piece]]:
+def on_device(steps: Iterable[list[MicroBatch]], device: torch.device) -> Iterator[list[MicroBatch]]:
     """Each step's pieces on the device. For a GPU, the next step's are sent before these are given."""
     if device.type == "cpu":
         yield from steps
     elif device.type == "cuda":
         yield from _prefetched(iter(steps), device)
     else:
-        for pieces in steps:
-            yield _map_pieces(pieces, lambda item: _moved(item, device))
+        for micro_batches in steps:
+            yield _map_pieces(micro_batches, lambda item: _moved(item, device))
 
 
-def _prefetched(steps: Iterator[list[Piece]], device: torch.device) -> Iterator[list[Piece]]:
+def _prefetched(steps: Iterator[list[MicroBatch]], device: torch.device) -> Iterator[list[MicroBatch]]:
     """A thread pins dense tensors and copies them on a side stream, so that the loop waits for neither.
 
     Reading stays on the caller's thread, since it seeds the global generators. Sparse tensors and objects
@@ -39,9 +39,9 @@ def _prefetched(steps: Iterator[list[Piece]], device: torch.device) -> Iterator[
         pinned = item if item.is_pinned() else torch.empty_like(item, pin_memory=True).copy_(item)
         return pinned.to(device, non_blocking=True)
 
-    def send(pieces: list[Piece]) -> tuple[list[Piece], Any]:
+    def send(micro_batches: list[MicroBatch]) -> tuple[list[MicroBatch], Any]:
         with torch.cuda.stream(side):
-            return _map_pieces(pieces, upload), side.record_event()
+            return _map_pieces(micro_batches, upload), side.record_event()
 
     def receive(item: Any) -> Any:
         if _is_dense(item) and item.device == device:
@@ -51,21 +51,24 @@ def _prefetched(steps: Iterator[list[Piece]], device: torch.device) -> Iterator[
 
     with ThreadPoolExecutor(1, "raywake-upload") as thread:
 
-        def start_next() -> Future[tuple[list[Piece], Any]] | None:
-            pieces = next(steps, None)
-            return None if pieces is None else thread.submit(send, pieces)
+        def start_next() -> Future[tuple[list[MicroBatch], Any]] | None:
+            micro_batches = next(steps, None)
+            return None if micro_batches is None else thread.submit(send, micro_batches)
 
         sending = start_next()
         while sending is not None:
-            pieces, arrived = sending.result()
+            micro_batches, arrived = sending.result()
             torch.cuda.current_stream(device).wait_event(arrived)
-            pieces = _map_pieces(pieces, receive)
+            micro_batches = _map_pieces(micro_batches, receive)
             sending = start_next()  # only now, since a dataset may reuse the memory of its last batch
-            yield pieces
+            yield micro_batches
 
 
-def _map_pieces(pieces: list[Piece], change: Callable[[Any], Any]) -> list[Piece]:
-    return [Piece(map_leaves(piece.batch, change), piece.cut) for piece in pieces]
+def _map_pieces(micro_batches: list[MicroBatch], change: Callable[[Any], Any]) -> list[MicroBatch]:
+    return [
+        MicroBatch(map_leaves(micro_batch.batch, change), micro_batch.batch_slice)
+        for micro_batch in micro_batches
+    ]
 
 
 def _is_dense(item: Any) -> bool:

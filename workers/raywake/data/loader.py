@@ -10,8 +10,8 @@ import torch.distributed as dist
 from raywake.data.collate import Collate, collate
 from raywake.data.device_prefetch import on_device
 from raywake.data.sampling.order import SampleOrder
-from raywake.data.sampling.partition import equal_shares, even_shares
-from raywake.data.sources.map_style import IndexedSource
+from raywake.data.sampling.partition import equal_partition, even_partition
+from raywake.data.sources.map_style import MapStyleSource
 from raywake.data.sources.streaming import ShardSource, open_source, ranks_on_node
 from raywake.errors import InputError
 
@@ -30,9 +30,11 @@ def _place(rank: int | None, world_size: int | None) -> tuple[int, int]:
 class _Epochs:
     """A rank's position in an order."""
 
-    def __init__(self, source: IndexedSource, rank: int, world_size: int, pad: bool, **settings: Any) -> None:
+    def __init__(
+        self, source: MapStyleSource, rank: int, world_size: int, pad: bool, **settings: Any
+    ) -> None:
         self._source, self._settings, self._sharers = source, settings, ranks_on_node(rank, world_size)
-        self._deal = (equal_shares if pad else even_shares)(world_size)
+        self._deal = (equal_partition if pad else even_partition)(world_size)
         self._use(source.order(**settings))
         self._epoch = self._batch = 0
 
@@ -118,11 +120,11 @@ class Loader(_Epochs):
     def __iter__(self) -> Iterator[Any]:
         asked = time.perf_counter()
         steps = self._source.read(self._order, self._deal, [self._epoch], self._batch)
-        for (piece,) in on_device(steps, self._device):
+        for (micro_batch,) in on_device(steps, self._device):
             self._advance()
-            self.padding = piece.cut.padding
+            self.padding = micro_batch.batch_slice.padding
             self.wait_seconds += time.perf_counter() - asked
-            yield piece.batch
+            yield micro_batch.batch
             asked = time.perf_counter()
 
     @property
@@ -170,8 +172,8 @@ class BatchSampler(_Epochs):
 
     def padding(self, done: int) -> int:
         """How many samples at the end of the last of those batches are fillers."""
-        (cut,) = self._deal(self._order.size_of(self._began[1] + done - 1), self._rank)
-        return cut.padding
+        (batch_slice,) = self._deal(self._order.size_of(self._began[1] + done - 1), self._rank)
+        return batch_slice.padding
 
     def state_dict(self, done: int | None = None) -> dict[str, Any]:
         """As `Loader`'s. Without `done`, it is the position after all that the sampler has given out."""

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from raywake.ema.decay import Decay, Warmup
-from raywake.ema.model_tensors import Binding
+from raywake.ema.model_tensors import ModelTensors
 from raywake.errors import InputError, RaywakeError, suggest
 from raywake.modules import is_dense, overwrite, plain_state
 from raywake.optim.kernels.dispatch import Dispatcher
-from raywake.optim.kernels.table import Algorithm, Row, Scalar, conform, wide_dtype
+from raywake.optim.kernels.table import Algorithm, Scalar, TensorEntry, match_layout, wide_dtype
 
 STATE_VERSION = 1
 SEVERAL_OPTIMIZERS = (
@@ -78,11 +78,11 @@ class EMA:
         self._most_steps = 0  # what `_step` would be without skipped steps, while it is on a GPU
         self._applied = False
         self._averages: dict[str, Tensor] = {}
-        self._binding: Binding | None = None
-        self._alone: tuple[Binding, Dispatcher] | None = None  # the kernel of `update`
+        self._model_tensors: ModelTensors | None = None
+        self._alone: tuple[ModelTensors, Dispatcher] | None = None  # the kernel of `update`
         self._owned = False  # by an optimizer
         self._updated_by: dict[int, set[int]] = {}  # the optimizers of this step, with their parameters' ids
-        found = Binding(model)
+        found = ModelTensors(model)
         self._copied_patterns = [copy_buffers] if isinstance(copy_buffers, str) else list(copy_buffers)
         for pattern in self._copied_patterns:
             if not any(fnmatchcase(name, pattern) for name in found.buffers):
@@ -101,11 +101,11 @@ class EMA:
         """Move the average toward the weights. Call it once after each optimizer step."""
         if self._owned:
             raise RaywakeError("This EMA belongs to an optimizer, whose step() updates it. Remove update().")
-        binding = self._bind()
-        if self._alone is None or self._alone[0] is not binding:
-            rows: list[Row] = []
+        model_tensors = self._bind()
+        if self._alone is None or self._alone[0] is not model_tensors:
+            rows: list[TensorEntry] = []
             self._add_to(rows, 0)
-            self._alone = binding, Dispatcher(rows, 1, Algorithm.SGD)
+            self._alone = model_tensors, Dispatcher(rows, 1, Algorithm.SGD)
         self._alone[1].update([], 1.0, [self._advance(1)], 1.0)
 
     @contextmanager
@@ -119,7 +119,7 @@ class EMA:
             yield
         finally:
             self._applied = was_applied
-            _copy(own, Binding(self._model).tensors, own)  # the block may have moved the model
+            _copy(own, ModelTensors(self._model).tensors, own)  # the block may have moved the model
 
     def weights(self) -> dict[str, Any]:
         """A copy of the averaged `state_dict`. It loads into the model without its wrappers."""
@@ -137,19 +137,19 @@ class EMA:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if state.get("version") != STATE_VERSION:
             raise InputError("This is not the state_dict() of an EMA, or it is from a newer Raywake.")
-        binding = self._bind()
-        live = binding.tensors
+        model_tensors = self._bind()
+        live = model_tensors.tensors
         names = {id(tensor): name for name, tensor in reversed(live.items())}
         keys = {names.get(id(value)): key for key, value in plain_state(self._model).items()}
         loaded = {name: state["weights"].get(keys.get(name, name)) for name in self._distinct()}
         for name, value in loaded.items():
             # A buffer may have grown. Unless the model's is loaded too, its average then starts again.
-            if value is None or (value.shape != live[name].shape and name not in binding.buffers):
+            if value is None or (value.shape != live[name].shape and name not in model_tensors.buffers):
                 found = "nothing" if value is None else f"shape {tuple(value.shape)}"
                 raise InputError(f"The EMA state has {found} for {name}, of shape {tuple(live[name].shape)}.")
         _copy(loaded, self._averages, loaded)
         if any(value.shape != live[name].shape for name, value in loaded.items()):
-            self._binding = None
+            self._model_tensors = None
         self._step = state["step"]
 
     def __getstate__(self) -> dict[str, Any]:
@@ -179,18 +179,18 @@ class EMA:
                 key: known[id(item)] if id(item) in known else _copied(item) for key, item in state.items()
             }
 
-    def _copies(self, name: str, binding: Binding) -> bool:
+    def _copies(self, name: str, model_tensors: ModelTensors) -> bool:
         """Whether the average takes this tensor as it is."""
-        if name not in binding.buffers:
+        if name not in model_tensors.buffers:
             return False
         is_named = any(fnmatchcase(name, pattern) for pattern in self._copied_patterns)
-        return self._copies_buffers or is_named or name in binding.derived
+        return self._copies_buffers or is_named or name in model_tensors.derived
 
     def _moving(self) -> set[str]:
         """The names of the tensors that are truly averaged."""
-        binding = self._bind()
+        model_tensors = self._bind()
         floats = (name for name, average in self._averages.items() if average.is_floating_point())
-        return {name for name in floats if not self._copies(name, binding)}
+        return {name for name in floats if not self._copies(name, model_tensors)}
 
     def _distinct(self) -> list[str]:
         """One name for each average: tied weights have several."""
@@ -198,23 +198,27 @@ class EMA:
 
     # The rest is what a fused optimizer calls.
 
-    def _bind(self) -> Binding:
+    def _bind(self) -> ModelTensors:
         """The model's present tensors, each with an average of the same layout."""
-        binding = self._binding
-        if binding is None or not binding.is_current() or any(item.requires_grad for item in self._frozen):
+        model_tensors = self._model_tensors
+        if (
+            model_tensors is None
+            or not model_tensors.is_current()
+            or any(item.requires_grad for item in self._frozen)
+        ):
             return self._rebind()
-        return binding
+        return model_tensors
 
     @torch.inference_mode(False)
     @torch.no_grad()
-    def _rebind(self) -> Binding:
-        binding = Binding(self._model)
-        self._skipped &= {name for name, tensor in binding.tensors.items() if not tensor.requires_grad}
-        self._frozen = [binding.tensors[name] for name in self._skipped]
+    def _rebind(self) -> ModelTensors:
+        model_tensors = ModelTensors(self._model)
+        self._skipped &= {name for name, tensor in model_tensors.tensors.items() if not tensor.requires_grad}
+        self._frozen = [model_tensors.tensors[name] for name in self._skipped]
         averages: dict[str, Tensor] = {}
         by_tensor: dict[int, Tensor] = {}
         taken: set[int] = set()
-        for name, tensor in binding.tensors.items():
+        for name, tensor in model_tensors.tensors.items():
             if name in self._skipped:
                 continue
             if id(tensor) not in by_tensor:
@@ -223,22 +227,22 @@ class EMA:
                     old = tensor.detach().clone()  # a new tensor's average starts from its value
                 elif id(old) in taken:
                     old = old.clone()  # weights that were tied are apart now
-                by_tensor[id(tensor)] = conform(old, tensor, wide_dtype(tensor), self._device)
+                by_tensor[id(tensor)] = match_layout(old, tensor, wide_dtype(tensor), self._device)
                 taken.add(id(by_tensor[id(tensor)]))
             averages[name] = by_tensor[id(tensor)]
-        self._averages, self._binding = averages, binding
-        return binding
+        self._averages, self._model_tensors = averages, model_tensors
+        return model_tensors
 
-    def _add_to(self, rows: list[Row], number: int) -> None:
+    def _add_to(self, rows: list[TensorEntry], number: int) -> None:
         """Put this average into the rows as their average `number`, adding rows for tensors without one."""
-        binding = self._bind()
+        model_tensors = self._bind()
         by_tensor = {id(row.weight): row for row in rows}
         for name in self._distinct():
-            tensor = binding.tensors[name]
+            tensor = model_tensors.tensors[name]
             if (row := by_tensor.get(id(tensor))) is None:
-                rows.append(row := Row(tensor))
+                rows.append(row := TensorEntry(tensor))
             row.averages[number] = self._averages[name]
-            row.copied |= self._copies(name, binding) << number
+            row.copied |= self._copies(name, model_tensors) << number
 
     def _counts(self, optimizer: int, params: Iterable[Tensor]) -> bool:
         """Whether this optimizer's step is a new one for the average.
@@ -262,21 +266,21 @@ class EMA:
             raise RaywakeError("The model holds the averaged weights: leave ema.applied() before a step.")
         if isinstance(steps, Tensor) and self._device is not None and self._device.type == "cpu":
             return self._advance_on_host(steps)
-        share = self._decay.share(self._step + 1)
+        lerp_weight = self._decay.lerp_weight(self._step + 1)
         self._step = self._step + (steps.double() if isinstance(steps, Tensor) else steps)
-        return share
+        return lerp_weight
 
     def _advance_on_host(self, steps: Tensor) -> float:
         """Only the GPU knows which steps were skipped. The host asks it only when an update could be due."""
         if not isinstance(self._step, Tensor):
             self._most_steps = int(self._step)
         self._most_steps += 1
-        if not self._decay.share(self._most_steps):
+        if not self._decay.lerp_weight(self._most_steps):
             self._step = self._step + steps.double()
             return 0.0
-        share = self._decay.share(self.step + 1)
+        lerp_weight = self._decay.lerp_weight(self.step + 1)
         self._step = self.step + int(steps)
-        return share
+        return lerp_weight
 
 
 def _copied(value: Any) -> Any:

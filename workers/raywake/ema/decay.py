@@ -79,7 +79,7 @@ class Decay:
             return 0.5 ** (self.batch_size / self.half_life)
         return self.decay or 0.0
 
-    def share(self, step: Any) -> Any:
+    def lerp_weight(self, step: Any) -> Any:
         """1 - decay for optimizer step 1, 2, ...: 0 leaves the average as it is, 1 copies the weights.
 
         `step` is a number, or a float64 tensor where the count of skipped steps is known on a GPU only.
@@ -104,6 +104,6 @@ class Decay:
         left, first = 1.0, self.start_step + 1
         while first <= steps and left > 1e-9:
             block = np.arange(first, min(first + 2**20, steps + 1), dtype=np.float64)
-            left *= float(np.prod(1 - np.broadcast_to(self.share(block), block.shape)))
+            left *= float(np.prod(1 - np.broadcast_to(self.lerp_weight(block), block.shape)))
             first += len(block)
         return left

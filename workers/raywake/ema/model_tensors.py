@@ -9,7 +9,7 @@ from raywake.modules import is_dense, own_parameters, saved_buffers, walk
 from raywake.optim.kernels.fingerprint import fingerprint
 
 
-class Binding:
+class ModelTensors:
     """A model's parameters and saved buffers at one moment, by their plain names.
 
     Attributes:

@@ -54,21 +54,23 @@ def reconstruct(snapshots: Sequence[Snapshot], sigma_rel: float) -> dict[str, An
         raise InputError("A post-hoc average needs a snapshot from after the first step.")
     usable.sort(key=lambda item: (item.step, -abs(item.sigma_rel - sigma_rel)))
     *earlier, last = usable
-    shares = coefficients([(item.step, item.sigma_rel) for item in usable], last.step, sigma_rel).tolist()
+    lerp_weights = coefficients(
+        [(item.step, item.sigma_rel) for item in usable], last.step, sigma_rel
+    ).tolist()
     sums: dict[str, Tensor] = {}
-    for snapshot, share in zip(earlier, shares, strict=False):
-        if abs(share) > NEGLIGIBLE:
-            _add(sums, snapshot.load(), share)
-    _add(sums, result := dict(last.load()), shares[-1])
+    for snapshot, lerp_weight in zip(earlier, lerp_weights, strict=False):
+        if abs(lerp_weight) > NEGLIGIBLE:
+            _add(sums, snapshot.load(), lerp_weight)
+    _add(sums, result := dict(last.load()), lerp_weights[-1])
     for key, total in sums.items():
         unusable = ~total.isfinite() | ((total < 0) & key.endswith("running_var"))
         result[key] = torch.where(unusable, result[key], total.to(result[key].dtype))
     return result
 
 
-def _add(sums: dict[str, Tensor], weights: Mapping[str, Any], share: float) -> None:
+def _add(sums: dict[str, Tensor], weights: Mapping[str, Any], lerp_weight: float) -> None:
     for key, item in weights.items():
         if isinstance(item, Tensor) and item.is_floating_point():
             if key not in sums:
                 sums[key] = torch.zeros_like(item, dtype=torch.float64)
-            sums[key].add_(item, alpha=share)
+            sums[key].add_(item, alpha=lerp_weight)

@@ -19,9 +19,9 @@ from raywake.optim.kernels.table import (
     Algorithm,
     Gradients,
     Group,
-    Row,
     Scalar,
-    conform,
+    TensorEntry,
+    match_layout,
     wide_dtype,
 )
 
@@ -85,7 +85,7 @@ class FusedOptimizer(torch.optim.Optimizer):
     def _settings(self, group: dict[str, Any]) -> Group:
         raise NotImplementedError
 
-    def _row(self, param: Tensor, group: dict[str, Any]) -> Row:
+    def _row(self, param: Tensor, group: dict[str, Any]) -> TensorEntry:
         """The parameter's row, with its state made if it has a gradient for the first time."""
         raise NotImplementedError
 
@@ -96,7 +96,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         elif state[key].shape != param.shape:
             shapes = f"{tuple(state[key].shape)}, but its parameter has {tuple(param.shape)}"
             raise InputError(f"The optimizer's {key} has shape {shapes}. Is the state from another model?")
-        state[key] = conform(state[key], param, wide_dtype(param))
+        state[key] = match_layout(state[key], param, wide_dtype(param))
         return state[key]
 
     @property
@@ -132,18 +132,20 @@ class FusedOptimizer(torch.optim.Optimizer):
 
         scale, overflow = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
         factor: Scalar = 1.0 if scale is None else 1 / _scalar(scale)
-        go: Scalar = 1.0 if overflow is None else _scalar(overflow) == 0
+        should_step: Scalar = 1.0 if overflow is None else _scalar(overflow) == 0
         if self.max_grad_norm is not None or self.skip_nonfinite:
             squares = kernel.sum_squares(factor)
             self._norm = norm = (self._total(squares) if self._total else squares) ** 0.5
             if self.skip_nonfinite:
-                go = go * (norm < math.inf)
+                should_step = should_step * (norm < math.inf)
             if self.max_grad_norm is not None:
                 clip = self.max_grad_norm / (norm + CLIP_EPSILON)
                 factor = factor * (clip.clamp(max=1.0) if isinstance(clip, Tensor) else min(clip, 1.0))
-        self._go = go
-        shares = [ema._advance(go) if ema._counts(id(self), plan.params) else 0.0 for ema in self.emas]
-        kernel.update(groups, factor, shares, go)
+        self._go = should_step
+        lerp_weights = [
+            ema._advance(should_step) if ema._counts(id(self), plan.params) else 0.0 for ema in self.emas
+        ]
+        kernel.update(groups, factor, lerp_weights, should_step)
         # The kernels write through addresses, which autograd's check for changed inputs cannot see.
         torch.autograd.graph.increment_version(plan.active)
         return loss
@@ -168,7 +170,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             raise RaywakeError("Fused optimizers need dense gradients. Make embeddings with sparse=False.")
         if any(grad is not None and id(param) in plan.idle for param, grad in pairs):
             plan = self._new_plan()
-        fitted = [None if grad is None else conform(grad, param, param.dtype) for param, grad in pairs]
+        fitted = [None if grad is None else match_layout(grad, param, param.dtype) for param, grad in pairs]
         if all(map(operator.is_, fitted, grads)):
             plan.good_layouts = layouts
         return plan, Gradients.of(fitted)
@@ -180,7 +182,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             for param in group["params"]:
                 if param.grad is None and not self.state.get(param):
                     idle.add(id(param))
-                rows.append(Row(param) if id(param) in idle else self._row(param, group))
+                rows.append(TensorEntry(param) if id(param) in idle else self._row(param, group))
                 rows[-1].group = index
         params = [row.weight for row in rows]
         for number, ema in enumerate(self.emas):

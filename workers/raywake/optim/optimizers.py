@@ -9,7 +9,7 @@ from torch.optim.optimizer import ParamsT
 
 from raywake.errors import InputError
 from raywake.optim.fused import FusedOptimizer
-from raywake.optim.kernels.table import Algorithm, Group, Row
+from raywake.optim.kernels.table import Algorithm, Group, TensorEntry
 
 if TYPE_CHECKING:
     from raywake.ema import EMA
@@ -72,11 +72,11 @@ class Adam(FusedOptimizer):
         decays = (0.0, decay) if self._decoupled or group.get("decoupled_weight_decay") else (decay, 0.0)
         return Group(float(group["lr"]), beta1, beta2, float(group["eps"]), *decays)
 
-    def _row(self, param: Tensor, group: dict[str, Any]) -> Row:
+    def _row(self, param: Tensor, group: dict[str, Any]) -> TensorEntry:
         state = self.state[param]
         state["step"] = torch.as_tensor(state.get("step", 0), dtype=torch.float32, device=param.device)
         first, second = self._moment(param, "exp_avg"), self._moment(param, "exp_avg_sq")
-        return Row(param, first=first, second=second, step=state["step"])
+        return TensorEntry(param, first=first, second=second, step=state["step"])
 
 
 class AdamW(Adam):
@@ -141,5 +141,5 @@ class SGD(FusedOptimizer):
         lr, momentum, decay = (float(group[key]) for key in ("lr", "momentum", "weight_decay"))
         return Group(lr, momentum, l2=decay, nesterov=float(group["nesterov"]))
 
-    def _row(self, param: Tensor, group: dict[str, Any]) -> Row:
-        return Row(param, first=self._moment(param, "momentum_buffer") if group["momentum"] else None)
+    def _row(self, param: Tensor, group: dict[str, Any]) -> TensorEntry:
+        return TensorEntry(param, first=self._moment(param, "momentum_buffer") if group["momentum"] else None)

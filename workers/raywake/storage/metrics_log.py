@@ -12,14 +12,14 @@ from operator import index
 from typing import Any, NamedTuple
 
 from raywake.errors import DamageError, InputError
-from raywake.storage.path import Folder, finite_json
+from raywake.storage.path import StoragePath, finite_json
 from raywake.storage.run_layout import METRICS
 
 FORMAT, VERSION = "raywake.metrics", 1
 SEGMENT_ROWS = 500
 _SEGMENT = re.compile(r"(\d{6})-\d{6}\.jsonl")
 
-Row = dict[str, Any]
+MetricsRow = dict[str, Any]
 
 
 class Segment(NamedTuple):
@@ -28,7 +28,7 @@ class Segment(NamedTuple):
     stamp: tuple[int, int | None]  # changes when the file does
 
 
-def segments(run: Folder) -> list[Segment]:
+def segments(run: StoragePath) -> list[Segment]:
     """In the order in which they were written."""
     return [
         Segment(name, int(found[1]), (info.size, info.mtime_ns))
@@ -38,7 +38,7 @@ def segments(run: Folder) -> list[Segment]:
 
 
 @contextmanager
-def opened(run: Folder, segment: Segment) -> Iterator[tuple[int, bytes]]:
+def opened(run: StoragePath, segment: Segment) -> Iterator[tuple[int, bytes]]:
     """The step that its attempt resumed from, and its rows. An error in the block is taken for damage."""
     path = run / METRICS / segment.name
     try:
@@ -55,7 +55,7 @@ def opened(run: Folder, segment: Segment) -> Iterator[tuple[int, bytes]]:
 class HistoryWriter:
     """`add` touches no storage, and may run while another thread is in `flush`."""
 
-    def __init__(self, run: Folder, resumed_from: int) -> None:
+    def __init__(self, run: StoragePath, resumed_from: int) -> None:
         self._folder = run / METRICS
         self._attempt = max((segment.attempt for segment in segments(run)), default=0) + 1
         self._header = json.dumps({"format": FORMAT, "version": VERSION, "resumed_from": resumed_from})
@@ -64,7 +64,7 @@ class HistoryWriter:
         self._stored = -1  # how many of them. At first not even the header is.
         self.flush()
 
-    def add(self, row: Row) -> None:
+    def add(self, row: MetricsRow) -> None:
         self._lines.append(json.dumps(finite_json(row)))
 
     def flush(self) -> None:
@@ -79,9 +79,9 @@ class HistoryWriter:
                 self._segment, self._stored, count = self._segment + 1, 0, count - SEGMENT_ROWS
 
 
-def read_history(run: Folder) -> list[Row]:
+def read_history(run: StoragePath) -> list[MetricsRow]:
     """One row for each step that has metrics, in order."""
-    rows: dict[int, Row] = {}
+    rows: dict[int, MetricsRow] = {}
     attempt = None
     for segment in segments(run):
         with opened(run, segment) as (resumed_from, lines):
@@ -93,7 +93,7 @@ def read_history(run: Folder) -> list[Row]:
     return [rows[step] for step in sorted(rows)]
 
 
-def last_step(run: Folder) -> int:
+def last_step(run: StoragePath) -> int:
     """Reads only the last file."""
     for segment in segments(run)[-1:]:
         with opened(run, segment) as (resumed_from, lines):

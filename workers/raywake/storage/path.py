@@ -20,7 +20,7 @@ import pyarrow as pa
 from pyarrow import fs
 
 from raywake.errors import DamageError, InputError
-from raywake.storage.retry import Patience
+from raywake.storage.retry import RetryPolicy
 
 T = TypeVar("T")
 Bytes = bytes | memoryview
@@ -32,16 +32,16 @@ _PARTIAL = re.compile(r"\..+\.[0-9a-f]{8}\.partial")
 
 
 @dataclass(frozen=True)
-class Folder:
+class StoragePath:
     """Errors that pass are retried. A `StorageError` says that they did not, or that the disk is full."""
 
     filesystem: fs.FileSystem
     path: str
     scheme: str = ""  # such as "s3://"; empty on a local disk
-    patience: Patience = field(default_factory=Patience, compare=False)
+    retry: RetryPolicy = field(default_factory=RetryPolicy, compare=False)
 
     @classmethod
-    def at(cls, location: str | os.PathLike[str]) -> "Folder":
+    def at(cls, location: str | os.PathLike[str]) -> "StoragePath":
         """From a URI, or from a path that may be relative."""
         text = os.fspath(location)
         if "://" in text:
@@ -60,7 +60,7 @@ class Folder:
     def __str__(self) -> str:
         return self.scheme + self.path
 
-    def __truediv__(self, name: str) -> "Folder":
+    def __truediv__(self, name: str) -> "StoragePath":
         return replace(self, path=posixpath.join(self.path, name))
 
     @property
@@ -68,7 +68,7 @@ class Folder:
         return posixpath.basename(self.path)
 
     @property
-    def parent(self) -> "Folder":
+    def parent(self) -> "StoragePath":
         return replace(self, path=posixpath.dirname(self.path))
 
     @property
@@ -87,10 +87,10 @@ class Folder:
         found = self._attempt(lambda: self.filesystem.get_file_info(selector), "list")
         return dict(sorted((posixpath.relpath(info.path, self.path), info) for info in found))
 
-    def folders(self) -> list["Folder"]:
+    def folders(self) -> list["StoragePath"]:
         return [self / name for name, info in self.entries().items() if info.type == fs.FileType.Directory]
 
-    def for_each_folder(self, function: Callable[["Folder"], T]) -> list[T]:
+    def for_each_folder(self, function: Callable[["StoragePath"], T]) -> list[T]:
         """Several at a time on an object store, where each request waits for the network."""
         if self.is_local:
             return list(map(function, self.folders()))
@@ -220,7 +220,7 @@ class Folder:
                         flushed = stream.tell()
 
     def _attempt(self, operation: Callable[[], T], verb: str) -> T:
-        return self.patience.attempt(operation, f"{verb} {self}")
+        return self.retry.attempt(operation, f"{verb} {self}")
 
 
 def read_chunks(path: Path) -> Iterator[bytes]:

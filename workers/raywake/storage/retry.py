@@ -25,7 +25,7 @@ _ABOUT_THE_PATH = FileNotFoundError, FileExistsError, NotADirectoryError, IsADir
 _REFUSED = re.compile(r"access_?denied|no_?such_?bucket|invalid_?access_?key|signature_?does_?not", re.I)
 
 
-class Patience:
+class RetryPolicy:
     """How long a store may fail. The time is shared, so a store that stays down is waited for only once.
 
     Attributes:
@@ -40,7 +40,7 @@ class Patience:
         self._verdict = ""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Patience, (self.seconds,)  # another machine has another clock
+        return RetryPolicy, (self.seconds,)  # another machine has another clock
 
     def attempt(self, operation: Callable[[], T], what: str) -> T:
         """The result of `operation`, which must be safe to repeat. `what` completes "Cannot ..."."""

@@ -17,11 +17,11 @@ import numpy as np
 
 from raywake.errors import DamageError, InputError
 from raywake.sizes import format_size, parse_size
-from raywake.storage.path import Folder
-from raywake.storage.retry import BRIEF_SECONDS, Patience
+from raywake.storage.path import StoragePath
+from raywake.storage.retry import BRIEF_SECONDS, RetryPolicy
 from raywake.streaming.cache.disk import Cache, default_directory
 from raywake.streaming.cache.download import Fetcher
-from raywake.streaming.cache.open_shards import Shelf
+from raywake.streaming.cache.open_shards import OpenShards
 from raywake.streaming.cache.prefetch import Prefetcher
 from raywake.streaming.defaults import current_defaults
 from raywake.streaming.mds.columns import Columns
@@ -73,7 +73,7 @@ class StreamingDataset:
         retry_seconds: float | None = None,
         timeout: float = 60.0,
     ) -> None:
-        locations = [location] if isinstance(location, str | os.PathLike | Folder) else list(location)
+        locations = [location] if isinstance(location, str | os.PathLike | StoragePath) else list(location)
         _check_mixing(len(locations), weights, epoch_size)
         defaults = current_defaults()
         cache_dir = defaults.cache_dir if cache_dir is None else cache_dir
@@ -92,7 +92,7 @@ class StreamingDataset:
         self._decoders: dict[Columns, Decoder] = {}
         self.metadata: dict[str, Any] = {}
         for remote in (open_remote(item, timeout) for item in locations):
-            index = read_index(remote, Patience(min(retry_seconds, BRIEF_SECONDS)))
+            index = read_index(remote, RetryPolicy(min(retry_seconds, BRIEF_SECONDS)))
             filled = [shard for shard in index.shards if shard.samples]
             self._add_decoders(filled, remote.where(index.name), columns, decoders or {}, allow_pickle)
             self.metadata = self.metadata if self._streams else index.metadata
@@ -100,7 +100,7 @@ class StreamingDataset:
             in_place = remote.directory is not None and not cache_dir
             fetchers += [Fetcher(remote, self._cache, in_place, verify, retry_seconds)] * len(filled)
             shards += filled
-        self._shelf, self.nbytes = Shelf(shards, fetchers), sum(shard.size for shard in shards)
+        self._open_shards, self.nbytes = OpenShards(shards, fetchers), sum(shard.size for shard in shards)
         stored = {
             name: encoding
             for layout in self._decoders
@@ -129,7 +129,7 @@ class StreamingDataset:
         """In stored order."""
         bounds = self._selection.count(self._start_array).tolist()
         numbers = (number for number in range(len(bounds) - 1) if bounds[number] < bounds[number + 1])
-        for number in Prefetcher(self._shelf, SHARDS_AHEAD, 0, self._cache.limit).follow(numbers, list):
+        for number in Prefetcher(self._open_shards, SHARDS_AHEAD, 0, self._cache.limit).follow(numbers, list):
             yield from map(self.__getitem__, range(bounds[number], bounds[number + 1]))
 
     def split(self, fraction: float) -> tuple[Self, Self]:
@@ -162,20 +162,20 @@ class StreamingDataset:
             return
         if self._cache.limit is not None and self._cache.limit < (needed := int(sizes.max())):
             raise InputError(
-                f"cache_limit is {self._cache.limit} bytes, but {self._shelf.where(int(sizes.argmax()))} "
+                f"cache_limit is {self._cache.limit} bytes, but {self._open_shards.where(int(sizes.argmax()))} "
                 f"alone takes {needed}. Raise it to at least {format_size(needed)}."
             )
         self._cache.prepare()
 
     def _sample(self, number: int, row: int) -> dict[str, Any]:
-        data, offsets, _ = self._shelf[number]
-        decoder = self._decoders[self._shelf.shards[number].columns]
+        data, offsets, _ = self._open_shards[number]
+        decoder = self._decoders[self._open_shards.shards[number].columns]
         try:
             return decoder.sample(data[offsets[row] : offsets[row + 1]])
         except ValueError as error:
-            if not self._shelf.shards[number].raw.digest:  # only a hash could clear the cache of blame
-                self._shelf.distrust(number)
-            problem = f"Cannot read sample {row} of {self._shelf.where(number)}: {error}"
+            if not self._open_shards.shards[number].raw.digest:  # only a hash could clear the cache of blame
+                self._open_shards.distrust(number)
+            problem = f"Cannot read sample {row} of {self._open_shards.where(number)}: {error}"
             raise DamageError(f"{problem}. Check that file, and any decoder that you gave.") from None
 
     # The rest is for raywake.data, which orders and batches the samples.
@@ -191,11 +191,13 @@ class StreamingDataset:
         return np.diff(self._selection.count(self._start_array))
 
     def _cached_bytes(self) -> np.ndarray:
-        return np.fromiter(map(self._shelf.cached_bytes, range(len(self._shelf.shards))), np.int64)
+        return np.fromiter(
+            map(self._open_shards.cached_bytes, range(len(self._open_shards.shards))), np.int64
+        )
 
     def _fingerprint(self) -> str:
         """Of the shards' sizes and contents, as far as the index knows them, and not of their place."""
-        facts = [(shard.samples, shard.size, shard.raw.digest) for shard in self._shelf.shards]
+        facts = [(shard.samples, shard.size, shard.raw.digest) for shard in self._open_shards.shards]
         return hashlib.sha256(repr((facts, tuple(self._selection))).encode()).hexdigest()[:16]
 
     def _locate(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -221,12 +223,14 @@ class StreamingDataset:
     def _decode_together(self, indices: np.ndarray, decode: Callable[[Decoder, Any], T]) -> T | None:
         """None where the records must be decoded one by one: they differ in columns, or one is damaged."""
         numbers, rows = (array.tolist() for array in self._locate(indices))
-        shards, decoders = self._shelf.shards, self._decoders
+        shards, decoders = self._open_shards.shards, self._decoders
         decoder = decoders[shards[numbers[0]].columns]
         if len(decoders) == 1 or all(decoders[shards[number].columns] is decoder for number in numbers):
             records = [
                 data[offsets[row] : offsets[row + 1]]
-                for (data, offsets, _), row in zip(map(self._shelf.__getitem__, numbers), rows, strict=True)
+                for (data, offsets, _), row in zip(
+                    map(self._open_shards.__getitem__, numbers), rows, strict=True
+                )
             ]
             with suppress(*UNDECODABLE):  # one by one, the error names its sample
                 return decode(decoder, records)

@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from raywake.errors import InputError
-from raywake.storage.path import Bytes, Folder
-from raywake.storage.retry import Patience
+from raywake.storage.path import Bytes, StoragePath
+from raywake.storage.retry import RetryPolicy
 from raywake.streaming.defaults import current_defaults
 from raywake.streaming.mds.index import INDEXES
 from raywake.streaming.remote import is_url
@@ -15,21 +15,21 @@ from raywake.streaming.remote import is_url
 _SHARD = re.compile(r"(shard\.\d{5,}|\d{6,})\.mds(\.(zstd|gz|bz2|br|snappy))?|compression\.txt")
 
 
-def open_destination(location: str | os.PathLike[str], overwrite: bool) -> Folder:
+def open_destination(location: str | os.PathLike[str], overwrite: bool) -> StoragePath:
     """Changes nothing yet."""
     if not os.fspath(location) or is_url(location):
         raise InputError(f"Cannot write shards to {location!r}. Give a directory, or a URI such as s3://...")
-    folder = Folder.at(location)
+    folder = StoragePath.at(location)
     if folder.info().is_file:
         raise InputError(f"Cannot write shards to {folder}: it is a file. Give a directory.")
     if not overwrite and any(map(folder.has, INDEXES)):
         raise InputError(
             f"{folder} already holds a dataset. Choose another place, or set overwrite=True (--overwrite)."
         )
-    return replace(folder, patience=Patience(current_defaults().retry_seconds))
+    return replace(folder, retry=RetryPolicy(current_defaults().retry_seconds))
 
 
-def clear(folder: Folder) -> None:
+def clear(folder: StoragePath) -> None:
     """Remove an earlier dataset, or what a writer left that did not finish. Other files stay."""
     names = folder.entries()
     for name in (*filter(names.__contains__, INDEXES), *filter(_SHARD.fullmatch, names)):
@@ -37,6 +37,6 @@ def clear(folder: Folder) -> None:
     folder.clear_partial_files(names)
 
 
-def publish(folder: Folder, index_files: Iterable[tuple[str, Bytes]]) -> None:
+def publish(folder: StoragePath, index_files: Iterable[tuple[str, Bytes]]) -> None:
     for name, data in index_files:
         folder.write(name, data)

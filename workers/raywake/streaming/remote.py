@@ -15,9 +15,9 @@ from urllib.parse import quote, urlsplit
 from pyarrow import fs
 
 from raywake.errors import InputError
-from raywake.storage.path import Folder
+from raywake.storage.path import StoragePath
 
-Location = str | os.PathLike[str] | Folder
+Location = str | os.PathLike[str] | StoragePath
 
 
 class Readable(Protocol):
@@ -33,10 +33,12 @@ def is_url(location: str | os.PathLike[str]) -> bool:
 
 
 def open_remote(location: Location, timeout: float) -> "Remote":
-    if isinstance(location, Folder):
+    if isinstance(location, StoragePath):
         return FolderRemote(location, timeout)
     return (
-        HttpRemote(str(location), timeout) if is_url(location) else FolderRemote(Folder.at(location), timeout)
+        HttpRemote(str(location), timeout)
+        if is_url(location)
+        else FolderRemote(StoragePath.at(location), timeout)
     )
 
 
@@ -48,7 +50,7 @@ class FolderRemote:
         directory: on a local disk; else None.
     """
 
-    def __init__(self, folder: Folder, timeout: float) -> None:
+    def __init__(self, folder: StoragePath, timeout: float) -> None:
         self.address, self.directory = str(folder), folder.path if folder.is_local else None
         self._path, self._stored = folder.path, folder.filesystem.__reduce__()
         if isinstance(folder.filesystem, fs.S3FileSystem):

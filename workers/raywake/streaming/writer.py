@@ -8,7 +8,7 @@ from typing import Any, Literal, Self
 
 from raywake.errors import InputError, RaywakeError
 from raywake.streaming.destination import clear, open_destination, publish
-from raywake.streaming.mds.packing import Packer
+from raywake.streaming.mds.packing import ShardEncoder
 
 IN_FLIGHT = 2  # shards that are being compressed and stored while the next one fills
 
@@ -41,7 +41,7 @@ class ShardWriter:
         metadata: Mapping[str, Any] | None = None,
         overwrite: bool = False,
     ) -> None:
-        self._packer = Packer.of(columns, compression, hashes, size_limit, version)
+        self._encoder = ShardEncoder.of(columns, compression, hashes, size_limit, version)
         if metadata and version == 1:
             raise InputError("MDS version 1 has no place for metadata. Use version 2.")
         try:
@@ -69,11 +69,11 @@ class ShardWriter:
         if self._state != "open":
             raise self._unusable()
         try:
-            record = self._packer.record(sample)
+            record = self._encoder.record(sample)
         except (ValueError, TypeError) as error:
             raise InputError(f"Cannot write sample {self._written}: {error}.") from None
-        size = len(record) + self._packer.overhead
-        if self._used + size > self._packer.room and self._records:
+        size = len(record) + self._encoder.overhead
+        if self._used + size > self._encoder.room and self._records:
             self._flush(IN_FLIGHT)
         self._records.append(record)
         self._used += size
@@ -86,7 +86,7 @@ class ShardWriter:
         if self._state == "open":
             self._flush(0)
             entries = [shard.result() for shard in self._shards]
-            publish(self._folder, self._packer.index_files(entries, self._metadata))
+            publish(self._folder, self._encoder.index_files(entries, self._metadata))
             self._pool.shutdown()
             self._state = "closed"
 
@@ -105,7 +105,7 @@ class ShardWriter:
             raise
 
     def _store(self, number: int, records: list[bytes]) -> Any:
-        name, data, entry = self._packer.pack(number, records)
+        name, data, entry = self._encoder.pack(number, records)
         records.clear()
         self._folder.write(name, data)
         return entry

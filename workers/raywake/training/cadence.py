@@ -11,7 +11,7 @@ SNAPSHOTS = 32  # in a run, unless ema.posthoc.every says otherwise
 
 
 @dataclass(frozen=True)
-class Timeline:
+class Cadence:
     config: Config
     epoch_steps: int
 

@@ -9,33 +9,41 @@ from dataclasses import replace
 import torch
 
 from raywake.checkpoint import atomic, retention, save_load
-from raywake.checkpoint.async_saver import Saver
+from raywake.checkpoint.async_saver import AsyncSaver
 from raywake.checkpoint.final import write_final
 from raywake.checkpoint.manifest import Checkpoint, weights_file
-from raywake.checkpoint.save_load import Draft
-from raywake.checkpoint.scan import Survey, clear_leftovers, require_averages
+from raywake.checkpoint.save_load import SavePlan
+from raywake.checkpoint.scan import CheckpointScan, clear_leftovers, require_averages
 from raywake.config import name_template
 from raywake.data.sampling.order import SampleOrder
 from raywake.distributed import Ranks
 from raywake.errors import DamageError, InputError, RaywakeError, StorageError
-from raywake.events import Note
+from raywake.events import Message
 from raywake.job import Job
 from raywake.storage.run_layout import CHECKPOINTS
-from raywake.training.runtime import Host
-from raywake.training.train_state import Learner
+from raywake.training.runtime import Runtime
+from raywake.training.train_state import TrainState
 
 
-class Keeper:
+class Checkpointer:
     """Rank 0 writes, or every rank its slices. All ranks call each method, unless it says otherwise.
 
     Attributes:
         step: that of the newest checkpoint, which may still be in flight.
     """
 
-    def __init__(self, job: Job, learner: Learner, order: SampleOrder, ranks: Ranks, host: Host) -> None:
-        self._job, self._learner, self._order, self._ranks, self._host = job, learner, order, ranks, host
-        self._saver = Saver()
-        sliced = learner.strategy.holding.is_sliced
+    def __init__(
+        self, job: Job, train_state: TrainState, order: SampleOrder, ranks: Ranks, runtime: Runtime
+    ) -> None:
+        self._job, self._train_state, self._order, self._ranks, self._runtime = (
+            job,
+            train_state,
+            order,
+            ranks,
+            runtime,
+        )
+        self._saver = AsyncSaver()
+        sliced = train_state.strategy.model_state.is_sliced
         self._writers = ranks.for_another_thread() if sliced else Ranks(ranks.device, alone=True)
         self._writes = sliced or ranks.rank == 0
         self._saved_at = time.monotonic()
@@ -52,20 +60,22 @@ class Keeper:
     def resume(self) -> list[Checkpoint]:
         """Restore the newest sound checkpoint, if there is one. Returns the sound ones, oldest first."""
         run, config = self._job.run, self._job.config
-        survey = self._ranks.from_first(lambda: Survey(run, config))
-        while (latest := survey.latest) and (damage := self._restore(latest)):
-            survey.condemn(latest, damage)
+        scan = self._ranks.broadcast_from_rank0(lambda: CheckpointScan(run, config))
+        while (latest := scan.latest) and (damage := self._restore(latest)):
+            scan.mark_corrupt(latest, damage)
         self.step = self._stored_step = latest.step if latest else None
 
         def tidy() -> list[Checkpoint]:
             clear_leftovers(run, config)
-            survey.surplus()  # Ray is about to prune
-            survey.set_aside(self._host.tell)
-            for copy in survey.copies:
-                self._host.tell(Note(f"{copy} is a renamed checkpoint, so it is neither used nor pruned."))
-            return survey.sound
+            scan.to_prune()  # Ray is about to prune
+            scan.quarantine(self._runtime.emit)
+            for copy in scan.copies:
+                self._runtime.emit(
+                    Message(f"{copy} is a renamed checkpoint, so it is neither used nor pruned.")
+                )
+            return scan.valid
 
-        found = self._ranks.from_first(tidy)
+        found = self._ranks.broadcast_from_rank0(tidy)
         for checkpoint in found:
             self._note_score(checkpoint.metrics)
         return found
@@ -75,19 +85,19 @@ class Keeper:
         require_averages(checkpoint, list(self._job.config.tracked), self._job.config)
         damage = None
         try:
-            contents = self._learner.select(save_load.load(checkpoint, lazy=True), checkpoint.path)
+            contents = self._train_state.select(save_load.load(checkpoint, lazy=True), checkpoint.path)
         except DamageError as error:
             damage = str(error)
         seen = self._ranks.gather(damage)
-        if damage := self._ranks.from_first(lambda: next(filter(None, seen), None)):
+        if damage := self._ranks.broadcast_from_rank0(lambda: next(filter(None, seen), None)):
             return damage
         for name, (before, now) in self._order.changes(contents.components["data"]).items():
             raise InputError(
                 f"The training data has changed since {checkpoint.path} was saved: {name} was {before} "
                 f"and is {now}. Bring that data back, or start a new run with another run.dir."
             )
-        for note in self._learner.restore(checkpoint.step, contents, checkpoint.path):
-            self._host.tell(note)
+        for note in self._train_state.restore(checkpoint.step, contents, checkpoint.path):
+            self._runtime.emit(note)
         return None
 
     def status(self) -> tuple[bool, bool]:
@@ -108,24 +118,24 @@ class Keeper:
 
     def check_storable(self) -> None:
         """Raises now, and not at the first save, if some state cannot be saved."""
-        self._learner.workers.gather()
+        self._train_state.workers.gather()
         if self._writes:
-            self._draft()
+            self._save_plan()
 
-    def reserve(self) -> None:
+    def preallocate(self) -> None:
         """Once the optimizer has its state, so that the first save is as quick as the others."""
         if self._writes:
-            self._saver.reserve(self._draft())
+            self._saver.preallocate(self._save_plan())
 
     def save(self, scores: Mapping[str, float], first: Callable[[], None]) -> None:
         """Returns once the state is copied. `first` runs in the background, before anything is written."""
-        self.register()
+        self.commit_pending()
         if self._writes:
             self._start(scores, first)
         self._note_score(scores)
-        self.step, self._saved_at = self._learner.step, time.monotonic()
+        self.step, self._saved_at = self._train_state.step, time.monotonic()
 
-    def rescue(self, first: Callable[[], None]) -> None:
+    def emergency_save(self, first: Callable[[], None]) -> None:
         """Save what can be saved on the way out of an error. The other ranks may be gone: no collective."""
         if self._writes and self._writers.size == 1:
             with suppress(RaywakeError):  # the error that led here says more
@@ -133,23 +143,25 @@ class Keeper:
                 self._start({}, first)
                 self._saver.collect()
 
-    def register(self) -> None:
+    def commit_pending(self) -> None:
         """Wait for the save in flight and hand it to the store. If it has failed, so does the run."""
         if self._in_flight:
             own = self._saver.collect()
-            saved = self._ranks.from_first(lambda: own)
+            saved = self._ranks.broadcast_from_rank0(lambda: own)
             assert saved is not None
             self._stored_step = saved.step
-            self._host.register([saved])
+            self._runtime.register([saved])
 
-    def settle(self) -> None:
+    def wait(self) -> None:
         """Wait until all is saved and pruned."""
-        self.register()
-        self._host.settle()
+        self.commit_pending()
+        self._runtime.wait_for_pruning()
 
     def rescore(self, checkpoint: Checkpoint, scores: Mapping[str, float]) -> Checkpoint:
         """Give a checkpoint that the store has not seen yet its scores."""
-        self._ranks.from_first(lambda: replace(Checkpoint.read(checkpoint.folder), metrics=scores).commit())
+        self._ranks.broadcast_from_rank0(
+            lambda: replace(Checkpoint.read(checkpoint.folder), metrics=scores).commit()
+        )
         self._note_score(scores)
         return replace(checkpoint, metrics=scores)
 
@@ -161,8 +173,8 @@ class Keeper:
 
     def finish(self) -> Checkpoint:
         """Write the final model. Returns the best checkpoint."""
-        self.settle()
-        return self._ranks.from_first(self._finish)
+        self.wait()
+        return self._ranks.broadcast_from_rank0(self._finish)
 
     def close(self) -> None:
         self._saver.close()
@@ -172,27 +184,29 @@ class Keeper:
             return "No checkpoint was saved before that."
         return f"The last good checkpoint, of step {self._stored_step}, is kept."
 
-    def _draft(self) -> Draft:
-        contents = self._learner.contents()
+    def _save_plan(self) -> SavePlan:
+        contents = self._train_state.contents()
         contents.components["data"] = self._order.settings()
-        return Draft.of(contents)
+        return SavePlan.of(contents)
 
     def _start(self, scores: Mapping[str, float], first: Callable[[], None]) -> None:
-        config, step, trained = self._job.config, self._learner.step, self._learner.structure.trained
+        config, step, trained = self._job.config, self._train_state.step, self._train_state.structure.trained
         template = config.checkpoint.name
         named = {name: scores.get(config.full_name(name)) for name in name_template.metrics_in(template)}
         name = name_template.render(template, step, step / self._order.batches, named)
 
-        def write(draft: Draft) -> Checkpoint:
-            base = draft.tensors[weights_file("base")]
+        def write(plan: SavePlan) -> Checkpoint:
+            base = plan.tensors[weights_file("base")]
             parent = self._job.run / CHECKPOINTS
             if not all(
-                self._writers.each(lambda: all(_is_finite(base[key]) for key in trained & base.keys()))
+                self._writers.all_gather_object(
+                    lambda: all(_is_finite(base[key]) for key in trained & base.keys())
+                )
             ):
                 raise self.diverged(f"The weights are non-finite (NaN or inf) at step {step}")
             try:
-                self._writers.each(first)
-                return draft.write_together(
+                self._writers.all_gather_object(first)
+                return plan.write_together(
                     self._writers, parent, lambda: atomic.unused(parent, name).name, step, scores
                 )
             except (RaywakeError, OSError) as error:
@@ -201,19 +215,19 @@ class Keeper:
                     "When the storage works, the same command resumes."
                 ) from None
 
-        self._saver.start(self._draft(), write)
+        self._saver.start(self._save_plan(), write)
 
     def _finish(self) -> Checkpoint:
-        config, survey = self._job.config, Survey(self._job.run, self._job.config)
+        config, scan = self._job.config, CheckpointScan(self._job.run, self._job.config)
         while True:
-            if (last := survey.latest) is None:
+            if (last := scan.latest) is None:
                 raise RaywakeError(f"The checkpoints of {self._job.run} have gone. Run the command again.")
-            if survey.verify(best := retention.ranked(survey.sound, config)[0]):
+            if scan.verify(best := retention.ranked(scan.valid, config)[0]):
                 break
-        survey.set_aside(self._host.tell)
+        scan.quarantine(self._runtime.emit)
         if config.checkpoint.final:
             write_final(
-                self._job.run, best if config.checkpoint.final == "best" else last, config, self._host.tell
+                self._job.run, best if config.checkpoint.final == "best" else last, config, self._runtime.emit
             )
         return best
 

@@ -12,17 +12,17 @@ from typing import Any
 import torch
 from torch import nn
 
-from raywake.data.sampling.partition import Piece
+from raywake.data.sampling.partition import MicroBatch
 from raywake.distributed import Ranks
 from raywake.errors import InputError
-from raywake.events import Scoring
+from raywake.events import EvalProgress
 from raywake.job import Job
 from raywake.modules import evaluating
-from raywake.seeds import Stream
-from raywake.storage.path import Folder
+from raywake.seeds import SeedDomain
+from raywake.storage.path import StoragePath
 from raywake.task import Task
 from raywake.training.losses import autocast, summed
-from raywake.training.metrics.accumulator import Statistics, merge
+from raywake.training.metrics.accumulator import MetricAccumulator, merge
 from raywake.training.splits import Splits
 
 REPORT_SECONDS = 2.0
@@ -32,7 +32,7 @@ class Stopped(Exception):
     """All ranks have left an evaluation together, because the run was asked to stop."""
 
 
-def store_written(target: Folder, hook: str, write: Callable[[Path], None]) -> None:
+def store_written(target: StoragePath, hook: str, write: Callable[[Path], None]) -> None:
     """A task's hook writes a local file of the target's name, which is stored once it is whole."""
     with TemporaryDirectory(prefix="raywake-") as staging:
         write(written := Path(staging, target.name))
@@ -49,60 +49,67 @@ class Evaluator:
     ranks: Ranks
     stop_requested: Callable[[], bool] = lambda: False
     call: Callable[[Callable[[], None]], None] = operator.call  # runs code that uses the model
-    in_step: bool = False  # whether a rank that has no batch must run a filler
-    tell: Callable[[Scoring], None] = lambda _: None
+    lockstep: bool = False  # whether a rank that has no batch must run a filler
+    emit: Callable[[EvalProgress], None] = lambda _: None
 
     def score(
-        self, model: nn.Module, split: str, weights: str, whole: bool = False, output: Folder | None = None
+        self,
+        model: nn.Module,
+        split: str,
+        weights: str,
+        whole: bool = False,
+        output: StoragePath | None = None,
     ) -> dict[str, float]:
         """Metrics named SPLIT/WEIGHTS/NAME, on every rank.
 
         `whole` sets `eval.limit_batches` aside. `output` is a file for the task's predictions.
         """
-        context, statistics = self.task.context, Statistics()
+        context, statistics = self.task.context, MetricAccumulator()
         limit = None if whole else self.job.config.eval.limit_batches
         context.split, context.weights = split, weights
         told = time.monotonic()
         try:
             with torch.no_grad(), evaluating(model):
-                for number, pieces in enumerate(self.splits.eval_rounds(split, limit, self.in_step)):
+                for number, micro_batches in enumerate(self.splits.eval_rounds(split, limit, self.lockstep)):
                     stop = self.ranks.start_flags(self.stop_requested())
-                    for piece in pieces:
+                    for micro_batch in micro_batches:
                         batch = number * self.ranks.size + self.ranks.rank
-                        self.call(partial(self._add_batch, model, piece, batch, statistics))
+                        self.call(partial(self._add_batch, model, micro_batch, batch, statistics))
                     if any(stop()):
                         raise Stopped
                     if self.ranks.rank == 0 and time.monotonic() - told > REPORT_SECONDS:
                         told = time.monotonic()
-                        self.tell(self._progress(split, weights, (number + 1) * self.ranks.size, limit))
+                        self.emit(self._progress(split, weights, (number + 1) * self.ranks.size, limit))
             parts = self.ranks.gather(statistics.on_host())
-            metrics = self.ranks.from_first(lambda: self._summarize(merge(parts), output))
+            metrics = self.ranks.broadcast_from_rank0(lambda: self._summarize(merge(parts), output))
         finally:
             context.split = context.weights = None
         return {f"{split}/{weights}/{name}": value for name, value in metrics.items()}
 
-    def _progress(self, split: str, weights: str, batches: int, limit: int | None) -> Scoring:
+    def _progress(self, split: str, weights: str, batches: int, limit: int | None) -> EvalProgress:
         size, samples = self.job.config.eval_batch_size, self.splits.size(split) or 1
         total = min(samples, limit * size) if limit else samples
         done = min(batches * size, total)
-        return Scoring(f"Scoring the {weights} weights on {split}", done, done / total)
+        return EvalProgress(f"Scoring the {weights} weights on {split}", done, done / total)
 
-    def _add_batch(self, model: nn.Module, piece: Piece, number: int, statistics: Statistics) -> None:
+    def _add_batch(
+        self, model: nn.Module, micro_batch: MicroBatch, number: int, statistics: MetricAccumulator
+    ) -> None:
         # The same draws for a batch whatever the step, the weights and the rank, so that scores compare.
-        self.job.seed(Stream.EVAL, self.task.context, number)
-        batch = piece.batch
+        self.job.seed(SeedDomain.EVAL, self.task.context, number)
+        batch = micro_batch.batch
         with autocast(self.job.config.train.precision, self.ranks.device):
             values = self.task.evaluate(model, batch)
             if not isinstance(values, Mapping):
                 raise InputError(f"The task's evaluate() must return a dict; got {type(values).__name__}.")
             if "loss" not in values:
-                self.job.seed(Stream.EVAL, self.task.context, number)
-                values = {"loss": summed(self.task.loss(model, batch), piece.samples), **values}
+                self.job.seed(SeedDomain.EVAL, self.task.context, number)
+                values = {"loss": summed(self.task.loss(model, batch), micro_batch.samples), **values}
         values = dict(self.task.context._take_values()) | dict(values)
-        for name, value in values.items() if piece.samples else ():
-            statistics.add(name, value, piece.samples, number)
+        for name, value in values.items() if micro_batch.samples else ():
+            statistics.add(name, value, micro_batch.samples, number)
 
-    def _summarize(self, merged: Mapping[str, Any], output: Folder | None) -> dict[str, float]:
+    def _summarize(self, merged: Mapping[str, Any], output: StoragePath | None) -> dict[str, float]:
         if output is not None:
             store_written(output, "write_predictions", partial(self.task.write_predictions, merged))
         metrics = {"loss": merged["loss"], **self.task.summarize(merged)}

@@ -11,24 +11,24 @@ from raywake.checkpoint.huggingface import weight_names
 from raywake.checkpoint.manifest import Checkpoint
 from raywake.devices import backend_settings, peak_memory
 from raywake.distributed import Ranks
-from raywake.events import Note, Outcome, Progress
+from raywake.events import Message, Outcome, Progress
 from raywake.job import Job
-from raywake.seeds import Stream
+from raywake.seeds import SeedDomain
 from raywake.storage.run_layout import PREDICTIONS
 from raywake.task import Context, Task
 from raywake.training.attribute_digests import write_attributes
-from raywake.training.cadence import Timeline
-from raywake.training.checkpointer import Keeper
-from raywake.training.diagnostics import AveragesWatch, lane_notes, opening_notes, ranking_notes
+from raywake.training.cadence import Cadence
+from raywake.training.checkpointer import Checkpointer
+from raywake.training.diagnostics import AverageQualityCheck, lane_notes, ranking_notes, startup_report
 from raywake.training.evaluation import Evaluator, Stopped
-from raywake.training.metrics.accumulator import Statistics, merge
-from raywake.training.metrics.logger import Pace, Recorder
+from raywake.training.metrics.accumulator import MetricAccumulator, merge
+from raywake.training.metrics.logger import MetricsLogger, Throughput
 from raywake.training.metrics.profiler import StepProfiler
-from raywake.training.posthoc import Snapshotter
-from raywake.training.runtime import Host
+from raywake.training.posthoc import SnapshotWriter
+from raywake.training.runtime import Runtime
 from raywake.training.splits import Splits, check_sizes, split_names
-from raywake.training.train_state import Learner
-from raywake.training.warm_start import begin_from, check_start
+from raywake.training.train_state import TrainState
+from raywake.training.warm_start import check_start, warm_start
 
 CHECK_FINITE_EVERY = 100  # steps, on a GPU, however seldom the run logs
 
@@ -41,178 +41,187 @@ def worker_task(job: Job, context: Context) -> Iterator[Task]:
     settings = backend_settings(context.device, tf32, train.cudnn_benchmark, train.deterministic)
     with settings, TemporaryDirectory(prefix="raywake-") as assets:
         task = job.open_task(Path(assets), context)
-        with job.surroundings():
-            job.seed(Stream.TASK, context)
+        with job.task_environment():
+            job.seed(SeedDomain.TASK, context)
             task.setup()
             yield task
 
 
-def train(job: Job, host: Host) -> Outcome:
-    ranks = Ranks(host.device, timeout=job.config.workers.backstop_seconds)
-    job.run.patience.warn = lambda text: host.tell(Note(text, warning=True))
+def train(job: Job, runtime: Runtime) -> Outcome:
+    ranks = Ranks(runtime.device, timeout=job.config.workers.backstop_seconds)
+    job.run.retry.warn = lambda text: runtime.emit(Message(text, warning=True))
     context = Context(rank=ranks.rank, world_size=ranks.size, device=ranks.device)
     with worker_task(job, context) as task, ExitStack() as cleanup:
-        return Loop(job, task, ranks, host, cleanup).run()
+        return Loop(job, task, ranks, runtime, cleanup).run()
 
 
 class Loop:
-    def __init__(self, job: Job, task: Task, ranks: Ranks, host: Host, cleanup: ExitStack) -> None:
+    def __init__(self, job: Job, task: Task, ranks: Ranks, runtime: Runtime, cleanup: ExitStack) -> None:
         self.job, self.config, self.context = job, job.config, task.context
-        self.task, self.ranks, self.host = task, ranks, host
-        self.splits = Splits(job, task, ranks, host.streams)
+        self.task, self.ranks, self.runtime = task, ranks, runtime
+        self.splits = Splits(job, task, ranks, runtime.streams)
         check_sizes(self.config, {split: self.splits.size(split) for split in split_names(self.config)})
         self.order = self.splits.train_order()
-        self.timeline = Timeline(self.config, self.order.batches)
-        self.learner = cleanup.enter_context(closing(Learner(job, task, ranks, self.timeline.schedule())))
-        strategy = self.learner.strategy
+        self.cadence = Cadence(self.config, self.order.batches)
+        self.train_state = cleanup.enter_context(
+            closing(TrainState(job, task, ranks, self.cadence.schedule()))
+        )
+        strategy = self.train_state.strategy
         self.evaluator = Evaluator(
             job,
             task,
             self.splits,
             ranks,
-            host.stop_requested,
+            runtime.stop_requested,
             strategy.call,
-            strategy.scores_in_step,
-            host.tell,
+            strategy.scoring_needs_lockstep,
+            runtime.emit,
         )
-        self.snapshotter = Snapshotter(job.run, self.learner, ranks)
-        self.keeper = Keeper(job, self.learner, self.order, ranks, host)
-        self.found = self.keeper.resume()
-        if not self.found and job.origin:
-            for note in begin_from(job.origin, self.learner, self.config, self.order):
-                host.tell(note)
-        self.first_step = self.learner.step
+        self.snapshot_writer = SnapshotWriter(job.run, self.train_state, ranks)
+        self.checkpointer = Checkpointer(job, self.train_state, self.order, ranks, runtime)
+        self.found = self.checkpointer.resume()
+        if not self.found and job.init_source:
+            for note in warm_start(job.init_source, self.train_state, self.config, self.order):
+                runtime.emit(note)
+        self.first_step = self.train_state.step
         self.is_validating = False
         self.owes_save = self.owes_scores = False  # of a step that was not finite
-        self.averages_watch = AveragesWatch(self.config, self.learner.averages)
-        self.recorder = None
+        self.average_check = AverageQualityCheck(self.config, self.train_state.averages)
+        self.logger = None
         if ranks.rank == 0:
-            recorder = Recorder(job.run, self.keeper.step or 0, self.config.log.tensorboard)
-            self.recorder = cleanup.enter_context(closing(recorder))
+            logger = MetricsLogger(job.run, self.checkpointer.step or 0, self.config.log.tensorboard)
+            self.logger = cleanup.enter_context(closing(logger))
         traced_step = self.config.log.profile_step if ranks.rank == 0 else None
-        self.profiler = cleanup.enter_context(closing(StepProfiler(job.run, traced_step, host.tell)))
-        cleanup.callback(self.keeper.close)
+        self.profiler = cleanup.enter_context(closing(StepProfiler(job.run, traced_step, runtime.emit)))
+        cleanup.callback(self.checkpointer.close)
 
     def run(self) -> Outcome:
-        learner, timeline, keeper, pace = self.learner, self.timeline, self.keeper, Pace()
+        train_state, cadence, checkpointer, throughput = (
+            self.train_state,
+            self.cadence,
+            self.checkpointer,
+            Throughput(),
+        )
         try:
             self.begin()
-            batches = self.splits.train_batches(learner.step, learner.strategy.trains_in_step)
-            while learner.step < timeline.steps:
+            batches = self.splits.train_batches(
+                train_state.step, train_state.strategy.training_needs_lockstep
+            )
+            while train_state.step < cadence.steps:
                 self.before_step()
                 started = time.perf_counter()
-                pieces = next(batches)
+                micro_batches = next(batches)
                 got_data = time.perf_counter()
-                samples = self.order.size_of(learner.step % self.order.batches)
-                flags = self.host.stop_requested(), *keeper.status()
-                stop, save_has_ended, save_is_overdue = learner.train_step(pieces, flags)
-                step = learner.step
+                samples = self.order.size_of(train_state.step % self.order.batches)
+                flags = self.runtime.stop_requested(), *checkpointer.status()
+                stop, save_has_ended, save_is_overdue = train_state.train_step(micro_batches, flags)
+                step = train_state.step
                 if self.checks_finite(step):
                     self.check_finite()
-                pace.add(samples, started, got_data)
+                throughput.add(samples, started, got_data)
 
                 if save_has_ended:
-                    keeper.register()
-                if timeline.logs(step):
-                    self.log(pace)
-                if timeline.snapshots(step):
-                    self.snapshotter.save()
+                    checkpointer.commit_pending()
+                if cadence.logs(step):
+                    self.log(throughput)
+                if cadence.snapshots(step):
+                    self.snapshot_writer.save()
                 if step == self.first_step + 1:
                     self.check_structure()
-                    keeper.reserve()
+                    checkpointer.preallocate()
                 if stop and self.check_finite():  # or at the next finite step, which can be saved
                     raise Stopped
                 self.validate_and_save(save_is_overdue)
                 if self.job.rehearsal and step >= self.first_step + self.job.rehearsal.steps:
                     raise Stopped
-            return Outcome(True, self.test(keeper.finish()))
+            return Outcome(True, self.test(checkpointer.finish()))
         except Stopped:
             if self.has_unsaved_steps() and self.check_finite():
                 if not self.is_validating:
-                    learner.workers.gather(before_validation=timeline.validates(learner.step))
-                keeper.save({}, self.flush)
-            keeper.settle()
+                    train_state.workers.gather(before_validation=cadence.validates(train_state.step))
+                checkpointer.save({}, self.flush)
+            checkpointer.wait()
             return Outcome(False)
 
     def begin(self) -> None:
-        step, steps, model = self.learner.step, self.timeline.steps, self.learner.model
+        step, steps, model = self.train_state.step, self.cadence.steps, self.train_state.model
         if not self.found:
             check_start(step, steps)
-        notes = opening_notes(self.learner, self.timeline, self.ranks, resumed=bool(self.found))
-        ranking = ranking_notes(self.timeline, has_scores=any(map(self.splits.size, self.scored_splits())))
+        notes = startup_report(self.train_state, self.cadence, self.ranks, resumed=bool(self.found))
+        ranking = ranking_notes(self.cadence, has_scores=any(map(self.splits.size, self.scored_splits())))
         for note in (*notes, *ranking, *lane_notes(self.order, len(self.ranks.nodes()))):
-            self.host.tell(note)
-        self.keeper.check_storable()
-        self.ranks.from_first(lambda: weight_names.store_config(self.job.run, model))
+            self.runtime.emit(note)
+        self.checkpointer.check_storable()
+        self.ranks.broadcast_from_rank0(lambda: weight_names.store_config(self.job.run, model))
         if self.config.ema and self.config.ema.posthoc:
-            self.snapshotter.begin(self.keeper.step)
-        self.host.tell(Progress(step, steps, {}))
+            self.snapshot_writer.begin(self.checkpointer.step)
+        self.runtime.emit(Progress(step, steps, {}))
         # A stop can cut short the validation of the step that it saves.
-        is_unscored = self.found and (not self.found[-1].metrics or self.learner.workers.lack_validation)
-        if is_unscored and self.timeline.validates(step):
+        is_unscored = self.found and (not self.found[-1].metrics or self.train_state.workers.lack_validation)
+        if is_unscored and self.cadence.validates(step):
             scores = self.validate()
             self.flush()
-            self.found[-1] = self.keeper.rescore(self.found[-1], scores)
-        self.host.register(self.found)
+            self.found[-1] = self.checkpointer.rescore(self.found[-1], scores)
+        self.runtime.register(self.found)
         if not self.found and step >= steps:  # a run that only evaluates
-            self.save(self.validate() if self.timeline.validates(step) else {})
+            self.save(self.validate() if self.cadence.validates(step) else {})
 
     def before_step(self) -> None:
-        learner = self.learner
-        self.profiler.before_step(learner.step + 1)
+        train_state = self.train_state
+        self.profiler.before_step(train_state.step + 1)
         if self.job.rehearsal:
             folder = Path(self.job.rehearsal.folder)
-            write_attributes(folder, learner.step, self.task, learner.model, learner.optimizer)
+            write_attributes(folder, train_state.step, self.task, train_state.model, train_state.optimizer)
 
     def scored_splits(self) -> list[str]:
         return self.config.eval.splits if self.config.eval.every else []
 
     def has_unsaved_steps(self) -> bool:
-        return self.learner.step not in (self.first_step, self.keeper.step)
+        return self.train_state.step not in (self.first_step, self.checkpointer.step)
 
     def checks_finite(self, step: int) -> bool:
         """Whether to look at this step's result, which on a GPU is a host sync."""
-        return self.ranks.device.type == "cpu" or self.timeline.logs(step) or step % CHECK_FINITE_EVERY == 0
+        return self.ranks.device.type == "cpu" or self.cadence.logs(step) or step % CHECK_FINITE_EVERY == 0
 
     def check_finite(self) -> bool:
         """Whether the last step was finite. Raises if too many in a row were not."""
-        bad, step = int(self.learner.bad_steps), self.learner.step
+        bad, step = int(self.train_state.bad_steps), self.train_state.step
         limit = self.config.train.max_nonfinite_steps
-        if bad >= (min(limit, 2, step or 1) if step >= self.timeline.steps else limit):
-            self.keeper.register()
-            last = int(self.learner.last_counted_step)
-            raise self.keeper.diverged(
+        if bad >= (min(limit, 2, step or 1) if step >= self.cadence.steps else limit):
+            self.checkpointer.commit_pending()
+            last = int(self.train_state.last_counted_step)
+            raise self.checkpointer.diverged(
                 f"The loss or its gradient was non-finite (NaN or inf) in steps {last - bad + 1} to {last}"
             )
         return bad == 0
 
-    def log(self, pace: Pace) -> None:
-        learner = self.learner
-        logged, learner.logged = learner.logged, Statistics()
-        values = merge(self.ranks.gather(logged.on_host())) | learner.metrics() | pace.read()
+    def log(self, throughput: Throughput) -> None:
+        train_state = self.train_state
+        logged, train_state.logged = train_state.logged, MetricAccumulator()
+        values = merge(self.ranks.gather(logged.on_host())) | train_state.metrics() | throughput.read()
         values |= self.splits.train_metrics()
         if self.ranks.device.type == "cuda":
             values["peak_memory_gb"] = max(self.ranks.gather(peak_memory(self.ranks.device)), default=0) / 1e9
-        values["epoch"] = learner.step / self.order.batches
+        values["epoch"] = train_state.step / self.order.batches
         self.record({f"train/{name}": value for name, value in values.items()})
 
     def record(self, metrics: dict[str, float]) -> None:
         self.pass_on_notes()
-        if self.recorder:
-            self.recorder.add(self.learner.step, metrics)
-            self.recorder.add_images(self.learner.step, self.context._take_images())
-            self.host.tell(Progress(self.learner.step, self.timeline.steps, metrics))
+        if self.logger:
+            self.logger.add(self.train_state.step, metrics)
+            self.logger.add_images(self.train_state.step, self.context._take_images())
+            self.runtime.emit(Progress(self.train_state.step, self.cadence.steps, metrics))
 
     def flush(self) -> None:
-        if self.recorder:
-            self.recorder.flush()
+        if self.logger:
+            self.logger.flush()
 
     def score(self) -> dict[str, float]:
         scores: dict[str, float] = {}
-        self.context.step = self.learner.step
+        self.context.step = self.train_state.step
         for split in filter(self.splits.size, self.config.eval.splits):
             for weights in self.config.scored_weights:
-                with self.learner.scoring(weights):
+                with self.train_state.scoring(weights):
                     scores |= self.score_split(split, weights)
         return scores
 
@@ -221,58 +230,58 @@ class Loop:
         if suffix := self.config.eval.predictions:
             name = f"step-{self.context.step:08d}-{split}-{weights}.{suffix.lstrip('.')}"
             output = self.job.run / PREDICTIONS / name
-        scores = self.evaluator.score(self.learner.model, split, weights, whole, output)
+        scores = self.evaluator.score(self.train_state.model, split, weights, whole, output)
         self.pass_on_notes()
         return scores
 
     def pass_on_notes(self) -> None:
         for note in self.context._take_notes():
-            self.host.tell(Note(*note))
+            self.runtime.emit(Message(*note))
 
     def validate_and_save(self, is_overdue: bool) -> None:
-        step, timeline = self.learner.step, self.timeline
+        step, cadence = self.train_state.step, self.cadence
         owed = self.owes_save and self.check_finite()
-        scores = self.validate() if timeline.validates(step) or (owed and self.owes_scores) else {}
-        is_good = self.config.checkpoint.every == "auto" and self.keeper.would_keep(scores)
-        if not (timeline.saves(step) or is_overdue or is_good or owed):
+        scores = self.validate() if cadence.validates(step) or (owed and self.owes_scores) else {}
+        is_good = self.config.checkpoint.every == "auto" and self.checkpointer.would_keep(scores)
+        if not (cadence.saves(step) or is_overdue or is_good or owed):
             return
-        if self.check_finite() or step >= timeline.steps:
+        if self.check_finite() or step >= cadence.steps:
             self.owes_save = self.owes_scores = False
             self.save(scores)
             return
         if not self.owes_save:
-            self.host.tell(
-                Note(f"Step {step} was not finite, so the next finite one is saved.", warning=True)
+            self.runtime.emit(
+                Message(f"Step {step} was not finite, so the next finite one is saved.", warning=True)
             )
         self.owes_save, self.owes_scores = True, self.owes_scores or bool(scores)
 
     def validate(self) -> dict[str, float]:
         # A save that cuts this short needs the workers' state from before it, since a resume validates again.
-        self.learner.workers.gather(before_validation=True)
+        self.train_state.workers.gather(before_validation=True)
         self.is_validating = True
         try:
             scores = self.score()
         except Stopped:
             raise
         except Exception:
-            if self.has_unsaved_steps() and not self.learner.bad_steps:
-                self.keeper.rescue(self.flush)
+            if self.has_unsaved_steps() and not self.train_state.bad_steps:
+                self.checkpointer.emergency_save(self.flush)
             raise
         self.is_validating = False
         if scores:
             self.record(scores)
-        for note in self.averages_watch.notes(scores):
-            self.host.tell(note)
+        for note in self.average_check.notes(scores):
+            self.runtime.emit(note)
         return scores
 
     def save(self, scores: dict[str, float]) -> None:
         self.check_structure()
-        self.learner.workers.gather()
-        self.keeper.save(scores, self.flush)  # the history is never behind a checkpoint
+        self.train_state.workers.gather()
+        self.checkpointer.save(scores, self.flush)  # the history is never behind a checkpoint
 
     def check_structure(self) -> None:
-        for note in self.learner.structure.check_parameters():
-            self.host.tell(note)
+        for note in self.train_state.structure.check_parameters():
+            self.runtime.emit(note)
 
     def test(self, best: Checkpoint) -> dict[str, float] | None:
         """Score the best checkpoint on the whole test split. This replaces the model's weights."""
@@ -282,12 +291,12 @@ class Loop:
         states = save_load.load_component(best, save_load.WORKER_STATES) or []
         scores: dict[str, float] = {}
         for weights in filter(best.weights.__contains__, self.config.scored_weights):
-            self.learner.put_weights(save_load.load_weights(best, weights, lazy=True), best.path)
-            self.learner.workers.load_state_dict(states)
-            with self.learner.strategy.scoring():
+            self.train_state.put_weights(save_load.load_weights(best, weights, lazy=True), best.path)
+            self.train_state.workers.load_state_dict(states)
+            with self.train_state.strategy.scoring():
                 scores |= self.score_split("test", weights, whole=True)
-        if self.recorder:
-            self.recorder.add_images(best.step, self.context._take_images())
+        if self.logger:
+            self.logger.add_images(best.step, self.context._take_images())
             if "test" not in self.config.eval.splits:
-                self.recorder.plot(best.step, scores)
+                self.logger.plot(best.step, scores)
         return {"step": best.step, **scores}

@@ -10,17 +10,17 @@ from raywake.data.sources.ray_data import RowStream
 from raywake.events import Event
 
 
-class Host(Protocol):
+class Runtime(Protocol):
     device: torch.device
     streams: Mapping[str, RowStream]  # the splits that come through Ray Data
 
     def register(self, checkpoints: Sequence[Checkpoint]) -> None:
         """Hand whole checkpoints, oldest first, to the store that prunes them. All ranks call it."""
 
-    def settle(self) -> None:
+    def wait_for_pruning(self) -> None:
         """Wait until the store has pruned what it is going to. All ranks call it."""
 
-    def tell(self, event: Event) -> None:
+    def emit(self, event: Event) -> None:
         """Only rank 0's events reach the user."""
 
     def stop_requested(self) -> bool:

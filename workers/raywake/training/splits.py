@@ -12,15 +12,21 @@ from raywake.data.batch_layout import Collator
 from raywake.data.device_prefetch import on_device
 from raywake.data.ingest import ray_materialize
 from raywake.data.sampling.order import SampleOrder
-from raywake.data.sampling.partition import Piece, Source, even_shares, filled, whole_batches
+from raywake.data.sampling.partition import (
+    BatchSource,
+    MicroBatch,
+    even_partition,
+    whole_batches,
+    with_padding,
+)
 from raywake.data.sources.map_style import is_indexable
 from raywake.data.sources.ray_data import RayDataSource, RowStream, is_ray_dataset
 from raywake.data.sources.streaming import ShardSource, open_source, ranks_on_node
 from raywake.distributed import Ranks
 from raywake.errors import InputError
 from raywake.job import Job
-from raywake.seeds import Stream
-from raywake.storage.path import Folder
+from raywake.seeds import SeedDomain
+from raywake.storage.path import StoragePath
 from raywake.storage.run_layout import RAY_SHARDS
 from raywake.task import Task
 
@@ -30,7 +36,7 @@ def split_names(config: Config) -> list[str]:
     return list(dict.fromkeys(["train", *(config.eval.splits if config.eval.every else []), "test"]))
 
 
-def shards_of(job: Job, split: str) -> Folder:
+def shards_of(job: Job, split: str) -> StoragePath:
     """Where `data.ray_data=shards` keeps a split."""
     return job.run / RAY_SHARDS / split
 
@@ -39,7 +45,7 @@ def make_dataset(job: Job, task: Task, split: str) -> Any:
     """Seeded, so that a dataset drawn or split at random is the same in every process."""
     if job.config.data.ray_data == "shards" and ray_materialize.is_written(shards_of(job, split)):
         return ray_materialize.StoredRows(shards_of(job, split))
-    job.seed(Stream.TASK, task.context)
+    job.seed(SeedDomain.TASK, task.context)
     dataset = task.dataset(split)
     if not (dataset is None or is_indexable(dataset) or is_ray_dataset(dataset)):
         raise InputError(
@@ -84,20 +90,20 @@ def check_sizes(config: Config, sizes: Mapping[str, int | None]) -> None:
             raise InputError("checkpoint.monitor: the task has no val split. Set checkpoint.monitor=null.")
 
 
-def train_order(config: Config, source: Source, workers: int, sharing: Sequence[int]) -> SampleOrder:
+def train_order(config: Config, source: BatchSource, workers: int, sharing: Sequence[int]) -> SampleOrder:
     """`sharing` are the ranks whose cache must hold it."""
     data, train = config.data, config.train
     settings = {name: getattr(data, name) for name in ("shuffle", "drop_last", "lanes", "window")}
     order = source.order(train.batch_size, seed=config.run.seed, limit=train.limit_batches, **settings)
     if isinstance(source, ShardSource):
-        source.claim_cache(order, even_shares(workers), sharing, "data.")
+        source.claim_cache(order, even_partition(workers), sharing, "data.")
     return order
 
 
 class Splits:
     def __init__(self, job: Job, task: Task, ranks: Ranks, streams: Mapping[str, RowStream]) -> None:
         self._job, self._task, self._ranks, self._streams = job, task, ranks, streams
-        self._sources: dict[str, Source | None] = {}
+        self._sources: dict[str, BatchSource | None] = {}
 
     def size(self, split: str) -> int | None:
         return source.samples if (source := self._source(split)) else None
@@ -106,40 +112,48 @@ class Splits:
         rank, size = self._ranks.rank, self._ranks.size
         return train_order(self._job.config, self._open("train"), size, ranks_on_node(rank, size))
 
-    def train_batches(self, step: int, in_step: bool = False) -> Iterator[list[Piece]]:
+    def train_batches(self, step: int, lockstep: bool = False) -> Iterator[list[MicroBatch]]:
         """This rank's micro-batches for each step that follows `step` finished ones, without end."""
         order = self.train_order()
         epoch, start = divmod(step, order.batches)
-        deal = even_shares(self._ranks.size, self._job.config.train.micro_batch_size)
-        deal = filled(deal) if in_step else deal
+        partitioner = even_partition(self._ranks.size, self._job.config.train.micro_batch_size)
+        partitioner = with_padding(partitioner) if lockstep else partitioner
         return on_device(
-            self._open("train").read(order, deal, itertools.count(epoch), start), self._ranks.device
+            self._open("train").read(order, partitioner, itertools.count(epoch), start), self._ranks.device
         )
 
     def train_metrics(self) -> dict[str, float]:
         depth = self._open("train").prefetch_depth()
         return {} if depth is None else {"prefetch_depth": depth}
 
-    def eval_rounds(self, split: str, limit: int | None, in_step: bool = False) -> Iterator[list[Piece]]:
-        """Rounds in which each rank gets one batch, or once they run out none; `in_step`, a filler."""
+    def eval_rounds(
+        self, split: str, limit: int | None, lockstep: bool = False
+    ) -> Iterator[list[MicroBatch]]:
+        """Rounds in which each rank gets one batch, or once they run out none; `lockstep`, a filler."""
         size, source = self._job.config.eval_batch_size, self._open(split)
         if isinstance(train := self._sources.get("train"), RayDataSource):
             train.share_head()  # this split's layout may follow it, and no step may have been taken
         order = source.stored_order(size * self._ranks.size, self._job.config.run.seed)
         if limit is not None and limit * size < order.samples:
             order = replace(order, limit=-(-limit // self._ranks.size))
-        deal = filled(whole_batches(size)) if in_step else whole_batches(size)
-        for number, pieces in enumerate(on_device(source.read(order, deal, [0], 0), self._ranks.device)):
+        partitioner = with_padding(whole_batches(size)) if lockstep else whole_batches(size)
+        for number, micro_batches in enumerate(
+            on_device(source.read(order, partitioner, [0], 0), self._ranks.device)
+        ):
             if limit is not None and number * self._ranks.size + self._ranks.rank >= limit:
-                pieces = [Piece(batch, cut._replace(filler=True)) for batch, cut in pieces if in_step]
-            yield pieces
+                micro_batches = [
+                    MicroBatch(batch, batch_slice._replace(is_padding=True))
+                    for batch, batch_slice in micro_batches
+                    if lockstep
+                ]
+            yield micro_batches
 
-    def _open(self, split: str) -> Source:
+    def _open(self, split: str) -> BatchSource:
         if (source := self._source(split)) is None:
             raise InputError(f"The task has no split named {split}.")
         return source
 
-    def _source(self, split: str) -> Source | None:
+    def _source(self, split: str) -> BatchSource | None:
         if split not in self._sources:
             self._sources[split] = source = self._new_source(split)
             if source is not None and split != "train":  # one `loss` gets the batches of all splits
@@ -148,18 +162,20 @@ class Splits:
                 source.collator.leader = partial(_train_collator, self._job, self._task, opened)
         return self._sources[split]
 
-    def _new_source(self, split: str) -> Source | None:
+    def _new_source(self, split: str) -> BatchSource | None:
         data, collate = self._job.config.data, collate_of(self._task)
         dataset = self._streams.get(split) or make_dataset(self._job, self._task, split)
         if is_ray_dataset(dataset) and data.ray_data == "shards":  # the driver could not make it
-            self._ranks.from_first(lambda: ray_materialize.write_rows(dataset, shards_of(self._job, split)))
+            self._ranks.broadcast_from_rank0(
+                lambda: ray_materialize.write_rows(dataset, shards_of(self._job, split))
+            )
             dataset = make_dataset(self._job, self._task, split)
         if is_ray_dataset(dataset):
             dataset = RowStream.of(dataset)
         if isinstance(dataset, RowStream):
             # Training rows may be augmented anew in each pass, so only the other splits' are kept.
             return RayDataSource(
-                dataset, collate, data.shuffle_rows, self._ranks.hosts, keep=split != "train"
+                dataset, collate, data.shuffle_rows, self._ranks.cpu_group, keep=split != "train"
             )
         return (
             None if dataset is None else open_source(dataset, collate, self._ranks.rank, data.loader_workers)

@@ -7,25 +7,25 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
-from raywake.checkpoint.save_load import WORKER_STATES, Contents
-from raywake.data.sampling.partition import Piece
+from raywake.checkpoint.save_load import WORKER_STATES, CheckpointState
+from raywake.data.sampling.partition import MicroBatch
 from raywake.distributed import Ranks
 from raywake.ema import EMA
 from raywake.errors import InputError
-from raywake.events import Note
+from raywake.events import Message
 from raywake.job import Job
 from raywake.modules import plain_state
 from raywake.optim.schedules import Schedule
-from raywake.seeds import Stream
+from raywake.seeds import SeedDomain
 from raywake.task import Task
 from raywake.training.local_state import LocalState, WorkerStates, declare_late_buffers
 from raywake.training.losses import autocast
-from raywake.training.metrics.accumulator import Statistics
+from raywake.training.metrics.accumulator import MetricAccumulator
 from raywake.training.model.structure import Structure
 from raywake.training.optimization.factory import build_optimizer
 from raywake.training.optimization.optimizer_state import OptimizerState
 from raywake.training.optimization.scaler import LossScaler
-from raywake.training.optimization.torch_optimizer import Unfused
+from raywake.training.optimization.torch_optimizer import TorchOptimizer
 from raywake.training.parallel.base import Strategy
 from raywake.training.parallel.buffers import Buffers
 from raywake.training.parallel.ddp import Ddp, Zero
@@ -49,37 +49,37 @@ def strategy_class(name: str, workers: int) -> type[Strategy]:
     return Zero if name == "zero" else Ddp
 
 
-class Learner:
+class TrainState:
     """Results of a step stay on the device; reading one makes the host wait for a GPU."""
 
     def __init__(self, job: Job, task: Task, ranks: Ranks, schedule: Schedule) -> None:
         self._job, self._task, self._ranks, self._schedule = job, task, ranks, schedule
         config = job.config
         self.strategy = strategy_class(config.workers.strategy, ranks.size)(job, task, ranks)
-        self.model, self._holding = self.strategy.model, self.strategy.holding
+        self.model, self._model_state = self.strategy.model, self.strategy.model_state
         self._buffers = Buffers(self.model, ranks)
         self._buffers.share()
         shared: dict[str, Any] = {"batch_size": config.train.batch_size, "skip_frozen": True}
         try:
             self.averages = {
-                name: EMA(self._holding.module, **average.arguments(), **shared)
+                name: EMA(self._model_state.module, **average.arguments(), **shared)
                 for name, average in config.tracked.items()
             }
         except InputError as error:
             raise InputError(f"ema: {error}") from None
         self.optimizer = build_optimizer(
-            job, task, self.model, self._holding.own, list(self.averages.values())
+            job, task, self.model, self._model_state.local_shard, list(self.averages.values())
         )
-        self._unfused = self.optimizer if isinstance(self.optimizer, Unfused) else None
-        if self._holding.is_sliced:
-            self.optimizer._total = ranks.total
+        self._torch_optimizer = self.optimizer if isinstance(self.optimizer, TorchOptimizer) else None
+        if self._model_state.is_sliced:
+            self.optimizer._total = ranks.all_reduce_sum
         self._peak_rates = [group["lr"] for group in self.optimizer.param_groups]
         self.scaler = None
         if config.train.precision == "fp16":
             self.scaler = LossScaler(**config.train.loss_scale.model_dump(), device=ranks.device)
         self.structure = Structure(self.model)
         self.workers = WorkerStates(LocalState(task, self.model, self._buffers.unshared), ranks)
-        self._optimizer_state = OptimizerState(self.optimizer, self._holding, config.optim.name)
+        self._optimizer_state = OptimizerState(self.optimizer, self._model_state, config.optim.name)
         self._components: dict[str, Component] = {
             "optimizer": self._optimizer_state,
             WORKER_STATES: self.workers,
@@ -90,9 +90,9 @@ class Learner:
         self.loss = torch.zeros(())
         self.bad_steps = torch.zeros((), dtype=torch.int64, device=ranks.device)  # not finite, in a row
         self.last_counted_step = torch.zeros_like(self.bad_steps)  # where that streak ends
-        self.logged = Statistics()  # from `context.log`, since the last row of metrics
+        self.logged = MetricAccumulator()  # from `context.log`, since the last row of metrics
 
-    def train_step(self, pieces: list[Piece], flags: Sequence[bool] = ()) -> list[bool]:
+    def train_step(self, micro_batches: list[MicroBatch], flags: Sequence[bool] = ()) -> list[bool]:
         """Returns rank 0's `flags`. On a CPU they go with the loss; reading that would wait for a GPU."""
         on_cpu = self._ranks.device.type == "cpu"
         apart = None if on_cpu else self._ranks.start_flags(*flags)
@@ -104,7 +104,7 @@ class Learner:
         )
         self._set_rates()
         self._buffers.remember()
-        scale = self._accumulate(pieces, tally)
+        scale = self._accumulate(micro_batches, tally)
         total, count = tally[0], tally[1]
         self.strategy.end_backward()
         self._buffers.share()
@@ -119,7 +119,7 @@ class Learner:
         self.optimizer.found_inf = ~is_finite | (count == 0)
         self.optimizer.step()
         self.optimizer.zero_grad()
-        self._holding.publish()
+        self._model_state.all_gather_params()
 
         self._buffers.restore(self.optimizer.skipped)
         overflow = ~self.optimizer.grad_norm.isfinite().to(self._ranks.device)
@@ -132,7 +132,7 @@ class Learner:
         return apart() if apart else tally[2:].bool().tolist()
 
     def _set_rates(self) -> None:
-        if self._unfused and self._unfused.sets_own_rate:
+        if self._torch_optimizer and self._torch_optimizer.sets_own_rate:
             return
         for group, peak in zip(self.optimizer.param_groups, self._peak_rates, strict=True):
             if peak is not None:  # as with Adafactor, which can do without
@@ -144,26 +144,26 @@ class Learner:
         self.bad_steps = torch.where(counts, (self.bad_steps + 1) * is_bad, self.bad_steps)
         self.last_counted_step.masked_fill_(counts, self.step)
 
-    def _accumulate(self, pieces: list[Piece], tally: Tensor) -> Tensor | float:
+    def _accumulate(self, micro_batches: list[MicroBatch], tally: Tensor) -> Tensor | float:
         """Run the micro-batches. Sums the loss and count in `tally`. Returns the gradients' scale."""
         context, device = self._task.context, self._ranks.device
         context.step = self.step
-        for piece in pieces:
-            last = piece is pieces[-1]
-            self._job.seed(Stream.TRAIN, context, self.step, piece.cut.start)
+        for micro_batch in micro_batches:
+            last = micro_batch is micro_batches[-1]
+            self._job.seed(SeedDomain.TRAIN, context, self.step, micro_batch.batch_slice.start)
             with self.strategy.accumulating(not last):
                 with autocast(self._job.config.train.precision, device):
-                    total, count = self.strategy.loss(piece)
-                if piece is pieces[0]:
-                    scale = self._gradient_scale(count, piece.samples)
+                    total, count = self.strategy.loss(micro_batch)
+                if micro_batch is micro_batches[0]:
+                    scale = self._gradient_scale(count, micro_batch.samples)
                 tally[0] += total.detach()
                 tally[1] += count
                 if last:
                     wait_for_tally = self.strategy.start_sum(tally)
                 (total * scale).backward()
             for name, value in context._take_values():
-                if piece.samples:
-                    self.logged.add(name, value, piece.samples)
+                if micro_batch.samples:
+                    self.logged.add(name, value, micro_batch.samples)
         wait_for_tally()
         return scale
 
@@ -182,8 +182,8 @@ class Learner:
     def metrics(self) -> dict[str, float]:
         """Of the last step."""
         values = {"loss": self.loss, "lr": self.optimizer.param_groups[0]["lr"]}
-        if self._unfused and self._unfused.sets_own_rate:
-            values["lr"] = self._unfused.used_rate
+        if self._torch_optimizer and self._torch_optimizer.sets_own_rate:
+            values["lr"] = self._torch_optimizer.used_rate
         values["grad_norm"] = self.optimizer.grad_norm
         values["loss_scale"] = 1 if self.scaler is None else self.scaler.scale
         return {name: float(value) for name, value in values.items() if value is not None}
@@ -193,46 +193,48 @@ class Learner:
         """The model holds these weights, for an evaluation. A collective."""
         with self._as_base() if weights == "base" else self.averages[weights].applied():
             if weights != "base":
-                self._holding.publish()
+                self._model_state.all_gather_params()
             with self.strategy.scoring():
                 yield
         if weights != "base":
-            self._holding.publish()  # not after an error: the run ends then, and saves only what it holds
+            self._model_state.all_gather_params()  # not after an error: the run ends then, and saves only what it holds
 
     def _as_base(self) -> AbstractContextManager[None]:
-        return self._unfused.evaluating() if self._unfused else nullcontext()
+        return self._torch_optimizer.evaluating() if self._torch_optimizer else nullcontext()
 
     def base_weights(self) -> dict[str, Any]:
         with self._as_base():
-            state = self._holding.weights_to_save(plain_state(self._holding.module))
-            if self._unfused and self._unfused.has_modes:  # the live tensors are about to change back
+            state = self._model_state.weights_to_save(plain_state(self._model_state.module))
+            if (
+                self._torch_optimizer and self._torch_optimizer.has_modes
+            ):  # the live tensors are about to change back
                 state = {key: _detached_copy(item) for key, item in state.items()}
         return state
 
     def put_weights(self, state: Mapping[str, Any], source: str, strict: bool = True) -> None:
-        self._holding.put(self._holding.select_weights(state, source), source, strict)
+        self._model_state.put(self._model_state.select_weights(state, source), source, strict)
 
-    def contents(self) -> Contents:
-        holding = self._holding
+    def contents(self) -> CheckpointState:
+        model_state = self._model_state
         averages = {name: average.state_dict() for name, average in self.averages.items()}
         weights = {"base": self.base_weights()} | {
-            name: holding.weights_to_save(state.pop("weights")) for name, state in averages.items()
+            name: model_state.weights_to_save(state.pop("weights")) for name, state in averages.items()
         }
         states = {name: component.state_dict() for name, component in self._components.items()}
-        return Contents(weights, {"averages": averages} | states)
+        return CheckpointState(weights, {"averages": averages} | states)
 
-    def select(self, stored: Contents, source: str) -> Contents:
+    def select(self, stored: CheckpointState, source: str) -> CheckpointState:
         """Read this worker's part of a checkpoint that was opened lazily."""
         optimizer = self._optimizer_state.select(stored.components["optimizer"])
         names = [name for name in stored.weights if name == "base" or name in self.averages]
-        weights = {name: self._holding.select_weights(stored.weights[name], source) for name in names}
-        return Contents(weights, stored.components | {"optimizer": optimizer})
+        weights = {name: self._model_state.select_weights(stored.weights[name], source) for name in names}
+        return CheckpointState(weights, stored.components | {"optimizer": optimizer})
 
-    def restore(self, step: int, contents: Contents, source: str) -> list[Note]:
+    def restore(self, step: int, contents: CheckpointState, source: str) -> list[Message]:
         """From what `select` gave. An average that it lacks starts from the base weights."""
         for state in contents.components.get(WORKER_STATES, [])[:1]:
             declare_late_buffers(self.model, state)
-        self._holding.put(contents.weights["base"], source)
+        self._model_state.put(contents.weights["base"], source)
         notes = []
         for name, average in self.averages.items():
             if name in contents.weights:
@@ -241,7 +243,7 @@ class Learner:
                 continue
             average.reset()
             if name in self._job.config.averages:
-                notes.append(Note(f"The average {name} starts again from the base weights.", warning=True))
+                notes.append(Message(f"The average {name} starts again from the base weights.", warning=True))
         for name, component in self._components.items():
             if name in contents.components:  # an older checkpoint, or one without fp16, lacks some
                 component.load_state_dict(contents.components[name])

@@ -9,7 +9,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from raywake.errors import InputError
 from raywake.job import Job
 from raywake.modules import evaluating, plain_state
-from raywake.seeds import Stream
+from raywake.seeds import SeedDomain
 from raywake.task import Task
 from raywake.training.losses import autocast
 from raywake.training.splits import Splits
@@ -38,11 +38,11 @@ def measured_statistics(
         with evaluating(model):  # for its undoing
             for module in training:
                 module.training = True
-            for step, pieces in enumerate(islice(splits.train_batches(0), steps)):
-                for piece in pieces:
-                    job.seed(Stream.TRAIN, task.context, step, piece.cut.start)
+            for step, micro_batches in enumerate(islice(splits.train_batches(0), steps)):
+                for micro_batch in micro_batches:
+                    job.seed(SeedDomain.TRAIN, task.context, step, micro_batch.batch_slice.start)
                     with autocast(job.config.train.precision, task.context.device):
-                        task.loss(model, piece.batch)
+                        task.loss(model, micro_batch.batch)
             task.context._take_values()
             wanted = {id(item) for layer in layers for item in (layer.running_mean, layer.running_var)}
             return {

@@ -7,25 +7,27 @@ from torch import nn
 
 from raywake.checkpoint import save_load
 from raywake.checkpoint.huggingface import weight_names
-from raywake.checkpoint.init_source import Origin
+from raywake.checkpoint.init_source import InitSource
 from raywake.checkpoint.manifest import Checkpoint
 from raywake.checkpoint.sharded import Stored
 from raywake.config.schema import Config
 from raywake.data.sampling.order import SampleOrder
 from raywake.errors import InputError
-from raywake.events import Note
+from raywake.events import Message
 from raywake.modules import buffer_places, plain_state
 from raywake.training.local_state import declare_late_buffers
 from raywake.training.optimization.torch_optimizer import TRAINED_WEIGHTS
-from raywake.training.train_state import Learner
+from raywake.training.train_state import TrainState
 
 KEYS_SHOWN = 12
 
 
-def begin_from(origin: Origin, learner: Learner, config: Config, order: SampleOrder) -> list[Note]:
+def warm_start(
+    init_source: InitSource, train_state: TrainState, config: Config, order: SampleOrder
+) -> list[Message]:
     if config.init.checkpoint:
-        return list(_whole_state(origin, learner, order))
-    return list(_weights_alone(origin, learner, config.init.strict))
+        return list(_whole_state(init_source, train_state, order))
+    return list(_weights_alone(init_source, train_state, config.init.strict))
 
 
 def check_start(step: int, steps: int) -> None:
@@ -37,44 +39,46 @@ def check_start(step: int, steps: int) -> None:
         )
 
 
-def _whole_state(origin: Origin, learner: Learner, order: SampleOrder) -> Iterator[Note]:
-    checkpoint = origin.source
+def _whole_state(init_source: InitSource, train_state: TrainState, order: SampleOrder) -> Iterator[Message]:
+    checkpoint = init_source.source
     assert isinstance(checkpoint, Checkpoint)
     contents = save_load.load(checkpoint, lazy=True)
-    contents.weights["base"] = contents.weights[origin.weights]
-    if origin.weights != "base":  # or they would replace the chosen weights again
+    contents.weights["base"] = contents.weights[init_source.weights]
+    if init_source.weights != "base":  # or they would replace the chosen weights again
         contents.components["optimizer"].pop(TRAINED_WEIGHTS, None)
-    declare_late_buffers(learner.model, save_load.first_workers_state(checkpoint))
-    buffers = buffer_places(learner.model)
-    if problems := _compare(plain_state(learner.model), contents.weights["base"], buffers)[1]:
+    declare_late_buffers(train_state.model, save_load.first_workers_state(checkpoint))
+    buffers = buffer_places(train_state.model)
+    if problems := _compare(plain_state(train_state.model), contents.weights["base"], buffers)[1]:
         raise InputError(
-            "\n".join([f"init.checkpoint: {origin} does not fit the task's model.", *problems])
+            "\n".join([f"init.checkpoint: {init_source} does not fit the task's model.", *problems])
             + "\ninit.weights takes the weights that do fit."
         )
-    yield Note(f"Going on from step {checkpoint.step} of {origin}. No key is missing or unexpected.")
-    yield from learner.restore(checkpoint.step, learner.select(contents, checkpoint.path), checkpoint.path)
+    yield Message(f"Going on from step {checkpoint.step} of {init_source}. No key is missing or unexpected.")
+    yield from train_state.restore(
+        checkpoint.step, train_state.select(contents, checkpoint.path), checkpoint.path
+    )
     if changed := order.changes(contents.components["data"]):
         what = f"The sample order differs from that checkpoint's, in {', '.join(changed)}"
-        yield Note(f"{what}. Training goes on at step {checkpoint.step} of the new order.", warning=True)
+        yield Message(f"{what}. Training goes on at step {checkpoint.step} of the new order.", warning=True)
 
 
-def _weights_alone(origin: Origin, learner: Learner, strict: bool) -> Iterator[Note]:
-    own = plain_state(learner.model)
-    given: Mapping[str, Any] = _unwrapped(origin.read_weights(), own)
+def _weights_alone(init_source: InitSource, train_state: TrainState, strict: bool) -> Iterator[Message]:
+    own = plain_state(train_state.model)
+    given: Mapping[str, Any] = _unwrapped(init_source.read_weights(), own)
     if given.keys() - own.keys():
-        given = weight_names.under_own_keys(learner.model, given)
-    fitting, problems = _compare(own, given, _unsized_buffers(learner.model))
+        given = weight_names.under_own_keys(train_state.model, given)
+    fitting, problems = _compare(own, given, _unsized_buffers(train_state.model))
     if not fitting or (strict and problems):
         what = "init.strict is true, and not every" if fitting else "init.weights: no"
-        raise InputError("\n".join([f"{what} key of {origin} fits the task's model.", *problems]))
-    learner.put_weights(fitting, str(origin), strict=False)
-    for average in learner.averages.values():
+        raise InputError("\n".join([f"{what} key of {init_source} fits the task's model.", *problems]))
+    train_state.put_weights(fitting, str(init_source), strict=False)
+    for average in train_state.averages.values():
         average.reset()
     if problems:
-        lead = f"Starting from {len(fitting)} keys of {origin}. The rest of the model starts as it was built."
-        yield Note("\n".join([lead, *problems]), warning=True)
+        lead = f"Starting from {len(fitting)} keys of {init_source}. The rest of the model starts as it was built."
+        yield Message("\n".join([lead, *problems]), warning=True)
     else:
-        yield Note(f"Starting from {origin}. No key is missing or unexpected.")
+        yield Message(f"Starting from {init_source}. No key is missing or unexpected.")
 
 
 def _unwrapped(state: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:

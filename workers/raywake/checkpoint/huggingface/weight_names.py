@@ -14,8 +14,8 @@ from torch import nn
 
 from raywake.checkpoint.sharded import assembled
 from raywake.modules import saved_buffers, walk
-from raywake.storage.path import Folder
-from raywake.storage.run_layout import EXPORT, HUB
+from raywake.storage.path import StoragePath
+from raywake.storage.run_layout import EXPORT, MODEL_CONFIG
 
 CONFIG, GENERATION_CONFIG, ADAPTER_CONFIG = "config.json", "generation_config.json", "adapter_config.json"
 WEIGHTS_KEY = "transformers_weights"  # in a config: the file that `from_pretrained` reads
@@ -74,37 +74,37 @@ def write_generation_config(model: Any, directory: Path) -> None:
         model.generation_config.to_json_file(directory / GENERATION_CONFIG)
 
 
-def store_config(run: Folder, model: nn.Module) -> None:
+def store_config(run: StoragePath, model: nn.Module) -> None:
     """In the run, so that exporting a plain model needs neither the task's code nor transformers."""
     bare = unwrapped(model)
     if not hasattr(bare, "save_pretrained"):
         return
-    (run / HUB).write_record(NOTE, NOTE_FORMAT, NOTE_VERSION, {"plain": _is_plain(bare)})
+    (run / MODEL_CONFIG).write_record(NOTE, NOTE_FORMAT, NOTE_VERSION, {"plain": _is_plain(bare)})
     if is_transformers(bare):
         # A config that JSON cannot hold is no reason not to train.
         with TemporaryDirectory(prefix="raywake-") as staging, suppress(TypeError):
             _config_of(bare).to_json_file(Path(staging, CONFIG))
             write_generation_config(bare, Path(staging))
-            (run / HUB).upload_tree(Path(staging))
+            (run / MODEL_CONFIG).upload_tree(Path(staging))
 
 
-def needs_model(home: Folder, keys: Iterable[str]) -> bool:
+def needs_model(home: StoragePath, keys: Iterable[str]) -> bool:
     """Whether the stored config and these keys may not be all that `from_pretrained` needs."""
-    if (home / HUB).has(NOTE):
-        return not (home / HUB).read_record(NOTE, NOTE_FORMAT, NOTE_VERSION).get("plain")
+    if (home / MODEL_CONFIG).has(NOTE):
+        return not (home / MODEL_CONFIG).read_record(NOTE, NOTE_FORMAT, NOTE_VERSION).get("plain")
     if home.has(EXPORT) and any(map(home.has, (CONFIG, ADAPTER_CONFIG))):
         return True
-    return (home / HUB).has(CONFIG) or all(key.startswith(_PEFT_PREFIXES) for key in keys)
+    return (home / MODEL_CONFIG).has(CONFIG) or all(key.startswith(_PEFT_PREFIXES) for key in keys)
 
 
-def companions(home: Folder, assets: Path, is_described: bool = False) -> dict[str, Folder]:
+def companions(home: StoragePath, assets: Path, is_described: bool = False) -> dict[str, StoragePath]:
     """By name: the model's config, and any tokenizer among the task's assets.
 
     Without a config there are none, unless `is_described` says that the export has one already.
     """
     found = {
         name: folder / name
-        for folder in (Folder.at(assets), home if home.has(EXPORT) else home / HUB)
+        for folder in (StoragePath.at(assets), home if home.has(EXPORT) else home / MODEL_CONFIG)
         for name, info in folder.entries().items()
         if info.is_file and name.startswith((CONFIG, GENERATION_CONFIG, *_PROCESSOR_FILES))
     }

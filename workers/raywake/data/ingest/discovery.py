@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from raywake.errors import InputError, suggest
-from raywake.storage.path import Folder
+from raywake.storage.path import StoragePath
 from raywake.streaming.mds import images
 
 PART_BYTES = 32 * 2**20
@@ -27,10 +27,10 @@ FORMATS = {
 
 
 @dataclass(frozen=True)
-class Source:
+class InputFile:
     """A file, or a `span` of it: bytes for lines, row groups for Parquet. `name` is its path in the input."""
 
-    file: Folder
+    file: StoragePath
     name: str
     size: int
     span: range | None = None
@@ -57,7 +57,7 @@ class Source:
 @dataclass(frozen=True)
 class Inputs:
     format: str
-    sources: Sequence[Source]
+    sources: Sequence[InputFile]
 
     @classmethod
     def find(cls, locations: Sequence[str | os.PathLike[str]], format: str | None = None) -> "Inputs":
@@ -89,9 +89,9 @@ class Inputs:
             )
         return sorted(filter(None, labels))
 
-    def parts(self) -> list[list[Source]]:
+    def parts(self) -> list[list[InputFile]]:
         """In order, and the same on any cluster."""
-        parts: list[list[Source]] = []
+        parts: list[list[InputFile]] = []
         used = PART_BYTES
         for source in chain.from_iterable(map(self._cut, self.sources)):
             if used + source.size > PART_BYTES or not parts or len(parts[-1]) == PART_FILES:
@@ -101,7 +101,7 @@ class Inputs:
             used += source.size
         return parts
 
-    def _cut(self, source: Source) -> Iterator[Source]:
+    def _cut(self, source: InputFile) -> Iterator[InputFile]:
         """A quoted cell may hold a line end, so a CSV file can only be read from its start."""
         if source.size <= PART_BYTES or source.codec or self.format in ("csv", "images"):
             yield source
@@ -118,13 +118,13 @@ class Inputs:
             yield replace(source, size=source.size * len(span) // count, span=span)
 
 
-def _find(location: str, format: str | None) -> list[Source]:
-    place = Folder.at(location)
+def _find(location: str, format: str | None) -> list[InputFile]:
+    place = StoragePath.at(location)
     if (info := place.info()).is_file:
-        return [Source(place, place.name, info.size)]
+        return [InputFile(place, place.name, info.size)]
     if entries := place.entries(recursive=True):
         visible = [
-            Source(place / name, name, info.size)
+            InputFile(place / name, name, info.size)
             for name, info in entries.items()
             if info.is_file and not any(part.startswith((".", "_")) for part in name.split("/"))
         ]
@@ -142,4 +142,6 @@ def _find(location: str, format: str | None) -> list[Source]:
     if len(files) == 1:
         return _find(files[0], format)
     root = os.path.commonpath(files)
-    return [Source(Folder.at(path), os.path.relpath(path, root), os.path.getsize(path)) for path in files]
+    return [
+        InputFile(StoragePath.at(path), os.path.relpath(path, root), os.path.getsize(path)) for path in files
+    ]

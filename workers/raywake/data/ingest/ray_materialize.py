@@ -13,38 +13,38 @@ import pyarrow as pa
 
 from raywake.data.ingest.ray_write import record_table, write_records
 from raywake.errors import InputError
-from raywake.storage.path import Folder
+from raywake.storage.path import StoragePath
 from raywake.streaming import StreamingDataset
 from raywake.streaming.mds.index import INDEX
-from raywake.streaming.mds.packing import Packer
+from raywake.streaming.mds.packing import ShardEncoder
 
 COLUMN = "row-v1"  # the name carries the version of what follows
 ARRAY, SCALAR, OBJECTS = 1, 2, 3  # MessagePack extension types
 
 
-def is_written(folder: Folder) -> bool:
+def is_written(folder: StoragePath) -> bool:
     return folder.has(INDEX)
 
 
-def write_rows(dataset: Any, folder: Folder, counted: Callable[[int], None] = lambda rows: None) -> None:
-    packer = Packer.of({COLUMN: "bytes"})
-    records = dataset.map_batches(partial(_records, packer), batch_size=None, batch_format="numpy")
-    write_records(records, packer, folder, {}, lambda rows, work: counted(rows))
+def write_rows(dataset: Any, folder: StoragePath, counted: Callable[[int], None] = lambda rows: None) -> None:
+    encoder = ShardEncoder.of({COLUMN: "bytes"})
+    records = dataset.map_batches(partial(_records, encoder), batch_size=None, batch_format="numpy")
+    write_records(records, encoder, folder, {}, lambda rows, work: counted(rows))
 
 
 class StoredRows(StreamingDataset):
     _has_columns = False
 
-    def __init__(self, folder: Folder) -> None:
+    def __init__(self, folder: StoragePath) -> None:
         super().__init__(folder, columns=[COLUMN])
 
     def _sample(self, number: int, row: int) -> dict[str, Any]:
         return _unpack(super()._sample(number, row)[COLUMN])
 
 
-def _records(packer: Packer, batch: Mapping[str, np.ndarray]) -> Iterator[pa.Table]:
+def _records(encoder: ShardEncoder, batch: Mapping[str, np.ndarray]) -> Iterator[pa.Table]:
     rows = (dict(zip(batch, values, strict=True)) for values in zip(*batch.values(), strict=True))
-    yield record_table([packer.record({COLUMN: _pack(row)}) for row in rows])
+    yield record_table([encoder.record({COLUMN: _pack(row)}) for row in rows])
 
 
 def _pack(value: Any) -> bytes:

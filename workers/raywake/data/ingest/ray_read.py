@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 from PIL import ImageOps
 
-from raywake.data.ingest.discovery import Inputs, Source
+from raywake.data.ingest.discovery import InputFile, Inputs
 from raywake.data.ingest.readers import RowReader
 from raywake.errors import InputError
 from raywake.streaming.mds import images
 
-Batch = dict[str, Any]
+ColumnBatch = dict[str, Any]
 BATCH_ROWS = 256
 
 
@@ -41,7 +41,9 @@ def read_files(*locations: str | os.PathLike[str], format: str | None = None) ->
     return map_parts(inputs.parts(), partial(_batches, reader, names))
 
 
-def map_parts(parts: Sequence[Sequence[Source]], read: Callable[[Sequence[Source]], Iterator[Any]]) -> Any:
+def map_parts(
+    parts: Sequence[Sequence[InputFile]], read: Callable[[Sequence[InputFile]], Iterator[Any]]
+) -> Any:
     """A Ray dataset of the batches that `read` gives for each part, in a task of its own."""
     import ray.data
 
@@ -56,13 +58,13 @@ def map_parts(parts: Sequence[Sequence[Source]], read: Callable[[Sequence[Source
     return ray.data.read_datasource(Parts(), override_num_blocks=len(parts))
 
 
-def _blocks(read: Callable[[Sequence[Source]], Iterator[Any]], part: Sequence[Source]) -> Iterator[Any]:
+def _blocks(read: Callable[[Sequence[InputFile]], Iterator[Any]], part: Sequence[InputFile]) -> Iterator[Any]:
     from ray.data.block import BlockAccessor
 
     return map(BlockAccessor.batch_to_block, read(part))
 
 
-def _batches(reader: RowReader, names: Sequence[str], part: Sequence[Source]) -> Iterator[Batch]:
+def _batches(reader: RowReader, names: Sequence[str], part: Sequence[InputFile]) -> Iterator[ColumnBatch]:
     rows = reader.read(part)
     while chunk := list(islice(rows, BATCH_ROWS)):
         for row, where in chunk:

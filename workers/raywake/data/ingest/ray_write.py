@@ -13,9 +13,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from raywake.errors import InputError
-from raywake.storage.path import Folder
+from raywake.storage.path import StoragePath
 from raywake.streaming.destination import clear, publish
-from raywake.streaming.mds.packing import Packer
+from raywake.streaming.mds.packing import ShardEncoder
 
 Slice = tuple[Any, int, int]  # a block's reference, and rows [start, stop) of it
 Progress = Callable[[int, int], None]  # is told the samples and the work so far
@@ -31,8 +31,8 @@ def record_table(records: Sequence[bytes], work: int = 0) -> pa.Table:
 
 def write_records(
     dataset: Any,
-    packer: Packer,
-    folder: Folder,
+    encoder: ShardEncoder,
+    folder: StoragePath,
     metadata: Mapping[str, Any],
     progress: Progress,
 ) -> None:
@@ -42,12 +42,12 @@ def write_records(
     store, at_once = ray.remote(num_cpus=0)(_store), min(64, int(ray.cluster_resources().get("CPU", 2)))
     started: list[Any] = []
     try:
-        for number, slices in enumerate(_cut(_measured(dataset), packer, progress)):
+        for number, slices in enumerate(_cut(_measured(dataset), encoder, progress)):
             if not number:
                 clear(folder)
             if number >= at_once:
                 ray.get(started[number - at_once])
-            started.append(store.remote(packer, folder, number, slices))
+            started.append(store.remote(encoder, folder, number, slices))
         stored = ray.get(started)
     except BaseException:
         for task in started[-at_once:]:
@@ -57,7 +57,7 @@ def write_records(
         clear(folder)
     if missing := {name for name, _ in stored} - folder.entries().keys():
         raise InputError(f"{folder / min(missing)} is on another node. Use storage that all nodes share.")
-    publish(folder, packer.index_files([entry for _, entry in stored], metadata))
+    publish(folder, encoder.index_files([entry for _, entry in stored], metadata))
 
 
 def _measured(dataset: Any) -> Iterator[tuple[Any, np.ndarray, int]]:
@@ -75,15 +75,15 @@ def _measured(dataset: Any) -> Iterator[tuple[Any, np.ndarray, int]]:
 
 
 def _cut(
-    blocks: Iterator[tuple[Any, np.ndarray, int]], packer: Packer, progress: Progress
+    blocks: Iterator[tuple[Any, np.ndarray, int]], encoder: ShardEncoder, progress: Progress
 ) -> Iterator[list[Slice]]:
     slices: list[Slice] = []
     used = samples = done = 0
     for block, sizes, work in blocks:
         progress(samples := samples + len(sizes), done := done + work)
-        ends, start = np.cumsum(np.append(0, sizes + packer.overhead)), 0
+        ends, start = np.cumsum(np.append(0, sizes + encoder.overhead)), 0
         while start < len(sizes):
-            stop = int(ends.searchsorted(ends[start] + packer.room - used, "right")) - 1
+            stop = int(ends.searchsorted(ends[start] + encoder.room - used, "right")) - 1
             if stop <= start and slices:
                 yield slices
                 slices, used = [], 0
@@ -101,12 +101,14 @@ def _measure(block: pa.Table) -> tuple[np.ndarray, int]:
     return pc.binary_length(block["record"]).to_numpy(), pc.sum(block["work"]).as_py()
 
 
-def _store(packer: Packer, folder: Folder, number: int, slices: Sequence[Slice]) -> tuple[str, Any]:
+def _store(
+    encoder: ShardEncoder, folder: StoragePath, number: int, slices: Sequence[Slice]
+) -> tuple[str, Any]:
     import ray
 
     records = [
         record for block, start, stop in slices for record in ray.get(block)["record"][start:stop].to_pylist()
     ]
-    name, data, entry = packer.pack(number, records)
+    name, data, entry = encoder.pack(number, records)
     folder.write(name, data)
     return name, entry

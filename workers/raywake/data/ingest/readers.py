@@ -15,7 +15,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from raywake.data.ingest.discovery import Inputs, Source
+from raywake.data.ingest.discovery import InputFile, Inputs
 from raywake.errors import InputError
 from raywake.streaming.mds import images
 from raywake.streaming.mds.decoding import UNDECODABLE
@@ -53,10 +53,10 @@ class RowReader:
                     cells[name] = to_number
         return cls(inputs.format, reader.classes, {**cells, **given})
 
-    def first(self, sources: Sequence[Source]) -> list[Row]:
+    def first(self, sources: Sequence[InputFile]) -> list[Row]:
         return [row for row, _ in islice(self.read(sources), 1 if self.format == "images" else FIRST_ROWS)]
 
-    def read(self, sources: Sequence[Source]) -> Iterator[tuple[Row, Where]]:
+    def read(self, sources: Sequence[InputFile]) -> Iterator[tuple[Row, Where]]:
         formats = {
             "jsonl": _jsonl,
             "text": _text,
@@ -70,7 +70,7 @@ class RowReader:
             except (OSError, pa.ArrowException) as error:
                 raise InputError(f"Cannot read {source.file} as {self.format}: {error}") from None
 
-    def _image(self, source: Source) -> Iterator[tuple[Row, Where]]:
+    def _image(self, source: InputFile) -> Iterator[tuple[Row, Where]]:
         data = source.file.parent.read(source.file.name)
         try:
             images.decode_file(data)
@@ -79,7 +79,7 @@ class RowReader:
         label = {"label": self.classes.index(source.label)} if self.classes else {}
         yield {"image": data, "path": source.name, **label}, source.file.__str__
 
-    def _csv(self, source: Source) -> Iterator[tuple[Row, Where]]:
+    def _csv(self, source: InputFile) -> Iterator[tuple[Row, Where]]:
         lines = (line for line, _ in _lines(source))
         first = next(lines, "")
         delimiter = "\t" if source.suffix == ".tsv" else max(",;\t", key=re.sub('"[^"]*"', "", first).count)
@@ -136,7 +136,7 @@ def _is_blank(cells: Sequence[str]) -> bool:
     return not any(map(str.strip, cells))
 
 
-def _jsonl(source: Source) -> Iterator[tuple[Row, Where]]:
+def _jsonl(source: InputFile) -> Iterator[tuple[Row, Where]]:
     for line, where in _lines(source):
         if line.strip():
             try:
@@ -148,11 +148,11 @@ def _jsonl(source: Source) -> Iterator[tuple[Row, Where]]:
             yield row, where
 
 
-def _text(source: Source) -> Iterator[tuple[Row, Where]]:
+def _text(source: InputFile) -> Iterator[tuple[Row, Where]]:
     return (({"text": line.rstrip("\r\n")}, where) for line, where in _lines(source) if line.strip())
 
 
-def _parquet(source: Source) -> Iterator[tuple[Row, Where]]:
+def _parquet(source: InputFile) -> Iterator[tuple[Row, Where]]:
     def where(row: int) -> str:
         return f"{source.file}, row {row}"
 
@@ -182,14 +182,14 @@ def _values(column: pa.Array) -> Sequence[Any]:
 
 
 @contextmanager
-def _opened(source: Source) -> Iterator[io.BufferedReader]:
+def _opened(source: InputFile) -> Iterator[io.BufferedReader]:
     filesystem, path = source.file.filesystem, source.file.path
     with filesystem.open_input_file(path) as file:
         stream = pa.CompressedInputStream(file, source.codec) if source.codec else file
         yield io.BufferedReader(stream, BUFFER_BYTES)
 
 
-def _lines(source: Source) -> Iterator[tuple[str, Where]]:
+def _lines(source: InputFile) -> Iterator[tuple[str, Where]]:
     """Those that start in the source's span, with their ends."""
 
     def where(offset: int, further: int) -> str:

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from raywake.data.ingest.discovery import Inputs, Source
+from raywake.data.ingest.discovery import InputFile, Inputs
 from raywake.data.ingest.ray_write import record_table
 from raywake.data.ingest.readers import RowReader, to_number
 from raywake.errors import InputError, suggest
 from raywake.streaming.mds.columns import encoding_of
 from raywake.streaming.mds.encodings import DTYPES
-from raywake.streaming.mds.packing import Packer
+from raywake.streaming.mds.packing import ShardEncoder
 
 SKIP = "skip"
 BATCH_BYTES = 16 * 2**20
@@ -46,10 +46,10 @@ class Conversion:
         columns = {name: encoding for name, encoding in (columns | given).items() if name not in skipped}
         return cls(reader, columns, skipped)
 
-    def batches(self, packer: Packer, part: Sequence[Source]) -> Iterator[pa.Table]:
+    def batches(self, encoder: ShardEncoder, part: Sequence[InputFile]) -> Iterator[pa.Table]:
         """For `write_records`. The work is counted in bytes of input."""
         records, size = list[bytes](), 0
-        for record in self.records(packer, part):
+        for record in self.records(encoder, part):
             if size > BATCH_BYTES:
                 yield record_table(records)
                 records, size = [], 0
@@ -57,7 +57,7 @@ class Conversion:
             size += len(record) + 100
         yield record_table(records, work=sum(source.size for source in part))
 
-    def records(self, packer: Packer, part: Sequence[Source]) -> Iterator[bytes]:
+    def records(self, encoder: ShardEncoder, part: Sequence[InputFile]) -> Iterator[bytes]:
         binary = {name for name, encoding in self.columns.items() if encoding in _BINARY}
         for row, where in self.reader.read(part):
             # A writer stores bytes as they are, so they would come back as something else, or not at all.
@@ -72,7 +72,7 @@ class Conversion:
                 if extra := row.keys() - self.columns.keys() - self.skipped:
                     name = min(extra)
                     raise ValueError(f"the first rows have no {name}. Add --column {name}=json, or ={SKIP}")
-                yield packer.record({name: row.get(name) for name in self.columns})
+                yield encoder.record({name: row.get(name) for name in self.columns})
             except ValueError as error:
                 fix = "" if extra else ". Correct it, or choose another encoding, as in --column NAME=json"
                 raise InputError(f"{where()}: {error}{fix}.") from None

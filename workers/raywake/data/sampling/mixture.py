@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from raywake.data.sampling.order import SampleOrder
-from raywake.seeds import Stream, derive
+from raywake.seeds import SeedDomain, derive
 
 LONGEST_LANE = 3 * 10**9  # whose square still fits 63 bits
 
@@ -47,7 +47,7 @@ class MixedOrder(SampleOrder):
             # in each lane at even distances, from a phase of that lane's own, and leaves the others.
             own_lane = (lane - dealt) % self.lanes
             own, left = (-((own_lane - total) // self.lanes) for total in (count, self.samples - dealt))
-            phase = derive(self.seed, Stream.MIXTURE, epoch, number, lane.astype(np.uint64))
+            phase = derive(self.seed, SeedDomain.MIXTURE, epoch, number, lane.astype(np.uint64))
             progress = depth * own + (phase % left.astype(np.uint64)).astype(np.int64)
             before = progress // left
             taken = (progress + own) // left > before

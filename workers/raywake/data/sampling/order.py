@@ -9,7 +9,7 @@ import numpy as np
 
 from raywake.data.sampling.permutation import permute
 from raywake.errors import InputError
-from raywake.seeds import Stream, derive
+from raywake.seeds import SeedDomain, derive
 
 VERSION = 1  # of the order itself: a stored position means nothing under another
 BLOCK = 8192  # positions worked out at once, which spreads numpy's overhead over many batches
@@ -94,7 +94,7 @@ class SampleOrder:
 
         @lru_cache(2)
         def line(epoch: int) -> tuple[np.ndarray, np.ndarray]:
-            shards = permute(np.arange(len(sizes)), len(sizes), derive(seed, Stream.SHARDS, epoch))
+            shards = permute(np.arange(len(sizes)), len(sizes), derive(seed, SeedDomain.SHARDS, epoch))
             ends = np.cumsum(sizes[shards])
             return ends, np.cumsum(sizes)[shards] - ends
 
@@ -107,7 +107,7 @@ class SampleOrder:
         windows = -(-lane_size // (self.window or self.samples))
         width = -(-lane_size // windows)  # equal windows, or a short last one would hardly mix
         window, place = np.divmod(depth, width)
-        keys = derive(self.seed, Stream.WINDOW, epoch, lane.astype(np.uint64), window.astype(np.uint64))
+        keys = derive(self.seed, SeedDomain.WINDOW, epoch, lane.astype(np.uint64), window.astype(np.uint64))
         place = permute(place, np.minimum(width, lane_size - window * width), keys)
         return lane * shortest + np.minimum(lane, longer) + window * width + place
 

@@ -11,39 +11,39 @@ if TYPE_CHECKING:
     from raywake.data.batch_layout import Collator
 
 
-class Cut(NamedTuple):
+class BatchSlice(NamedTuple):
     """Samples [start, stop) of a global batch. A filler repeats some that are in another cut."""
 
     start: int
     stop: int
-    filler: bool = False
+    is_padding: bool = False
     repeats: int = 0  # of its last sample, which follow it as padding
 
     @property
     def padding(self) -> int:
-        return self.filler + self.repeats
+        return self.is_padding + self.repeats
 
     def of(self, indices: np.ndarray) -> np.ndarray:
         part = indices[self.start : self.stop]
         return np.pad(part, (0, self.repeats), "edge") if self.repeats else part
 
 
-class Piece(NamedTuple):
+class MicroBatch(NamedTuple):
     """A cut with its collated samples."""
 
     batch: Any
-    cut: Cut
+    batch_slice: BatchSlice
 
     @property
     def samples(self) -> int:
-        return 0 if self.cut.filler else self.cut.stop - self.cut.start
+        return 0 if self.batch_slice.is_padding else self.batch_slice.stop - self.batch_slice.start
 
 
-Deal = Callable[[int, int], list[Cut]]
+Partitioner = Callable[[int, int], list[BatchSlice]]
 """From the size of a global batch and a rank to that rank's cuts."""
 
 
-class Source(Protocol):
+class BatchSource(Protocol):
     """A split's samples."""
 
     samples: int
@@ -59,53 +59,55 @@ class Source(Protocol):
         """How many of the next batches are on this machine; None if they are not fetched ahead."""
 
     def read(
-        self, order: SampleOrder, deal: Deal, epochs: Iterable[int], start: int
-    ) -> Iterator[list[Piece]]:
+        self, order: SampleOrder, partitioner: Partitioner, epochs: Iterable[int], start: int
+    ) -> Iterator[list[MicroBatch]]:
         """This rank's pieces of each global batch of `epochs`, the first of them from batch `start` on."""
 
 
-def even_shares(world_size: int, micro_batch_size: int | None = None) -> Deal:
+def even_partition(world_size: int, micro_batch_size: int | None = None) -> Partitioner:
     """Shares that differ by at most one sample. Rank 0's is never empty; a rank with none gets a filler."""
 
-    def deal(size: int, rank: int) -> list[Cut]:
+    def partitioner(size: int, rank: int) -> list[BatchSlice]:
         start, stop = _part(size, world_size, rank)
         if start == stop:
-            return [Cut(0, 1, filler=True)]
+            return [BatchSlice(0, 1, is_padding=True)]
         # Equal pieces: a remainder of one sample would upset BatchNorm.
         count = -(-(stop - start) // (micro_batch_size or size))
         parts = (_part(stop - start, count, index) for index in range(count))
-        return [Cut(start + first, start + last) for first, last in parts]
+        return [BatchSlice(start + first, start + last) for first, last in parts]
 
-    return deal
+    return partitioner
 
 
-def equal_shares(world_size: int) -> Deal:
+def equal_partition(world_size: int) -> Partitioner:
     """The same shares, each padded to the size of the largest."""
-    uneven = even_shares(world_size)
+    uneven = even_partition(world_size)
 
-    def deal(size: int, rank: int) -> list[Cut]:
-        (cut,) = uneven(size, rank)
-        return [cut._replace(repeats=-(-size // world_size) - (cut.stop - cut.start))]
+    def partitioner(size: int, rank: int) -> list[BatchSlice]:
+        (batch_slice,) = uneven(size, rank)
+        return [batch_slice._replace(repeats=-(-size // world_size) - (batch_slice.stop - batch_slice.start))]
 
-    return deal
+    return partitioner
 
 
-def whole_batches(batch_size: int) -> Deal:
+def whole_batches(batch_size: int) -> Partitioner:
     """`batch_size` samples to each rank while they last, so the pieces are the same at any world size."""
 
-    def deal(size: int, rank: int) -> list[Cut]:
+    def partitioner(size: int, rank: int) -> list[BatchSlice]:
         start = rank * batch_size
-        return [Cut(start, min(start + batch_size, size))] if start < size else []
+        return [BatchSlice(start, min(start + batch_size, size))] if start < size else []
 
-    return deal
+    return partitioner
 
 
-def filled(deal: Deal) -> Deal:
+def with_padding(partitioner: Partitioner) -> Partitioner:
     """With fillers, so that every rank has as many pieces as rank 0, which has the most."""
 
-    def with_fillers(size: int, rank: int) -> list[Cut]:
-        cuts, first = deal(size, rank), deal(size, 0)
-        return cuts + [(cuts or first)[-1]._replace(filler=True)] * (len(first) - len(cuts))
+    def with_fillers(size: int, rank: int) -> list[BatchSlice]:
+        batch_slices, first = partitioner(size, rank), partitioner(size, 0)
+        return batch_slices + [(batch_slices or first)[-1]._replace(is_padding=True)] * (
+            len(first) - len(batch_slices)
+        )
 
     return with_fillers
 

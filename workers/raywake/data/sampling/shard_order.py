@@ -9,9 +9,9 @@ import numpy as np
 
 from raywake.data.sampling.mixture import MixedOrder, apportion
 from raywake.data.sampling.order import SampleOrder
-from raywake.data.sampling.partition import Deal
+from raywake.data.sampling.partition import Partitioner
 from raywake.errors import InputError
-from raywake.seeds import Stream, derive
+from raywake.seeds import SeedDomain, derive
 from raywake.sizes import format_size
 from raywake.streaming import StreamingDataset
 
@@ -58,7 +58,7 @@ class _Shards:
 class Lanes:
     def __init__(self, dataset: StreamingDataset) -> None:
         self._limit, self._fingerprint = dataset._cache.limit, dataset._fingerprint()
-        stored = np.array([shard.size for shard in dataset._shelf.shards], np.int64)
+        stored = np.array([shard.size for shard in dataset._open_shards.shards], np.int64)
         arrays = dataset._shard_sizes(), stored, dataset._cached_bytes()
         self._is_mixture = dataset._weights is not None or dataset._epoch_size is not None
         parts = dataset._streams if self._is_mixture else [range(len(stored))]
@@ -94,7 +94,7 @@ class Lanes:
             if count and not stream.samples.any():
                 raise InputError(f"weights: location {number} has no samples. Give it the weight 0.")
         streams = tuple(
-            order_of(*pair, seed=derive(plain.seed, Stream.MIXTURE, number))
+            order_of(*pair, seed=derive(plain.seed, SeedDomain.MIXTURE, number))
             for number, pair in enumerate(zip(self._streams, self._shares, strict=True))
         )
         own: dict[str, Any] = {"lanes": lanes, "window": window, "fingerprint": self._fingerprint} | settings
@@ -112,12 +112,17 @@ class Lanes:
         return min(math.ceil(reach / order.batch_size), max(SAMPLES_AHEAD // order.batch_size, BATCHES_AHEAD))
 
     def check_cache(
-        self, order: SampleOrder, deal: Deal, ranks: Sequence[int], in_flight: int, prefix: str = ""
+        self,
+        order: SampleOrder,
+        partitioner: Partitioner,
+        ranks: Sequence[int],
+        in_flight: int,
+        prefix: str = "",
     ) -> None:
         """Refuse a cache in which these ranks would evict shards that they still need."""
 
         def needed(order: SampleOrder) -> int:
-            lanes, moving = lanes_taken(order, deal, ranks), in_flight * order.batch_size / order.lanes
+            lanes, moving = lanes_taken(order, partitioner, ranks), in_flight * order.batch_size / order.lanes
             return sum(
                 stream.cache_needed(lanes, order.lanes, window + max(window, moving * share))
                 for stream, window, share in self._parts(order)
@@ -151,11 +156,11 @@ class Lanes:
         return [(stream, own.window or 1, share) for stream, own, share in triples if share]
 
 
-def lanes_taken(order: SampleOrder, deal: Deal, ranks: Sequence[int]) -> int:
+def lanes_taken(order: SampleOrder, partitioner: Partitioner, ranks: Sequence[int]) -> int:
     """How many lanes these ranks draw on. Where lanes do not divide a batch, that varies between batches."""
     size, taken = min(order.batch_size, max(order.samples, 1)), set[int]()
-    cuts = [cut for rank in ranks for cut in deal(size, rank)]
+    batch_slices = [batch_slice for rank in ranks for batch_slice in partitioner(size, rank)]
     for first in range(0, order.lanes, math.gcd(size, order.lanes)):
         lanes = np.sort(np.arange(first, first + size) % order.lanes)
-        taken.update(*(cut.of(lanes).tolist() for cut in cuts))
+        taken.update(*(batch_slice.of(lanes).tolist() for batch_slice in batch_slices))
     return max(1, len(taken))

@@ -13,43 +13,45 @@ from torch.utils.data import DataLoader, Dataset
 from raywake.data.batch_layout import PROBE_ROWS, Collator, Layout
 from raywake.data.collate import Collate
 from raywake.data.sampling.order import SampleOrder, without_lanes
-from raywake.data.sampling.partition import Cut, Deal, Piece
+from raywake.data.sampling.partition import BatchSlice, MicroBatch, Partitioner
 from raywake.data.sampling.permutation import permute
 from raywake.errors import InputError, StorageError
-from raywake.seeds import Stream, derive, host_generators_kept, seed_host
+from raywake.seeds import SeedDomain, derive, host_generators_kept, seed_host
 from raywake.tracebacks import CarriedError
 
 WORKER_BATCHES = 2  # that each loader worker has under way
 
 
-class Request(NamedTuple):
+class BatchRequest(NamedTuple):
     """A rank's part of one global batch."""
 
     seed: int
     epoch: int
-    parts: list[tuple[Cut, np.ndarray]]
+    parts: list[tuple[BatchSlice, np.ndarray]]
 
 
 class Batcher(Dataset):
     def __init__(self, dataset: Any, collate: Collator) -> None:
         self.dataset, self.collate = dataset, collate
 
-    def batch(self, request: Request, indices: np.ndarray) -> Any:
-        seeds, samples = derive(request.seed, Stream.SAMPLE, request.epoch, indices.astype(np.uint64)), []
+    def batch(self, request: BatchRequest, indices: np.ndarray) -> Any:
+        seeds, samples = derive(request.seed, SeedDomain.SAMPLE, request.epoch, indices.astype(np.uint64)), []
         with host_generators_kept():
             for index, seed in zip(indices.tolist(), seeds.tolist(), strict=True):
                 seed_host(seed)  # a sample's augmentation is then the same whoever loads it
                 samples.append(self.dataset[index])
             return self.collate(samples)
 
-    def pieces(self, request: Request) -> list[Piece]:
-        return [Piece(self.batch(request, indices), cut) for cut, indices in request.parts]
+    def micro_batches(self, request: BatchRequest) -> list[MicroBatch]:
+        return [
+            MicroBatch(self.batch(request, indices), batch_slice) for batch_slice, indices in request.parts
+        ]
 
-    def __getitem__(self, request: Request) -> tuple[list[Piece], Layout | None] | CarriedError:
+    def __getitem__(self, request: BatchRequest) -> tuple[list[MicroBatch], Layout | None] | CarriedError:
         """A loader worker also returns a layout that it has just decided, for the next pass's workers."""
         known = self.collate.layout is not None
         try:
-            return self.pieces(request), None if known else self.collate.layout
+            return self.micro_batches(request), None if known else self.collate.layout
         except Exception as error:
             return CarriedError(error)
 
@@ -57,9 +59,9 @@ class Batcher(Dataset):
 class _Feed:
     """A sampler whose requests can be replaced, so that the workers can outlive a pass."""
 
-    requests: Iterator[Request]
+    requests: Iterator[BatchRequest]
 
-    def __iter__(self) -> Iterator[Request]:
+    def __iter__(self) -> Iterator[BatchRequest]:
         return self.requests
 
 
@@ -86,7 +88,7 @@ def spread_indices(samples: int) -> list[int]:
 def probe_rows(dataset: Any, indices: Iterable[int]) -> Iterator[Any]:
     """The rows are seeded alike in every process. One that fails is left for its own batch to report."""
     for index in indices:
-        seed_host(derive(Stream.SAMPLE, index))
+        seed_host(derive(SeedDomain.SAMPLE, index))
         try:
             row = dataset[index]
         except StorageError:
@@ -96,7 +98,7 @@ def probe_rows(dataset: Any, indices: Iterable[int]) -> Iterator[Any]:
         yield row
 
 
-class IndexedSource:
+class MapStyleSource:
     batcher = Batcher
 
     def __init__(
@@ -134,26 +136,32 @@ class IndexedSource:
         return None
 
     def read(
-        self, order: SampleOrder, deal: Deal, epochs: Iterable[int], start: int
-    ) -> Iterator[list[Piece]]:
-        with closing(self.requests(order, deal, epochs, start)) as requests:
+        self, order: SampleOrder, partitioner: Partitioner, epochs: Iterable[int], start: int
+    ) -> Iterator[list[MicroBatch]]:
+        with closing(self.requests(order, partitioner, epochs, start)) as requests:
             if not self._workers:
-                yield from map(self._batcher.pieces, requests)
+                yield from map(self._batcher.micro_batches, requests)
                 return
             self._feed.requests = requests
             for result in self._pool:
                 if isinstance(result, CarriedError):
                     result.reraise()
-                pieces, layout = result
+                micro_batches, layout = result
                 self.collator.layout = self.collator.layout or layout
-                yield pieces
+                yield micro_batches
 
     def requests(
-        self, order: SampleOrder, deal: Deal, epochs: Iterable[int], start: int
-    ) -> Generator[Request, None, None]:
-        whole = deal(order.batch_size, self._rank)
+        self, order: SampleOrder, partitioner: Partitioner, epochs: Iterable[int], start: int
+    ) -> Generator[BatchRequest, None, None]:
+        whole = partitioner(order.batch_size, self._rank)
         for epoch in epochs:
             for indices in order.epoch(epoch, start):
-                cuts = whole if len(indices) == order.batch_size else deal(len(indices), self._rank)
-                yield Request(order.seed, epoch, [(cut, cut.of(indices)) for cut in cuts])
+                batch_slices = (
+                    whole if len(indices) == order.batch_size else partitioner(len(indices), self._rank)
+                )
+                yield BatchRequest(
+                    order.seed,
+                    epoch,
+                    [(batch_slice, batch_slice.of(indices)) for batch_slice in batch_slices],
+                )
             start = 0

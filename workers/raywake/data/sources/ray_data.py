@@ -17,13 +17,13 @@ import torch.distributed as dist
 from raywake.data.batch_layout import PROBE_ROWS, Collator
 from raywake.data.collate import Collate
 from raywake.data.sampling.order import SampleOrder, without_lanes
-from raywake.data.sampling.partition import Cut, Deal, Piece
+from raywake.data.sampling.partition import BatchSlice, MicroBatch, Partitioner
 from raywake.data.sampling.permutation import permute
 from raywake.errors import InputError
-from raywake.seeds import Stream, derive, host_generators_kept, seed_host
+from raywake.seeds import SeedDomain, derive, host_generators_kept, seed_host
 
 Rows = list[dict[str, Any]]
-Share = list[list[tuple[Cut, Rows]]]  # one rank's part of each batch of a window
+Share = list[list[tuple[BatchSlice, Rows]]]  # one rank's part of each batch of a window
 
 
 def is_ray_dataset(dataset: Any) -> bool:
@@ -69,21 +69,26 @@ class RayDataSource:
         return None
 
     def read(
-        self, order: SampleOrder, deal: Deal, epochs: Iterable[int], start: int
-    ) -> Iterator[list[Piece]]:
+        self, order: SampleOrder, partitioner: Partitioner, epochs: Iterable[int], start: int
+    ) -> Iterator[list[MicroBatch]]:
         for epoch in epochs:
-            windows = self._windows(self._with_head_shared(self._rows()), order, deal, epoch, start)
+            windows = self._windows(self._with_head_shared(self._rows()), order, partitioner, epoch, start)
             while start < order.batches:
                 for parts in self._scatter(next(windows) if self._rank == 0 else None):
-                    pieces = []
+                    micro_batches = []
                     with host_generators_kept():
-                        for cut, rows in parts:
+                        for batch_slice, rows in parts:
                             seed_host(
-                                derive(order.seed, Stream.SAMPLE, epoch, start * order.batch_size + cut.start)
+                                derive(
+                                    order.seed,
+                                    SeedDomain.SAMPLE,
+                                    epoch,
+                                    start * order.batch_size + batch_slice.start,
+                                )
                             )
-                            pieces.append(Piece(self.collator(rows), cut))
+                            micro_batches.append(MicroBatch(self.collator(rows), batch_slice))
                     start += 1
-                    yield pieces
+                    yield micro_batches
             start = 0
 
     def share_head(self) -> None:
@@ -110,7 +115,12 @@ class RayDataSource:
         return received[0]
 
     def _windows(
-        self, stream: Iterator[dict[str, Any]], order: SampleOrder, deal: Deal, epoch: int, start: int
+        self,
+        stream: Iterator[dict[str, Any]],
+        order: SampleOrder,
+        partitioner: Partitioner,
+        epoch: int,
+        start: int,
     ) -> Iterator[list[Share]]:
         """Every rank's share of each window that has batches from `start` on."""
         assert order.window is not None
@@ -125,13 +135,16 @@ class RayDataSource:
                     "Seed what is random in it, or call .materialize() on it."
                 )
             if order.shuffle:
-                key = derive(order.seed, Stream.WINDOW, epoch, 0, number)
+                key = derive(order.seed, SeedDomain.WINDOW, epoch, 0, number)
                 rows = [rows[index] for index in permute(np.arange(expected), expected, key)]
             starts = range(max(0, start * size - first), min(expected, stop - first), size)
             if batches := [rows[at : at + size] for at in starts]:
                 yield [
                     [
-                        [(cut, batch[cut.start : cut.stop]) for cut in deal(len(batch), rank)]
+                        [
+                            (batch_slice, batch[batch_slice.start : batch_slice.stop])
+                            for batch_slice in partitioner(len(batch), rank)
+                        ]
                         for batch in batches
                     ]
                     for rank in range(self._world_size)

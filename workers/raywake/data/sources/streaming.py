@@ -10,18 +10,18 @@ import numpy as np
 from raywake.data import collate as batches
 from raywake.data.batch_layout import PROBE_ROWS, Collator, holds_arrays
 from raywake.data.sampling.order import SampleOrder
-from raywake.data.sampling.partition import Deal
+from raywake.data.sampling.partition import Partitioner
 from raywake.data.sampling.shard_order import Lanes, lanes_taken
 from raywake.data.sources.map_style import (
     WORKER_BATCHES,
     Batcher,
-    IndexedSource,
-    Request,
+    BatchRequest,
+    MapStyleSource,
     probe_rows,
     spread_indices,
 )
 from raywake.errors import InputError
-from raywake.seeds import Stream, derive, host_generators_kept, seed_host
+from raywake.seeds import SeedDomain, derive, host_generators_kept, seed_host
 from raywake.streaming import StreamingDataset
 from raywake.streaming.cache.prefetch import Prefetcher
 from raywake.streaming.mds.encodings import PICKLE
@@ -29,8 +29,8 @@ from raywake.streaming.mds.encodings import PICKLE
 
 def open_source(
     dataset: Any, collate: batches.Collate, rank: int, workers: int = 0, persistent: bool = False
-) -> IndexedSource:
-    kind = ShardSource if isinstance(dataset, StreamingDataset) else IndexedSource
+) -> MapStyleSource:
+    kind = ShardSource if isinstance(dataset, StreamingDataset) else MapStyleSource
     return kind(dataset, collate, rank, workers, persistent)
 
 
@@ -58,7 +58,7 @@ def _is_value(columns: Mapping[str, str], field: batches.Field, values: Sequence
 
 
 class _ColumnBatcher(Batcher):
-    def batch(self, request: Request, indices: np.ndarray) -> Any:
+    def batch(self, request: BatchRequest, indices: np.ndarray) -> Any:
         if not self.dataset._is_plain:
             return super().batch(request, indices)
         if self.collate.is_default and self.dataset._has_columns:
@@ -67,11 +67,11 @@ class _ColumnBatcher(Batcher):
                 return batches.collate_columns(columns)
         samples = self.dataset._samples(indices)
         with host_generators_kept():  # only `collate` can draw, and it follows the last sample
-            seed_host(derive(request.seed, Stream.SAMPLE, request.epoch, int(indices[-1])))
+            seed_host(derive(request.seed, SeedDomain.SAMPLE, request.epoch, int(indices[-1])))
             return self.collate(samples)
 
 
-class ShardSource(IndexedSource):
+class ShardSource(MapStyleSource):
     batcher = _ColumnBatcher
 
     def __init__(self, dataset: StreamingDataset, *arguments: Any) -> None:
@@ -93,26 +93,30 @@ class ShardSource(IndexedSource):
     def order(self, batch_size: int, **settings: Any) -> SampleOrder:
         return self._lanes.order(batch_size, **settings)
 
-    def claim_cache(self, order: SampleOrder, deal: Deal, ranks: Sequence[int], prefix: str = "") -> None:
+    def claim_cache(
+        self, order: SampleOrder, partitioner: Partitioner, ranks: Sequence[int], prefix: str = ""
+    ) -> None:
         """Check that the cache is large enough for these ranks, and from then on keep to this one's part."""
-        self._lanes.check_cache(order, deal, ranks, self._in_flight + 1, prefix)
+        self._lanes.check_cache(order, partitioner, ranks, self._in_flight + 1, prefix)
         self._sharers = ranks
 
     def prefetch_depth(self) -> int:
         return self._prefetcher.depth if self._prefetcher else 0
 
     def requests(
-        self, order: SampleOrder, deal: Deal, epochs: Iterable[int], start: int
-    ) -> Generator[Request, None, None]:
+        self, order: SampleOrder, partitioner: Partitioner, epochs: Iterable[int], start: int
+    ) -> Generator[BatchRequest, None, None]:
         if (budget := self._dataset._cache.limit) is not None:
             budget = (
-                budget * lanes_taken(order, deal, [self._rank]) // lanes_taken(order, deal, self._sharers)
+                budget
+                * lanes_taken(order, partitioner, [self._rank])
+                // lanes_taken(order, partitioner, self._sharers)
             )
         ahead = max(1, self._lanes.batches_ahead(order) - self._in_flight)
-        self._prefetcher = Prefetcher(self._dataset._shelf, ahead, self._in_flight, budget)
-        return self._prefetcher.follow(super().requests(order, deal, epochs, start), self._shards_of)
+        self._prefetcher = Prefetcher(self._dataset._open_shards, ahead, self._in_flight, budget)
+        return self._prefetcher.follow(super().requests(order, partitioner, epochs, start), self._shards_of)
 
-    def _shards_of(self, requests: Sequence[Request]) -> Iterable[int]:
+    def _shards_of(self, requests: Sequence[BatchRequest]) -> Iterable[int]:
         """In the order in which they are needed."""
         indices = [indices for request in requests for _, indices in request.parts]
         return dict.fromkeys(self._dataset._locate(np.concatenate(indices))[0].tolist()) if indices else ()

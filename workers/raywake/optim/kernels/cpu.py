@@ -10,7 +10,15 @@ from itertools import chain
 import numpy as np
 import torch
 
-from raywake.optim.kernels.table import Algorithm, Gradients, Group, Row, Scalar, address_table, cut_chunks
+from raywake.optim.kernels.table import (
+    Algorithm,
+    Gradients,
+    Group,
+    Scalar,
+    TensorEntry,
+    address_table,
+    cut_chunks,
+)
 
 CHUNK = 16_384  # part of the result: it fixes the order in which the norm is summed
 STEP_FLOATS = 11  # the size of `Step` in cpu.c
@@ -45,7 +53,7 @@ def library() -> ctypes.CDLL | None:
 class CpuKernel:
     name = "the fused C kernel"
 
-    def __init__(self, rows: Sequence[Row], averages: int, algorithm: Algorithm) -> None:
+    def __init__(self, rows: Sequence[TensorEntry], averages: int, algorithm: Algorithm) -> None:
         native = library()
         assert native is not None
         self._native = native
@@ -65,9 +73,11 @@ class CpuKernel:
     def sum_squares(self, factor: Scalar) -> float:
         return self._native.raywake_sum_squares(self._plan, float(factor), self._threads())
 
-    def update(self, groups: Sequence[Group], factor: Scalar, shares: Sequence[Scalar], go: Scalar) -> None:
-        if go:
-            settings, parts = array("d", chain.from_iterable(groups)), array("d", map(float, shares))
+    def update(
+        self, groups: Sequence[Group], factor: Scalar, lerp_weights: Sequence[Scalar], should_step: Scalar
+    ) -> None:
+        if should_step:
+            settings, parts = array("d", chain.from_iterable(groups)), array("d", map(float, lerp_weights))
             self._native.raywake_update(
                 self._plan, settings.buffer_info()[0], float(factor), parts.buffer_info()[0], self._threads()
             )

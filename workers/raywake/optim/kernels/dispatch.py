@@ -17,8 +17,8 @@ from raywake.optim.kernels.table import (
     Gradients,
     Group,
     KernelType,
-    Row,
     Scalar,
+    TensorEntry,
     is_dense,
     is_inexact,
 )
@@ -64,13 +64,13 @@ def _is_addressable(weight: Tensor) -> bool:
 
 
 class Dispatcher:
-    """The `Kernel` interface over any mix of rows. Their state must be laid out by `table.conform`."""
+    """The `Kernel` interface over any mix of rows. Their state must be laid out by `table.match_layout`."""
 
-    def __init__(self, rows: Sequence[Row], averages: int, algorithm: Algorithm) -> None:
+    def __init__(self, rows: Sequence[TensorEntry], averages: int, algorithm: Algorithm) -> None:
         self._alive = rows
         uses = Counter(row.weight.data_ptr() for row in rows)
-        fused: dict[torch.device, dict[int, Row]] = defaultdict(dict)
-        plain: dict[int, Row] = {}
+        fused: dict[torch.device, dict[int, TensorEntry]] = defaultdict(dict)
+        plain: dict[int, TensorEntry] = {}
         for index, row in enumerate(rows):
             if not row.weight.numel():  # as a worker's slice of a small parameter may be
                 continue
@@ -89,7 +89,7 @@ class Dispatcher:
             near = {k: average for k, average in row.averages.items() if average.device == device}
             fused[device][index] = replace(row, averages=near)
             if far := {k: average for k, average in row.averages.items() if k not in near}:
-                plain[len(rows) + index] = Row(row.weight, averages=far, copied=row.copied)
+                plain[len(rows) + index] = TensorEntry(row.weight, averages=far, copied=row.copied)
         # The reference comes last: it averages what the others have updated, for averages kept elsewhere.
         parts = [(fused_kernel(device, averages, algorithm), part) for device, part in fused.items()] + [
             (ReferenceKernel, plain)
@@ -116,6 +116,8 @@ class Dispatcher:
             total = total + part
         return total
 
-    def update(self, groups: Sequence[Group], factor: Scalar, shares: Sequence[Scalar], go: Scalar) -> None:
+    def update(
+        self, groups: Sequence[Group], factor: Scalar, lerp_weights: Sequence[Scalar], should_step: Scalar
+    ) -> None:
         for kernel, _ in self._parts:
-            kernel.update(groups, factor, shares, go)
+            kernel.update(groups, factor, lerp_weights, should_step)

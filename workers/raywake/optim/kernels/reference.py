@@ -7,13 +7,21 @@ from itertools import zip_longest
 import torch
 from torch import Tensor
 
-from raywake.optim.kernels.table import Algorithm, Gradients, Group, Row, Scalar, is_inexact, wide_dtype
+from raywake.optim.kernels.table import (
+    Algorithm,
+    Gradients,
+    Group,
+    Scalar,
+    TensorEntry,
+    is_inexact,
+    wide_dtype,
+)
 
 
 class ReferenceKernel:
     name = "torch's operations"
 
-    def __init__(self, rows: Sequence[Row], averages: int, algorithm: Algorithm) -> None:
+    def __init__(self, rows: Sequence[TensorEntry], averages: int, algorithm: Algorithm) -> None:
         self._rows = rows
         self._optimise = _adam if algorithm == Algorithm.ADAM else _sgd
         self._grads: Sequence[Tensor | None] = []
@@ -34,12 +42,14 @@ class ReferenceKernel:
         )
 
     @torch.no_grad()
-    def update(self, groups: Sequence[Group], factor: Scalar, shares: Sequence[Scalar], go: Scalar) -> None:
+    def update(
+        self, groups: Sequence[Group], factor: Scalar, lerp_weights: Sequence[Scalar], should_step: Scalar
+    ) -> None:
         # Reading a number that is on a GPU waits for it, so only those that matter are read.
-        parts = {number: float(shares[number]) for number in self._averages}
+        parts = {number: float(lerp_weights[number]) for number in self._averages}
         has_work = self._has_gradients() or any(parts.values())
         grads, self._grads = self._grads, []
-        if not (has_work and go):
+        if not (has_work and should_step):
             return
         factor = float(factor)
         for row, grad in zip_longest(self._rows, grads):
@@ -61,7 +71,7 @@ def _wide(tensor: Tensor) -> Tensor:
     return torch.view_as_real(tensor) if tensor.is_complex() else tensor.to(wide_dtype(tensor))
 
 
-def _adam(row: Row, weight: Tensor, grad: Tensor, group: Group) -> None:
+def _adam(row: TensorEntry, weight: Tensor, grad: Tensor, group: Group) -> None:
     assert row.step is not None
     assert row.first is not None
     assert row.second is not None
@@ -73,17 +83,17 @@ def _adam(row: Row, weight: Tensor, grad: Tensor, group: Group) -> None:
     weight.addcdiv_(first, spread, value=-group.lr / (1 - group.beta1**count))
 
 
-def _sgd(row: Row, weight: Tensor, grad: Tensor, group: Group) -> None:
+def _sgd(row: TensorEntry, weight: Tensor, grad: Tensor, group: Group) -> None:
     if row.first is not None and group.beta1:
         momentum = _wide(row.first).mul_(group.beta1).add_(grad)
         grad = grad.add_(momentum, alpha=group.beta1) if group.nesterov else momentum
     weight.add_(grad, alpha=-group.lr)
 
 
-def _blend(average: Tensor, weight: Tensor, share: float) -> None:
-    if share == 1 or not is_inexact(average):
+def _blend(average: Tensor, weight: Tensor, lerp_weight: float) -> None:
+    if lerp_weight == 1 or not is_inexact(average):
         average.copy_(weight)
     else:
         weight = weight.to(average.device, average.dtype)
         # Where either is not finite, as in a mask, the average takes the weight.
-        torch.where((weight - average).isfinite(), average.lerp(weight, share), weight, out=average)
+        torch.where((weight - average).isfinite(), average.lerp(weight, lerp_weight), weight, out=average)

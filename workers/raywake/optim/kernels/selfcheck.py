@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from raywake.optim.kernels.reference import ReferenceKernel
-from raywake.optim.kernels.table import Algorithm, Gradients, Group, KernelType, Row, is_inexact
+from raywake.optim.kernels.table import Algorithm, Gradients, Group, KernelType, TensorEntry, is_inexact
 
 SIZE = 9001  # whole blocks, a second chunk and a ragged end
 GROUPS = (Group(0.1, 0.9, 0.99, 1e-3, l2=0.1), Group(0.05, 0.8, 0.9, 1e-3, decoupled=0.2, nesterov=1))
@@ -32,7 +32,7 @@ def _results(
 
     rows, grads = [], []
     for index, dtype in enumerate(KINDS):
-        row = Row(draw(dtype, offset=int(index == 1)), group=index % 2)  # one that is not aligned
+        row = TensorEntry(draw(dtype, offset=int(index == 1)), group=index % 2)  # one that is not aligned
         row.first, row.second = draw(torch.float32), draw(torch.float32)
         row.step = torch.full((), 3, dtype=torch.float32, device=device)
         row.averages = {k: draw(torch.float32 if dtype.is_floating_point else dtype) for k in range(averages)}
@@ -40,10 +40,10 @@ def _results(
         grads.append(draw(dtype) if is_inexact(row.weight) else None)
 
     runner, results = kernel(rows, averages, algorithm), {}
-    for go in (0.0, 1.0):
+    for should_step in (0.0, 1.0):
         runner.take(Gradients.of(grads))
         results["gradient norm"] = torch.as_tensor(runner.sum_squares(0.5)).cpu().double(), 1e-5
-        runner.update(GROUPS, 0.5, [(0.25, 0.75)[k % 2] for k in range(averages)], go)
+        runner.update(GROUPS, 0.5, [(0.25, 0.75)[k % 2] for k in range(averages)], should_step)
     for index, row in enumerate(rows):
         rounding = (
             torch.finfo(row.weight.dtype).eps if is_inexact(row.weight) else 0

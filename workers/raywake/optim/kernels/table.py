@@ -18,7 +18,7 @@ DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 BYTES = 3  # integers and booleans: copied, never averaged
 SIZE_COLUMN = 4
 AVERAGES_COLUMN = 8
-MAX_AVERAGES = 63  # the bits of `Row.copied`
+MAX_AVERAGES = 63  # the bits of `TensorEntry.copied`
 
 
 class Algorithm(IntEnum):
@@ -39,7 +39,7 @@ class Group(NamedTuple):
 
 
 @dataclass
-class Row:
+class TensorEntry:
     """A parameter or buffer with its optimizer state and its averages."""
 
     weight: Tensor
@@ -73,11 +73,13 @@ class Kernel(Protocol):
     def sum_squares(self, factor: Scalar) -> Scalar:
         """The sum of (factor * gradient)^2."""
 
-    def update(self, groups: Sequence[Group], factor: Scalar, shares: Sequence[Scalar], go: Scalar) -> None:
-        """Step with factor * gradient, then move average k `shares[k]` of the way; unless `go` is 0."""
+    def update(
+        self, groups: Sequence[Group], factor: Scalar, lerp_weights: Sequence[Scalar], should_step: Scalar
+    ) -> None:
+        """Step with factor * gradient, then move average k `shares[k]` of the way; unless `should_step` is 0."""
 
 
-KernelType = Callable[[Sequence[Row], int, Algorithm], Kernel]
+KernelType = Callable[[Sequence[TensorEntry], int, Algorithm], Kernel]
 """From the rows, the number of averages and the optimizer."""
 
 
@@ -106,7 +108,9 @@ def same_layout(a: Tensor, b: Tensor) -> bool:
     return all(size < 2 or x == y for size, x, y in zip(a.shape, a.stride(), b.stride(), strict=True))
 
 
-def conform(tensor: Tensor, weight: Tensor, dtype: torch.dtype, device: torch.device | None = None) -> Tensor:
+def match_layout(
+    tensor: Tensor, weight: Tensor, dtype: torch.dtype, device: torch.device | None = None
+) -> Tensor:
     """`tensor` with `weight`'s order in memory: itself if it has that already, else a copy."""
     device = device or weight.device
     fits = same_layout(tensor, weight) or device != weight.device or not is_dense(weight)
@@ -115,7 +119,7 @@ def conform(tensor: Tensor, weight: Tensor, dtype: torch.dtype, device: torch.de
     return torch.empty_like(weight, dtype=dtype, device=device).copy_(tensor)
 
 
-def address_table(rows: Sequence[Row], averages: int) -> np.ndarray:
+def address_table(rows: Sequence[TensorEntry], averages: int) -> np.ndarray:
     """[row, (weight, first, second, step, size, dtype, group, copied, *averages)], as int64."""
     table = np.zeros((len(rows), AVERAGES_COLUMN + averages), np.int64)
     for line, row in zip(table, rows, strict=True):

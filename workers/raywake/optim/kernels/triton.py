@@ -15,7 +15,7 @@ import triton.language as tl
 from torch import Tensor
 
 from raywake.optim.kernels import table
-from raywake.optim.kernels.table import Algorithm, Gradients, Group, Row, Scalar
+from raywake.optim.kernels.table import Algorithm, Gradients, Group, Scalar, TensorEntry
 
 # Four elements a thread are one 16-byte access, and keep the registers few enough for many warps.
 BLOCK, WARPS = 512, 4  # elements that a program loads at once, and its warps
@@ -24,7 +24,7 @@ BLOCKS_IN_CHUNK = 8  # how often it does so
 WEIGHT, FIRST, SECOND, STEP, SIZE, DTYPE, GROUP, COPIED, AVERAGES = map(tl.constexpr, range(9))
 FP32, BF16, FP16, BYTES = map(tl.constexpr, range(4))
 LR, BETA1, BETA2, EPS, L2, DECOUPLED, NESTEROV, SETTINGS = map(tl.constexpr, range(8))
-GO, FACTOR, SHARES = map(tl.constexpr, range(3))  # `numbers`: these, then the groups' settings
+SHOULD_STEP, FACTOR, LERP_WEIGHTS = map(tl.constexpr, range(3))  # `numbers`: these, then the groups' settings
 ADAM = tl.constexpr(int(Algorithm.ADAM))
 
 
@@ -100,9 +100,9 @@ def sum_squares_kernel(rows, grads, chunks, numbers, sums, COUNT: tl.constexpr, 
 def begin_step_kernel(rows, grads, numbers, steps, COUNT: tl.constexpr, ALGORITHM: tl.constexpr):
     """Counts this step for one row, and works out its coefficients in double precision."""
     index = tl.program_id(0)
-    if (tl.load(grads + index) != 0) & (tl.load(numbers + GO) != 0):
+    if (tl.load(grads + index) != 0) & (tl.load(numbers + SHOULD_STEP) != 0):
         row = rows + index * (AVERAGES + COUNT)
-        group = numbers + (SHARES + COUNT) + tl.load(row + GROUP) * SETTINGS
+        group = numbers + (LERP_WEIGHTS + COUNT) + tl.load(row + GROUP) * SETTINGS
         lr, beta1, beta2 = tl.load(group + LR), tl.load(group + BETA1), tl.load(group + BETA2)
         step = steps + index * 10
         rate = lr
@@ -160,13 +160,13 @@ def _update_block(
             w = w - rate * g
         w = _store(tl.load(row + WEIGHT), at, left, w, KIND, BLOCK, WHOLE)
     for k in tl.static_range(COUNT):
-        address, share = tl.load(row + AVERAGES + k), tl.load(numbers + SHARES + k).to(tl.float32)
-        if (address != 0) & (share != 0):
+        address, lerp_weight = tl.load(row + AVERAGES + k), tl.load(numbers + LERP_WEIGHTS + k).to(tl.float32)
+        if (address != 0) & (lerp_weight != 0):
             average = w
-            if (share != 1) & ((tl.load(row + COPIED) >> k) & 1 == 0):
+            if (lerp_weight != 1) & ((tl.load(row + COPIED) >> k) & 1 == 0):
                 old = _load(address, at, left, FP32, BLOCK, WHOLE)
                 gap = w - old
-                moved = tl.where(share < 0.5, old + share * gap, w + (share - 1) * gap)
+                moved = tl.where(lerp_weight < 0.5, old + lerp_weight * gap, w + (lerp_weight - 1) * gap)
                 average = tl.where(tl.abs(gap) < float("inf"), moved, w)
             _store(address, at, left, average, FP32, BLOCK, WHOLE)
 
@@ -177,7 +177,7 @@ def _copy_bytes(row, numbers, at, left, COUNT: tl.constexpr, BLOCK: tl.constexpr
     values = tl.load(_pointers(tl.load(row + WEIGHT), at, tl.uint8, BLOCK, False), inside)
     for k in tl.static_range(COUNT):
         address = tl.load(row + AVERAGES + k)
-        if (address != 0) & (tl.load(numbers + SHARES + k) != 0):
+        if (address != 0) & (tl.load(numbers + LERP_WEIGHTS + k) != 0):
             tl.store(_pointers(address, at, tl.uint8, BLOCK, False), values, inside)
 
 
@@ -189,7 +189,7 @@ def update_kernel(
     index, at = tl.load(chunk), tl.load(chunk + 1)
     end, grad = at + tl.load(chunk + 2), tl.load(grads + index)
     row, step = rows + index * (AVERAGES + COUNT), steps + index * 10
-    kind, go = tl.load(row + DTYPE), tl.load(numbers + GO) != 0
+    kind, should_step = tl.load(row + DTYPE), tl.load(numbers + SHOULD_STEP) != 0
     addresses = grad | tl.load(row + WEIGHT) | tl.load(row + FIRST) | tl.load(row + SECOND)
     for k in tl.static_range(COUNT):
         addresses |= tl.load(row + AVERAGES + k)
@@ -197,14 +197,14 @@ def update_kernel(
     # ones, and send each store through shared memory to undo that.
     NARROW: tl.constexpr = BLOCK // 4
     for KIND in tl.static_range(BYTES):
-        if go & (kind == KIND):
+        if should_step & (kind == KIND):
             while (at + BLOCK <= end) & (addresses % 16 == 0):
                 _update_block(row, grad, step, numbers, at, BLOCK, KIND, True, COUNT, ALGORITHM, BLOCK)
                 at += BLOCK
             while at < end:
                 _update_block(row, grad, step, numbers, at, end - at, KIND, False, COUNT, ALGORITHM, NARROW)
                 at += NARROW
-    while go & (kind == BYTES) & (at < end):
+    while should_step & (kind == BYTES) & (at < end):
         _copy_bytes(row, numbers, at, end - at, COUNT, NARROW)
         at += NARROW
 
@@ -212,7 +212,7 @@ def update_kernel(
 class TritonKernel:
     name = "the fused Triton kernel"
 
-    def __init__(self, rows: Sequence[Row], averages: int, algorithm: Algorithm) -> None:
+    def __init__(self, rows: Sequence[TensorEntry], averages: int, algorithm: Algorithm) -> None:
         self._alive = rows  # what the addresses point at
         self._device, self._count, self._algorithm = rows[0].weight.device, averages, int(algorithm)
         addresses = table.address_table(rows, averages)
@@ -235,8 +235,10 @@ class TritonKernel:
             sum_squares_kernel[(len(self._chunks),)](*arguments, self._count, BLOCK, num_warps=WARPS)
         return self._sums.sum()
 
-    def update(self, groups: Sequence[Group], factor: Scalar, shares: Sequence[Scalar], go: Scalar) -> None:
-        numbers = self._numbers(go, factor, *shares, *chain.from_iterable(groups))
+    def update(
+        self, groups: Sequence[Group], factor: Scalar, lerp_weights: Sequence[Scalar], should_step: Scalar
+    ) -> None:
+        numbers = self._numbers(should_step, factor, *lerp_weights, *chain.from_iterable(groups))
         rest = numbers, self._steps, self._count, self._algorithm
         with self._current():
             if groups:

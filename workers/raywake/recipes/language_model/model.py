@@ -19,27 +19,27 @@ class Block(nn.Module):
         self.mlp_out = nn.Linear(4 * width, width, bias=False)
         self.dropout = nn.Dropout(dropout)
 
-    def forward(self, x: Tensor, turns: Tensor) -> Tensor:
+    def forward(self, x: Tensor, freqs_cis: Tensor) -> Tensor:
         batch, length, _ = x.shape
         qkv = self.qkv(self.attention_norm(x))
         pairs = qkv.float().view(batch, length, 3, self.heads, -1, 2)
-        q, k, v = _rotated(pairs, turns).flatten(-2).to(qkv.dtype).permute(2, 0, 3, 1, 4)
+        q, k, v = _rotated(pairs, freqs_cis).flatten(-2).to(qkv.dtype).permute(2, 0, 3, 1, 4)
         attended = F.scaled_dot_product_attention(q, k, v, is_causal=True)  # [batch, heads, length, channels]
         x = x + self.dropout(self.attention_out(attended.transpose(1, 2).flatten(2)))
         hidden = self.mlp_in(self.mlp_norm(x)).relu()
         return x + self.dropout(self.mlp_out(hidden * hidden))  # CUDA's autocast would run square() in fp32
 
 
-def _rotated(pairs: Tensor, turns: Tensor) -> Tensor:
+def _rotated(pairs: Tensor, freqs_cis: Tensor) -> Tensor:
     """Each pair of channels is a complex number, turned by an angle that grows with the position."""
     if not torch.compiler.is_compiling():  # one operation, but Inductor compiles no complex numbers
-        return torch.view_as_real(torch.view_as_complex(pairs) * torch.view_as_complex(turns))
-    (real, imaginary), (cos, sin) = pairs.unbind(-1), turns.unbind(-1)
+        return torch.view_as_real(torch.view_as_complex(pairs) * torch.view_as_complex(freqs_cis))
+    (real, imaginary), (cos, sin) = pairs.unbind(-1), freqs_cis.unbind(-1)
     return torch.stack([real * cos - imaginary * sin, real * sin + imaginary * cos], -1)
 
 
 class Transformer(nn.Module):
-    turns: Tensor
+    freqs_cis: Tensor
 
     def __init__(
         self, width: int, layers: int, heads: int, context: int, dropout: float, vocabulary: int = BYTES
@@ -59,7 +59,7 @@ class Transformer(nn.Module):
     def forward(self, tokens: Tensor) -> Tensor:
         """[batch, length] tokens to [batch, length, vocabulary] logits of the next token."""
         x = self.embedding(tokens)
-        turns = self.turns[: tokens.shape[1]].float()
+        freqs_cis = self.freqs_cis[: tokens.shape[1]].float()
         for block in self.blocks:
-            x = block(x, turns)
+            x = block(x, freqs_cis)
         return self.head(self.norm(x))

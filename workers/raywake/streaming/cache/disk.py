@@ -42,9 +42,9 @@ class Cache:
     def prepare(self) -> None:
         """See that the directory can be used, and bring it within the limit."""
         with self._disk_errors(), self._exclusive():
-            self._make_room("", 0, urgent=False)
+            self._make_room("", 0, blocking=False)
 
-    def hold(self, name: str, size: int, chunks: Callable[[], Chunks], urgent: bool) -> Lock | None:
+    def hold(self, name: str, size: int, chunks: Callable[[], Chunks], blocking: bool) -> Lock | None:
         """The entry's file, made of `chunks` if it is missing. While it is locked, others are evicted first.
 
         An urgent call waits for another's download, and evicts locked files if there is no other room.
@@ -60,12 +60,12 @@ class Cache:
                     with self._exclusive():
                         coming = self._is_coming(part) or os.path.exists(whole)
                         # Another waiter's look at a dead part can make it seem alive for a moment.
-                        if not coming and self._make_room(name, size, urgent) and not os.path.exists(part):
+                        if not coming and self._make_room(name, size, blocking) and not os.path.exists(part):
                             held = Lock(part, flags=os.O_RDWR | os.O_CREAT | os.O_EXCL)
                             os.ftruncate(held.descriptor, size)
             if held and self._fill(held, chunks, whole):
                 return held
-            if not urgent:
+            if not blocking:
                 return None
             time.sleep(POLL_SECONDS)
 
@@ -109,7 +109,7 @@ class Cache:
                     delete_unless_locked(held.path)
         return held.path == whole
 
-    def _make_room(self, name: str, size: int, urgent: bool) -> bool:
+    def _make_room(self, name: str, size: int, blocking: bool) -> bool:
         """Removes what is of no use, then, while the limit asks for it, what was used longest ago."""
         address, kept = f"{name.partition('-')[0]}-", []
         for entry in (entry for entry in os.scandir(self.directory) if _OURS.fullmatch(entry.name)):
@@ -132,7 +132,7 @@ class Cache:
             else:
                 locked.append(entry)
         # Whoever has one of these mapped can still read it, and anyone else fetches it again.
-        if urgent and excess <= sum(entry.stat().st_size for entry in locked):
+        if blocking and excess <= sum(entry.stat().st_size for entry in locked):
             while excess > 0:
                 os.unlink((entry := locked.pop(0)).path)
                 excess -= entry.stat().st_size

@@ -9,13 +9,13 @@ from functools import partial
 from typing import Any, TypeVar
 
 from raywake.errors import DamageError, InputError, RaywakeError
-from raywake.storage.retry import Patience
+from raywake.storage.retry import RetryPolicy
 from raywake.streaming.cache.disk import Cache, entry_name
 from raywake.streaming.cache.locks import Lock
 from raywake.streaming.mds.compression import CHUNK_BYTES, decompress
 from raywake.streaming.mds.hashes import checked
 from raywake.streaming.mds.index import File, Shard
-from raywake.streaming.mds.mapped_shard import Mapped, map_shard
+from raywake.streaming.mds.mapped_shard import MappedShard, map_shard
 from raywake.streaming.remote import Remote
 
 T = TypeVar("T")
@@ -60,9 +60,9 @@ class Fetcher:
             pass  # there is none yet, or `hold` will say what is wrong with the cache
         return entry
 
-    def hold(self, shard: Shard, entry: str, urgent: bool) -> Lock | None:
+    def hold(self, shard: Shard, entry: str, blocking: bool) -> Lock | None:
         """As `Cache.hold`."""
-        attempt = partial(self.cache.hold, entry, shard.size, partial(self._chunks, shard), urgent)
+        attempt = partial(self.cache.hold, entry, shard.size, partial(self._chunks, shard), blocking)
         with self._errors(shard):
             try:
                 return self._patiently(attempt, shard)
@@ -71,12 +71,12 @@ class Fetcher:
                     raise
                 return self._patiently(attempt, shard)  # it may have been spoiled on the way
 
-    def map(self, shard: Shard, entry: str) -> Mapped:
+    def map(self, shard: Shard, entry: str) -> MappedShard:
         if not entry:
             with self._errors(shard):
                 return map_shard(self.where(shard), shard)
         while True:
-            held = self.hold(shard, entry, urgent=True)
+            held = self.hold(shard, entry, blocking=True)
             assert held is not None
             with held, self._errors(shard):
                 try:
@@ -120,7 +120,7 @@ class Fetcher:
                 yield chunk
 
     def _patiently(self, operation: Callable[[], T], shard: Shard) -> T:
-        return Patience(self.retry_seconds).attempt(operation, f"read {self.where(shard)}")
+        return RetryPolicy(self.retry_seconds).attempt(operation, f"read {self.where(shard)}")
 
     @contextmanager
     def _errors(self, shard: Shard) -> Iterator[None]:

@@ -10,13 +10,13 @@ from typing import Any, cast
 from raywake.streaming.cache.download import Fetcher
 from raywake.streaming.cache.locks import Lock
 from raywake.streaming.mds.index import Shard
-from raywake.streaming.mds.mapped_shard import Mapped
+from raywake.streaming.mds.mapped_shard import MappedShard
 
 MOST_OPEN = 4096
 # Linux may map megabytes around each byte that is read. So a shard stays mapped only once more than so many
 # samples have been asked of it, and a look at a few samples of many shards leaves little resident.
-GLANCES = 8
-_shelves: "weakref.WeakSet[Shelf]" = weakref.WeakSet()
+READS_BEFORE_MMAP = 8
+_shelves: "weakref.WeakSet[OpenShards]" = weakref.WeakSet()
 
 
 class _Copies:
@@ -29,7 +29,7 @@ class _Copies:
         return memoryview(self._data[place].tobytes())
 
 
-class Shelf(dict[int, Mapped]):
+class OpenShards(dict[int, MappedShard]):
     """`shelf[number]` maps a shard when it is first asked for. Threads may share one."""
 
     __hash__ = object.__hash__  # type: ignore[assignment]
@@ -44,19 +44,23 @@ class Shelf(dict[int, Mapped]):
         _shelves.add(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Shelf, (self.shards, self.fetchers)
+        return OpenShards, (self.shards, self.fetchers)
 
-    def __missing__(self, number: int) -> Mapped:
+    def __missing__(self, number: int) -> MappedShard:
         shard, fetcher = self.shards[number], self.fetchers[number]
         mapped = fetcher.map(shard, self._entry(number))
         self._asked[number] += 1
-        if self._asked[number] <= GLANCES and shard.columns.version == 2 and fetcher.cache.limit is None:
+        if (
+            self._asked[number] <= READS_BEFORE_MMAP
+            and shard.columns.version == 2
+            and fetcher.cache.limit is None
+        ):
             return mapped._replace(data=cast(memoryview, _Copies(mapped.data)))
-        surplus = len(self) + 1 - MOST_OPEN
-        if surplus > 0 or fetcher.cache.limit is not None:
+        to_prune = len(self) + 1 - MOST_OPEN
+        if to_prune > 0 or fetcher.cache.limit is not None:
             for age, (other, earlier) in enumerate(self.copy().items()):
                 # An evicted file keeps its room on the disk for as long as it is mapped.
-                if age < surplus or not os.path.exists(earlier.path):
+                if age < to_prune or not os.path.exists(earlier.path):
                     self.close(other)
         self[number] = mapped
         return mapped
@@ -76,7 +80,7 @@ class Shelf(dict[int, Mapped]):
         fetcher = self.fetchers[number]
         if not (entry := self._entry(number)):
             return True, None
-        held = fetcher.hold(self.shards[number], entry, urgent=False)
+        held = fetcher.hold(self.shards[number], entry, blocking=False)
         return held is not None, None if fetcher.cache.limit is None else held
 
     def close(self, number: int) -> None:
@@ -101,8 +105,8 @@ class Shelf(dict[int, Mapped]):
 
 def _forget_turns() -> None:
     """The threads that hold them are not forked."""
-    for shelf in _shelves:
-        shelf._turns = {}
+    for open_shards in _shelves:
+        open_shards._turns = {}
 
 
 os.register_at_fork(after_in_child=_forget_turns)

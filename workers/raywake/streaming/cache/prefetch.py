@@ -12,7 +12,7 @@ from typing import TypeVar
 from raywake.errors import RaywakeError
 from raywake.streaming.cache.download import EXITING
 from raywake.streaming.cache.locks import Lock
-from raywake.streaming.cache.open_shards import Shelf
+from raywake.streaming.cache.open_shards import OpenShards
 
 T = TypeVar("T")
 THREADS, THREAD_NAME = 4, "raywake-prefetch"
@@ -30,8 +30,8 @@ class Prefetcher:
     missing, and it is the reader that reports errors.
     """
 
-    def __init__(self, shelf: Shelf, ahead: int, behind: int, budget: int | None) -> None:
-        self._shelf, self._ahead, self._behind, self._budget = shelf, ahead, behind, budget
+    def __init__(self, open_shards: OpenShards, ahead: int, behind: int, budget: int | None) -> None:
+        self._open_shards, self._ahead, self._behind, self._budget = open_shards, ahead, behind, budget
         self._group = min(max(1, ahead // GROUPS), LARGEST_GROUP)
         self._lock = threading.RLock()  # the garbage collector may end a pass in any thread
         self._last_use: dict[int, int] = {}  # of each shard that is wanted, as a batch's number
@@ -71,7 +71,7 @@ class Prefetcher:
     def _want(self, shards: Iterable[int], batches: int) -> None:
         with self._lock:
             for number in shards:
-                if number not in self._last_use and self._shelf.needs_work(number):
+                if number not in self._last_use and self._open_shards.needs_work(number):
                     self._first_use[number] = self._seen
                 self._last_use[number] = self._seen + batches - 1
             self._seen += batches
@@ -81,7 +81,7 @@ class Prefetcher:
             for number in [number for number, last in self._last_use.items() if last < before]:
                 del self._last_use[number]
                 self._first_use.pop(number, None)
-                self._shelf.close(number)
+                self._open_shards.close(number)
             for number, held in list(self._held.items()):
                 if number not in self._last_use or not held.is_there():
                     self._held.pop(number).close()
@@ -96,7 +96,7 @@ class Prefetcher:
         while (number := self._take()) is not None:
             done, held = True, None
             with suppress(RaywakeError):
-                done, held = self._shelf.prepare(number)
+                done, held = self._open_shards.prepare(number)
             if not done:
                 time.sleep(PAUSE_SECONDS)  # for room, or for another's download of it
             with self._lock:
@@ -121,7 +121,7 @@ class Prefetcher:
         number = next((number for number in self._first_use if number not in self._taken), None)
         if number is None or self._budget is None:
             return number
-        needed = sum(map(self._shelf.cached_bytes, {number, *self._taken, *self._held}))
+        needed = sum(map(self._open_shards.cached_bytes, {number, *self._taken, *self._held}))
         return number if needed <= self._budget else None
 
 

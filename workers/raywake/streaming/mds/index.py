@@ -10,8 +10,8 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from raywake.errors import DamageError, InputError
-from raywake.storage.path import Folder
-from raywake.storage.retry import Patience
+from raywake.storage.path import StoragePath
+from raywake.storage.retry import RetryPolicy
 from raywake.streaming.mds.columns import Columns
 from raywake.streaming.mds.compression import CHUNK_BYTES, parse_compression
 from raywake.streaming.mds.encodings import find_encoding
@@ -52,11 +52,11 @@ class Index(NamedTuple):
     metadata: dict[str, Any]
 
 
-def read_index(remote: Remote, patience: Patience) -> Index:
+def read_index(remote: Remote, retry: RetryPolicy) -> Index:
     refusal = None
     for name in INDEXES:
         try:
-            return patience.attempt(partial(_read, remote, name), f"read {remote.where(name)}")
+            return retry.attempt(partial(_read, remote, name), f"read {remote.where(name)}")
         except (FileNotFoundError, NotADirectoryError):
             continue
         except Refused as error:
@@ -73,7 +73,7 @@ def has_index(location: str | os.PathLike[str]) -> bool:
     """Whether a directory or URI holds shards. A URL is taken to, since nothing else is read from one."""
     if is_url(location):
         return True
-    folder = Folder.at(location)
+    folder = StoragePath.at(location)
     found = None if folder.info().is_file else next(filter(folder.has, INDEXES), None)
     if found == INDEX:  # a common name
         return folder.consume(INDEX, lambda chunks: b'"shards"' in next(chunks, b""))

@@ -10,7 +10,7 @@ import pyarrow as pa
 from raywake.streaming.mds.index import Shard
 
 
-class Mapped(NamedTuple):
+class MappedShard(NamedTuple):
     """Record i is `data[offsets[i] : offsets[i + 1]]`."""
 
     data: memoryview
@@ -18,7 +18,7 @@ class Mapped(NamedTuple):
     path: str
 
 
-def map_shard(path: str, shard: Shard) -> Mapped:
+def map_shard(path: str, shard: Shard) -> MappedShard:
     """Raises ValueError if it is not the index's. Each record's own sizes are checked when it is read."""
     with pa.memory_map(path) as file:  # unlike Python's mmap, this keeps no descriptor open
         data = memoryview(file.read_buffer()).cast("B")
@@ -27,7 +27,7 @@ def map_shard(path: str, shard: Shard) -> Mapped:
     offsets = _walk(data, shard) if shard.columns.version == 1 else _table(data, shard.samples)
     if offsets[-1] != len(data):
         raise ValueError("its samples do not end where it does")
-    return Mapped(data, offsets, path)
+    return MappedShard(data, offsets, path)
 
 
 def _table(data: memoryview, samples: int) -> Sequence[int]:

@@ -21,7 +21,7 @@ V1_LEVEL = 6
 Bytes = bytes | memoryview
 
 
-class Packed(NamedTuple):
+class EncodedShard(NamedTuple):
     """A shard as it is stored, and what the index needs of it."""
 
     name: str
@@ -30,7 +30,7 @@ class Packed(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Packer:
+class ShardEncoder:
     columns: Columns
     compression: str | None
     hashes: tuple[str, ...]
@@ -44,7 +44,7 @@ class Packer:
         hashes: Sequence[str] | None = None,
         size_limit: int | str | None = "64MB",
         version: int = 2,
-    ) -> "Packer":
+    ) -> "ShardEncoder":
         """From a user's arguments."""
         if version not in (1, 2):
             raise InputError(f"version must be 1 or 2; got {version!r}.")
@@ -82,10 +82,12 @@ class Packer:
             raise ValueError("it is too large, since an MDS shard must stay under 4 GiB")
         return record
 
-    def pack(self, number: int, records: Sequence[bytes]) -> Packed:
+    def pack(self, number: int, records: Sequence[bytes]) -> EncodedShard:
         sizes = np.fromiter(map(len, records), np.int64, len(records))
         if self.columns.version == 1:
-            return Packed(*self._stored(index.v1_name(number), b"".join(records)), sizes.astype(np.uint32))
+            return EncodedShard(
+                *self._stored(index.v1_name(number), b"".join(records)), sizes.astype(np.uint32)
+            )
         offsets = np.cumsum(np.concatenate([[self._lead + 4 * len(records)], sizes]))
         head = struct.pack("<I", len(records)), offsets.astype("<u4").tobytes(), self._settings_json
         raw = f"shard.{number:05}.mds", b"".join([*head, *records])
@@ -95,7 +97,7 @@ class Packer:
             "raw_data": self._describe(*raw),
             "zip_data": self._describe(*stored) if self.compression else None,
         }
-        return Packed(*stored, self._settings | entry)
+        return EncodedShard(*stored, self._settings | entry)
 
     def index_files(self, entries: Sequence[Any], metadata: Mapping[str, Any]) -> Iterator[tuple[str, Bytes]]:
         """By name. The index itself comes last."""

@@ -14,7 +14,7 @@ from raywake.task import Loss, Sum
 
 
 @dataclass
-class Statistics:
+class MetricAccumulator:
     sums: dict[str, Any] = field(default_factory=dict)  # float64 tensors, left on their device
     counts: dict[str, Any] = field(default_factory=dict)  # for the sums that are divided
     records: dict[str, list[tuple[int, list[Any]]]] = field(default_factory=dict)  # by batch number
@@ -43,14 +43,16 @@ class Statistics:
         if count is not None:
             self.counts[name] = self.counts.get(name, 0) + count
 
-    def on_host(self) -> "Statistics":
+    def on_host(self) -> "MetricAccumulator":
         sums = {name: total.cpu() for name, total in self.sums.items()}
-        return Statistics(sums, {name: float(count) for name, count in self.counts.items()}, self.records)
+        return MetricAccumulator(
+            sums, {name: float(count) for name, count in self.counts.items()}, self.records
+        )
 
 
-def merge(parts: Iterable[Statistics]) -> dict[str, Any]:
+def merge(parts: Iterable[MetricAccumulator]) -> dict[str, Any]:
     """A float for each mean or single sum, a numpy array for a sum of arrays, and a list for records."""
-    whole = Statistics()
+    whole = MetricAccumulator()
     for part in parts:
         for name, total in part.sums.items():
             whole._add(name, total, part.counts.get(name))

@@ -8,14 +8,14 @@ from typing import Any
 
 from raywake.errors import RaywakeError
 from raywake.storage.metrics_log import HistoryWriter
-from raywake.storage.path import Folder
+from raywake.storage.path import StoragePath
 from raywake.storage.run_layout import TENSORBOARD
-from raywake.training.metrics.tensorboard import Board
+from raywake.training.metrics.tensorboard import TensorBoardWriter
 
 FLUSH_SECONDS = 2.0
 
 
-class Pace:
+class Throughput:
     """Speed since it was last read. Only time spent on training steps counts."""
 
     def __init__(self) -> None:
@@ -35,12 +35,12 @@ class Pace:
         return rates
 
 
-class Recorder:
+class MetricsLogger:
     """A thread of its own does the writing, so that a slow or failing store does not hold up training."""
 
-    def __init__(self, run: Folder, resumed_from: int, tensorboard: bool) -> None:
+    def __init__(self, run: StoragePath, resumed_from: int, tensorboard: bool) -> None:
         self._history = HistoryWriter(run, resumed_from)
-        self._board = Board(run / TENSORBOARD, resumed_from) if tensorboard else None
+        self._tensorboard = TensorBoardWriter(run / TENSORBOARD, resumed_from) if tensorboard else None
         self._flushing, self._closed = threading.Lock(), threading.Event()
         self._thread = threading.Thread(target=self._keep_flushing, daemon=True)
         self._thread.start()
@@ -50,14 +50,14 @@ class Recorder:
         self.plot(step, metrics)
 
     def plot(self, step: int, metrics: Mapping[str, float]) -> None:
-        if self._board:
+        if self._tensorboard:
             for name, value in metrics.items():
-                self._board.add_scalar(name, value, step)
+                self._tensorboard.add_scalar(name, value, step)
 
     def add_images(self, step: int, images: Mapping[str, Any]) -> None:
-        if self._board:
+        if self._tensorboard:
             for name, image in images.items():
-                self._board.add_image(name, image, step)
+                self._tensorboard.add_image(name, image, step)
 
     def flush(self) -> None:
         """Returns once the history so far is stored. From any thread."""
@@ -68,9 +68,9 @@ class Recorder:
         self._closed.set()
         self._thread.join()
         self._try_flushing()
-        if self._board:
+        if self._tensorboard:
             with suppress(OSError):
-                self._board.close()
+                self._tensorboard.close()
 
     def _keep_flushing(self) -> None:
         while not self._closed.wait(FLUSH_SECONDS):
@@ -79,5 +79,5 @@ class Recorder:
     def _try_flushing(self) -> None:
         with suppress(RaywakeError, OSError):  # each save flushes too, and fails the run if that fails
             self.flush()
-            if self._board:
-                self._board.flush()
+            if self._tensorboard:
+                self._tensorboard.flush()

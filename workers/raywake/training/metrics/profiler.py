@@ -6,16 +6,16 @@ from tempfile import TemporaryDirectory
 
 import torch
 
-from raywake.events import Note
-from raywake.storage.path import Folder
+from raywake.events import Message
+from raywake.storage.path import StoragePath
 from raywake.storage.run_layout import TRACES
 
 TRACED_STEPS = 3
 
 
 class StepProfiler:
-    def __init__(self, run: Folder, first_step: int | None, tell: Callable[[Note], None]) -> None:
-        self._folder, self._first_step, self._tell = run / TRACES, first_step, tell
+    def __init__(self, run: StoragePath, first_step: int | None, emit: Callable[[Message], None]) -> None:
+        self._folder, self._first_step, self._emit = run / TRACES, first_step, emit
         self._profile: torch.profiler.profile | None = None
 
     def before_step(self, step: int) -> None:
@@ -35,4 +35,4 @@ class StepProfiler:
         with TemporaryDirectory(prefix="raywake-") as staging:
             profile.export_chrome_trace(str(Path(staging, name)))
             self._folder.upload(Path(staging, name), name)
-        self._tell(Note(f"The profiler's trace is in {self._folder / name}."))
+        self._emit(Message(f"The profiler's trace is in {self._folder / name}."))

@@ -14,15 +14,15 @@ from tensorboardX.proto.event_pb2 import Event, SessionLog
 from torch import Tensor
 
 from raywake.errors import InputError
-from raywake.storage.path import Folder
+from raywake.storage.path import StoragePath
 
 PART_BYTES = 2**20  # an object store cannot append, so each flush sends the present part again
 
 
-class Board:
+class TensorBoardWriter:
     """Adding touches no storage, and may run while another thread is in `flush`."""
 
-    def __init__(self, folder: Folder, resumed_from: int) -> None:
+    def __init__(self, folder: StoragePath, resumed_from: int) -> None:
         self._folder = folder
         self._staging = None if folder.is_local else tempfile.TemporaryDirectory(prefix="raywake-")
         self._directory = Path(self._staging.name if self._staging else folder.path)

@@ -8,14 +8,14 @@ from torch import Tensor, nn
 from raywake.errors import InputError
 from raywake.job import Job
 from raywake.modules import own_buffers, own_parameters, start_training
-from raywake.seeds import Stream
+from raywake.seeds import SeedDomain
 from raywake.task import Task
 
 BLANK_BYTE = 0xA5  # marks whole numbers and truth values that are not set, as NaN marks floats
 
 
 def new_model(job: Job, task: Task) -> nn.Module:
-    job.seed(Stream.MODEL, task.context)
+    job.seed(SeedDomain.MODEL, task.context)
     model = task.build_model()
     if not isinstance(model, nn.Module):
         raise InputError(
@@ -37,7 +37,9 @@ def blocks_of(task: Task, model: nn.Module) -> list[nn.Module]:
     return [module for module in inside if module in named and module is not model]
 
 
-def place(job: Job, task: Task, model: nn.Module, shard: Callable[[nn.Module], None] | None = None) -> None:
+def materialize(
+    job: Job, task: Task, model: nn.Module, shard: Callable[[nn.Module], None] | None = None
+) -> None:
     """Move the model to the device, and give what is on the meta device its values.
 
     With `shard`, this goes a block at a time, so that the whole model is never there.
@@ -47,7 +49,7 @@ def place(job: Job, task: Task, model: nn.Module, shard: Callable[[nn.Module], N
     on_meta = any(tensor.is_meta for module in names for tensor in _own_tensors(module).values())
     for unit in [*(blocks_of(task, model) if shard or on_meta else ()), model]:
         for module in _inner_first(unit) if on_meta else ():
-            job.seed(Stream.MODEL, task.context, numbers[module])  # the same weights under any strategy
+            job.seed(SeedDomain.MODEL, task.context, numbers[module])  # the same weights under any strategy
             _initialize(task, model, module, names[module])
         unit.to(task.context.device)
         if job.config.train.channels_last:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from torch import nn
 
 from raywake.errors import InputError
-from raywake.events import Note
+from raywake.events import Message
 from raywake.modules import named_parameters
 
 
@@ -30,7 +30,7 @@ class Structure:
                     "build_model(), and freeze it in loss() for as long as it should rest."
                 )
 
-    def check_parameters(self) -> Iterator[Note]:
+    def check_parameters(self) -> Iterator[Message]:
         now, known = named_parameters(self._model), set(self._built.values())
         for name, param in now.items():
             if param.requires_grad and param not in known:
@@ -43,4 +43,4 @@ class Structure:
             self._has_warned = True
             problem = f"The model has gained or lost the parameter {renamed[0]} since build_model()"
             fix = "Apply pruning and parametrizations there, and change only their values later"
-            yield Note(f"{problem}, so its checkpoints will not load for a resume. {fix}.", warning=True)
+            yield Message(f"{problem}, so its checkpoints will not load for a resume. {fix}.", warning=True)

@@ -15,7 +15,7 @@ from raywake.modules import named_parameters
 from raywake.optim import SGD, Adam, AdamW
 from raywake.optim.fused import FusedOptimizer
 from raywake.task import Task
-from raywake.training.optimization.torch_optimizer import Unfused, optimizer_class
+from raywake.training.optimization.torch_optimizer import TorchOptimizer, optimizer_class
 
 FUSED: dict[str, Any] = {"adamw": AdamW, "adam": Adam, "sgd": SGD}
 
@@ -31,8 +31,8 @@ def trainable(model: nn.Module) -> dict[Tensor, list[str]]:
 
 def build_optimizer(
     job: Job, task: Task, model: nn.Module, own: Callable[[Tensor], Tensor], emas: Sequence[EMA]
-) -> FusedOptimizer | Unfused:
-    """`own` gives the tensor that this worker updates for one of the model's parameters."""
+) -> FusedOptimizer | TorchOptimizer:
+    """`local_shard` gives the tensor that this worker updates for one of the model's parameters."""
     config = job.config.optim
     groups = parameter_groups(config, task, model)
     for group in groups:
@@ -42,7 +42,9 @@ def build_optimizer(
         return FUSED[config.name](groups, **config.arguments(), **fused)
     kind = optimizer_class(job)
     try:
-        return Unfused(kind(groups, **config.arguments()), config.max_grad_norm, emas, config.has_schedule)
+        return TorchOptimizer(
+            kind(groups, **config.arguments()), config.max_grad_norm, emas, config.has_schedule
+        )
     except ValueError as error:
         raise InputError(f"optim: {config.name} refuses its arguments: {error}") from None
 

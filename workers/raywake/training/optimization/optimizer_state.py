@@ -9,8 +9,8 @@ from torch import Tensor
 from raywake.checkpoint.state_tree import map_tensors, tensors_in
 from raywake.modules import named_parameters
 from raywake.optim.fused import FusedOptimizer
-from raywake.training.optimization.torch_optimizer import Unfused
-from raywake.training.parallel.model_state import Whole
+from raywake.training.optimization.torch_optimizer import TorchOptimizer
+from raywake.training.parallel.model_state import ReplicatedState
 
 
 class OptimizerState:
@@ -19,11 +19,13 @@ class OptimizerState:
     The groups' settings are left out, unless the optimizer has changed them: on resume the config's apply.
     """
 
-    def __init__(self, optimizer: FusedOptimizer | Unfused, holding: Whole, name: str) -> None:
-        self._holding, self._name = holding, name
-        self._unfused = optimizer if isinstance(optimizer, Unfused) else None
-        self._inner = optimizer.inner if isinstance(optimizer, Unfused) else optimizer
-        names = {param: name for name, param in reversed(named_parameters(holding.module).items())}
+    def __init__(
+        self, optimizer: FusedOptimizer | TorchOptimizer, model_state: ReplicatedState, name: str
+    ) -> None:
+        self._model_state, self._name = model_state, name
+        self._torch_optimizer = optimizer if isinstance(optimizer, TorchOptimizer) else None
+        self._inner = optimizer.inner if isinstance(optimizer, TorchOptimizer) else optimizer
+        names = {param: name for name, param in reversed(named_parameters(model_state.module).items())}
         # In the order in which torch numbers them. Whether a parameter rests at some moment plays no part.
         self._params = {
             names[param]: param for group in self._inner.param_groups for param in group["params"]
@@ -33,10 +35,14 @@ class OptimizerState:
         whole, names = dict(self._inner.state_dict()), dict(enumerate(self._params))
         entries = whole.pop("state") if _is_standard(whole) else {}
         parameters = {name: entries[number] for number, name in names.items() if entries.get(number)}
-        saved = {"name": self._name, "parameters": self._holding.moments_to_save(parameters), "groups": []}
-        if self._unfused is None:
+        saved = {
+            "name": self._name,
+            "parameters": self._model_state.moments_to_save(parameters),
+            "groups": [],
+        }
+        if self._torch_optimizer is None:
             return saved
-        saved |= self._unfused.state_dict(self._params)
+        saved |= self._torch_optimizer.state_dict(self._params)
         if "state" in whole or "param_groups" not in whole:  # it has a form of its own
             return saved | {"verbatim": whole}
         del whole["param_groups"]
@@ -47,7 +53,7 @@ class OptimizerState:
 
     def select(self, saved: Mapping[str, Any]) -> dict[str, Any]:
         """Read this worker's part of a state that was opened lazily."""
-        return {**saved, "parameters": self._holding.select_moments(saved["parameters"])}
+        return {**saved, "parameters": self._model_state.select_moments(saved["parameters"])}
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         """From what `select` gave."""
@@ -60,9 +66,9 @@ class OptimizerState:
             rest = {"state": saved.get("shared", {}), **saved.get("rest", {})}
             whole = fresh | self._on_device(rest, fresh)
             self._inner.load_state_dict(whole | {"state": whole["state"] | state})
-        if self._unfused is not None:
+        if self._torch_optimizer is not None:
             self._restore_types(stored)
-            self._unfused.load_state_dict(saved, self._params)
+            self._torch_optimizer.load_state_dict(saved, self._params)
 
     def _on_device(self, state: Any, fresh: Any) -> Any:
         """torch moves only the parameters' own state. The rest goes where a new optimizer has it, or else,

@@ -63,7 +63,7 @@ def optimizer_class(job: Job) -> type[torch.optim.Optimizer]:
     return kind
 
 
-class Unfused:
+class TorchOptimizer:
     """Unscales and clips with torch's operations, steps, and moves each average in a pass of its own."""
 
     grad_scale: Tensor

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from raywake.data.pytree import map_leaves
-from raywake.data.sampling.partition import Piece
+from raywake.data.sampling.partition import MicroBatch
 from raywake.distributed import Ranks
 from raywake.errors import InputError
 from raywake.job import Job
@@ -16,13 +16,13 @@ from raywake.task import Loss, Task
 from raywake.training.losses import summed
 from raywake.training.model.activation_checkpointing import checkpoint_activations
 from raywake.training.model.compiling import LossHook, compiled_loss
-from raywake.training.model.model_setup import blocks_of, new_model, place
-from raywake.training.parallel.model_state import Whole
+from raywake.training.model.model_setup import blocks_of, materialize, new_model
+from raywake.training.parallel.model_state import ReplicatedState
 
 T = TypeVar("T")
 
 
-class Around(nn.Module):
+class LossWrapper(nn.Module):
     """DDP and FSDP wrap this, and with it the task's whole call. So hooks get the bare model."""
 
     def __init__(self, model: nn.Module) -> None:
@@ -42,20 +42,22 @@ class Strategy:
             make the same number of them.
     """
 
-    holding: Whole
-    trains_in_step = scores_in_step = has_blocks = shards_blocks = False
+    model_state: ReplicatedState
+    training_needs_lockstep = scoring_needs_lockstep = has_blocks = shards_blocks = False
 
     def __init__(self, job: Job, task: Task, ranks: Ranks) -> None:
         self._job, self._task, self._ranks, self._config = job, task, ranks, job.config.workers
         self.model = new_model(job, task)
         self._norm = None
         if self._config.sync_batchnorm and ranks.size > 1:
-            from raywake.training.parallel.sync_batchnorm import SyncNorm  # late: it imports torch's compiler
+            from raywake.training.parallel.sync_batchnorm import (
+                SyncBatchNorm,  # late: it imports torch's compiler
+            )
 
-            self._norm, self.trains_in_step = SyncNorm(self.model), True
+            self._norm, self.training_needs_lockstep = SyncBatchNorm(self.model), True
         self._task_loss = self._compile_and_checkpoint()
-        self._around: nn.Module = Around(self.model)
-        self._spread()
+        self._wrapper: nn.Module = LossWrapper(self.model)
+        self._parallelize()
 
     def _compile_and_checkpoint(self) -> LossHook:
         """Only `forward` is replaced, so the model keeps its classes and its keys. Returns the loss hook."""
@@ -72,22 +74,24 @@ class Strategy:
             checkpoint_activations(blocks, self._ranks.device)
         return loss
 
-    def _spread(self) -> None:
-        """Put the model on the device, with the same weights on all ranks, and set `holding`."""
-        place(self._job, self._task, self.model)
-        self.holding = Whole(self.model)
+    def _parallelize(self) -> None:
+        """Put the model on the device, with the same weights on all ranks, and set `model_state`."""
+        materialize(self._job, self._task, self.model)
+        self.model_state = ReplicatedState(self.model)
 
-    def loss(self, piece: Piece) -> Loss:
+    def loss(self, micro_batch: MicroBatch) -> Loss:
         if self._norm:
-            self._norm.counts = not piece.cut.filler
-        total, count = self._around(lambda: self._summed(piece))
-        return Loss(total * 0, 0) if piece.cut.filler else Loss(total, count)
+            self._norm.counts = not micro_batch.batch_slice.is_padding
+        total, count = self._wrapper(lambda: self._summed(micro_batch))
+        return Loss(total * 0, 0) if micro_batch.batch_slice.is_padding else Loss(total, count)
 
-    def _summed(self, piece: Piece) -> Loss:
-        batch = piece.batch
+    def _summed(self, micro_batch: MicroBatch) -> Loss:
+        batch = micro_batch.batch
         if self._job.config.train.channels_last:  # for `zero` and `fsdp`, whose weights cannot be
             batch = map_leaves(batch, _channels_last)
-        total, count = summed(self._task_loss(self.model, batch), piece.cut.stop - piece.cut.start)
+        total, count = summed(
+            self._task_loss(self.model, batch), micro_batch.batch_slice.stop - micro_batch.batch_slice.start
+        )
         if not total.requires_grad:
             if count and total.isfinite():
                 raise InputError("The task's loss() returned a value that no trainable parameter affects.")
@@ -107,8 +111,8 @@ class Strategy:
         return self._ranks.start_sum(tally)
 
     def end_backward(self) -> None:
-        """After this, `holding.module` has the mean of the ranks' gradients."""
-        self.holding.take_gradients()
+        """After this, `model_state.module` has the mean of the ranks' gradients."""
+        self.model_state.take_gradients()
 
     def scoring(self) -> AbstractContextManager[Any]:
         """Around an evaluation. The weights do not change within it."""
@@ -120,7 +124,7 @@ class Strategy:
 
     def close(self) -> None:
         """A process can hang on exit if the wrapper outlives its process group."""
-        del self._around
+        del self._wrapper
 
 
 def _channels_last(item: Any) -> Any:

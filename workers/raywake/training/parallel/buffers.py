@@ -37,7 +37,7 @@ class Buffers:
         self._follow()
         if self._ranks.any(self._agreed is not self._now.layout):
             self._agreed = self._now.layout
-            layouts = self._ranks.each(lambda: self._now.layout)
+            layouts = self._ranks.all_gather_object(lambda: self._now.layout)
             common = [key for key, own in layouts[0].items() if all(it.get(key) == own for it in layouts)]
             shared = {key: self._live[key] for key in common if key in self._declared}
             self._shared = _FlatCopy(shared, self._ranks.device)

@@ -13,12 +13,12 @@ from raywake.training.losses import HALF_TYPES
 FP16_LARGEST_SUM = 2.0**15
 
 
-class Exchange:
+class AllReduceHook:
     """On a GPU it has a stream of its own, and so overlaps the backward pass. On a CPU it does not."""
 
     def __init__(self, ranks: Ranks, compression: str | None, hierarchical: bool) -> None:
         self._size, self._dtype = ranks.size, HALF_TYPES.get(compression or "")
-        self._hosts = ranks.hosts
+        self._hosts = ranks.cpu_group
         self._stream = torch.cuda.Stream(ranks.device) if ranks.device.type == "cuda" else None
         nodes = ranks.nodes() if hierarchical else []
         self._in_two_levels = 1 < len(nodes) < ranks.size

@@ -11,11 +11,11 @@ from raywake.errors import InputError
 from raywake.modules import has_sparse_gradients
 from raywake.torch_versions import DDP_SYNCS_BUFFERS
 from raywake.training.model.activation_checkpointing import without_reentrance
-from raywake.training.model.model_setup import place
+from raywake.training.model.model_setup import materialize
 from raywake.training.parallel.base import Strategy
-from raywake.training.parallel.comm_hooks import Exchange
-from raywake.training.parallel.flat_allreduce import OneMessage, suits
-from raywake.training.parallel.model_state import Sliced, Whole
+from raywake.training.parallel.comm_hooks import AllReduceHook
+from raywake.training.parallel.flat_allreduce import FlatAllReduce, can_use_flat_allreduce
+from raywake.training.parallel.model_state import ReplicatedState, ShardedState
 
 HIDDEN_PARAMETERS = (
     "Some of the model's gradients come from a backward pass of its own, as in hand-written reentrant "
@@ -24,22 +24,22 @@ HIDDEN_PARAMETERS = (
 
 
 class Ddp(Strategy):
-    _message: OneMessage | None = None
+    _message: FlatAllReduce | None = None
 
-    def _spread(self) -> None:
+    def _parallelize(self) -> None:
         config = self._config
-        place(self._job, self._task, self.model)
+        materialize(self._job, self._task, self.model)
         for (
             param
         ) in self.model.parameters():  # DDP's own start would send the buffers too, which may be sparse
             dist.broadcast(first := param.detach().contiguous(), src=0)
             param.detach().copy_(first)
-        self.holding = self._hold()
-        if suits(self.model, config):
-            self._message = OneMessage(self.model, self._ranks)
+        self.model_state = self._hold()
+        if can_use_flat_allreduce(self.model, config):
+            self._message = FlatAllReduce(self.model, self._ranks)
             return
-        self._around = wrapper = DistributedDataParallel(
-            self._around,
+        self._wrapper = wrapper = DistributedDataParallel(
+            self._wrapper,
             bucket_cap_mb=config.bucket_bytes / 2**20 if config.bucket_size else None,
             # Also stops DDP from laying out its buckets anew after the first step, which from three
             # ranks up would make a resumed run add gradients in another order.
@@ -49,20 +49,20 @@ class Ddp(Strategy):
             **{DDP_SYNCS_BUFFERS: False},  # type: ignore[arg-type]  # see Buffers.share
         )
         if config.compression or config.hierarchical or has_sparse_gradients(self.model):
-            exchange = Exchange(self._ranks, config.compression, config.hierarchical)
-            wrapper.register_comm_hook(exchange, Exchange.average)
+            exchange = AllReduceHook(self._ranks, config.compression, config.hierarchical)
+            wrapper.register_comm_hook(exchange, AllReduceHook.average)
 
-    def _hold(self) -> Whole:
-        return Whole(self.model)
+    def _hold(self) -> ReplicatedState:
+        return ReplicatedState(self.model)
 
     @contextmanager
     def accumulating(self, more_to_come: bool) -> Iterator[None]:
         """Only a step's last pass averages gradients over the ranks."""
-        if not isinstance(self._around, DistributedDataParallel):
+        if not isinstance(self._wrapper, DistributedDataParallel):
             yield
             return
         try:
-            with self._around.no_sync() if more_to_come else nullcontext(), without_reentrance():
+            with self._wrapper.no_sync() if more_to_come else nullcontext(), without_reentrance():
                 yield
         except RuntimeError as error:
             if "mark a variable ready only once" not in str(error):
@@ -76,7 +76,7 @@ class Ddp(Strategy):
 class Zero(Ddp):
     """Each worker updates and averages a slice of each parameter, and then sends it to the others."""
 
-    def _hold(self) -> Whole:
+    def _hold(self) -> ReplicatedState:
         for param in self.model.parameters():
             param.data = param.data.contiguous()
-        return Sliced(self.model, self._ranks, self._config.bucket_bytes)
+        return ShardedState(self.model, self._ranks, self._config.bucket_bytes)

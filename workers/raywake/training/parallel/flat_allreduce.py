@@ -14,7 +14,7 @@ MOST_BYTES = 2**22  # beyond this, the count of messages hardly matters
 PARTS = 3  # float32 numbers whose sum is a float64
 
 
-def suits(model: nn.Module, config: WorkersConfig) -> bool:
+def can_use_flat_allreduce(model: nn.Module, config: WorkersConfig) -> bool:
     """With one bucket, DDP has nothing to overlap. On a GPU, the host would have to wait for the result."""
     params = [param for param in model.parameters() if param.requires_grad]
     return (
@@ -25,7 +25,7 @@ def suits(model: nn.Module, config: WorkersConfig) -> bool:
     )
 
 
-class OneMessage:
+class FlatAllReduce:
     """It holds the gradients, whether each parameter has one, and a place for each rank's tally."""
 
     def __init__(self, model: nn.Module, ranks: Ranks) -> None:

@@ -12,16 +12,16 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
-from raywake.data.sampling.partition import Piece
+from raywake.data.sampling.partition import MicroBatch
 from raywake.errors import InputError
 from raywake.modules import own_parameters
 from raywake.sizes import parse_size
 from raywake.task import Loss
 from raywake.torch_versions import reduce_unused_parameters
 from raywake.training.losses import HALF_TYPES, half_type
-from raywake.training.model.model_setup import place
+from raywake.training.model.model_setup import materialize
 from raywake.training.parallel.base import Strategy
-from raywake.training.parallel.model_state import Sliced
+from raywake.training.parallel.model_state import ShardedState
 
 T = TypeVar("T")
 ONLY_INSIDE = (
@@ -31,9 +31,9 @@ ONLY_INSIDE = (
 
 
 class Fsdp(Strategy):
-    trains_in_step = shards_blocks = True
+    training_needs_lockstep = shards_blocks = True
 
-    def _spread(self) -> None:
+    def _parallelize(self) -> None:
         for name, module in self.model.named_modules():
             if isinstance(module, torch.jit.ScriptModule) and own_parameters(module):
                 raise InputError(
@@ -41,18 +41,18 @@ class Fsdp(Strategy):
                     "Use zero or ddp, or do not script it."
                 )
         params = list(self.model.parameters())
-        self.scores_in_step = sum(param.nbytes for param in params) > parse_size(
+        self.scoring_needs_lockstep = sum(param.nbytes for param in params) > parse_size(
             self._config.gather_limit, ""
         )
         self._replicated: set[Any] = {param for param in params if not param.ndim}  # FSDP refuses them
         del params  # or the whole ones would stay
         self._mesh = DeviceMesh.from_group(dist.group.WORLD, self._ranks.device.type)  # type: ignore[arg-type]
         self._units: list[Any] = []
-        place(self._job, self._task, self.model, self._shard)
+        materialize(self._job, self._task, self.model, self._shard)
         self.has_blocks = bool(self._units)
-        self._shard(self._around)
+        self._shard(self._wrapper)
         reduce_unused_parameters(self._units[-1])  # the ranks may differ in what they use
-        self.holding = Sliced(self.model, self._ranks, self._config.bucket_bytes)
+        self.model_state = ShardedState(self.model, self._ranks, self._config.bucket_bytes)
         self._watch_use()
         self._sharded = [
             (module, name, param)
@@ -70,7 +70,7 @@ class Fsdp(Strategy):
             # cuDNN would move the weights to a buffer of its own, which FSDP never fills again.
             module.flatten_parameters = lambda: None  # type: ignore[method-assign]
         half = None
-        if unit is not self._around and not recurrent:
+        if unit is not self._wrapper and not recurrent:
             half = half_type(self._job.config.train.precision, self._ranks.device)
         if half is not None:
             self._prepare_half_gather(unit)
@@ -124,9 +124,9 @@ class Fsdp(Strategy):
             places = [(module, name) for module in unit.modules() for name in own_parameters(module)]
             unit.register_forward_pre_hook(partial(watch, places))
 
-    def _summed(self, piece: Piece) -> Loss:
+    def _summed(self, micro_batch: MicroBatch) -> Loss:
         try:
-            loss = super()._summed(piece)
+            loss = super()._summed(micro_batch)
         except RuntimeError as error:
             if "DTensor" in str(error):
                 error.add_note(ONLY_INSIDE)
@@ -150,7 +150,7 @@ class Fsdp(Strategy):
 
     def end_backward(self) -> None:
         used = torch.frombuffer(self._used, dtype=torch.uint8)
-        dist.all_reduce(used, dist.ReduceOp.MAX, self._ranks.hosts)
+        dist.all_reduce(used, dist.ReduceOp.MAX, self._ranks.cpu_group)
         replicated = []
         for param, is_used in zip(self._trained, self._used, strict=True):
             if not is_used:
@@ -173,8 +173,8 @@ class Fsdp(Strategy):
     @contextmanager
     def scoring(self) -> Iterator[None]:
         """A model that is small enough is gathered once, and then each rank may call it as it likes."""
-        blocks = [] if self.scores_in_step else self._units[:-1]
-        if not self.scores_in_step:
+        blocks = [] if self.scoring_needs_lockstep else self._units[:-1]
+        if not self.scoring_needs_lockstep:
             self._units[-1].unshard()
         for block in blocks:
             block.set_reshard_after_forward(False, recurse=False)
@@ -188,7 +188,7 @@ class Fsdp(Strategy):
                 unit.reshard()
 
     def call(self, function: Callable[[], T]) -> T:
-        return self._around(function)
+        return self._wrapper(function)
 
 
 def _widen_outside_autocast(module: nn.Module, device_type: str) -> None:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from raywake.checkpoint.save_load import put_weights
-from raywake.checkpoint.sharded import Scattered, Slice, assembled, elements
+from raywake.checkpoint.sharded import LazyShardedTensor, LocalShard, assembled, elements
 from raywake.distributed import Ranks
 from raywake.errors import InputError
 from raywake.modules import STANDS_FOR, plain_state, walk
@@ -17,7 +17,7 @@ State = dict[str, Any]
 COUNTERS = "step", "mu_product", "eta", "mu"
 
 
-class Whole:
+class ReplicatedState:
     """Every worker has all of the state.
 
     Attributes:
@@ -29,7 +29,7 @@ class Whole:
     def __init__(self, model: nn.Module) -> None:
         self.module = self._model = model
 
-    def own(self, param: Tensor) -> Tensor:
+    def local_shard(self, param: Tensor) -> Tensor:
         """The tensor in `module` that stands for one of the model's parameters."""
         return param
 
@@ -55,46 +55,51 @@ class Whole:
     def take_gradients(self) -> None:
         """From the model to `module`."""
 
-    def publish(self) -> None:
+    def all_gather_params(self) -> None:
         """Bring the model up to date with the trainable parameters of `module`. A collective."""
 
 
-class _Cut(NamedTuple):
+class _ShardLayout(NamedTuple):
     param: nn.Parameter  # the model's
-    own: nn.Parameter  # flat, and in the same memory
+    local_shard: nn.Parameter  # flat, and in the same memory
     chunk: int
     span: slice
 
 
-class Sliced(Whole):
+class ShardedState(ReplicatedState):
     """`module` has the model's names and buffers, and a flat view of this worker's part of each parameter.
 
     So the optimizer, the averages and their kernels need to know nothing of sharding. The parameters are
-    FSDP's, whose local rows are the part, or whole ones, which `publish` fills from the workers' parts.
+    FSDP's, whose local rows are the part, or whole ones, which `all_gather_params` fills from the workers' parts.
     """
 
     is_sliced = True
 
     def __init__(self, model: nn.Module, ranks: Ranks, bucket_bytes: int) -> None:
         self._model, self._ranks, self._bucket_bytes = model, ranks, bucket_bytes
-        self._cuts = {param: self._cut(param) for param in model.parameters()}
+        self._layouts = {param: self._layout_of(param) for param in model.parameters()}
         self._named = {
-            prefix + name: self._cuts[param]
+            prefix + name: self._layouts[param]
             for module, _, prefix in walk(model)
             for name, param in module._parameters.items()
             if param is not None
         }
         state = plain_state(model)
-        if odd := next((name for name, cut in self._named.items() if state.get(name) is not cut.param), None):
+        if odd := next(
+            (name for name, shard in self._named.items() if state.get(name) is not shard.param),
+            None,
+        ):
             raise InputError(
                 f"workers.strategy: the model's state_dict() renames, changes or leaves out {odd}, "
                 "so it cannot be saved in slices. Use ddp."
             )
         self.module = self._mirror(model)
-        self._trained = self._buckets([cut for cut in self._cuts.values() if cut.param.requires_grad])
+        self._trained = self._buckets(
+            [shard for shard in self._layouts.values() if shard.param.requires_grad]
+        )
 
-    def own(self, param: Tensor) -> Tensor:
-        return self._cuts[param].own  # type: ignore[index]
+    def local_shard(self, param: Tensor) -> Tensor:
+        return self._layouts[param].local_shard  # type: ignore[index]
 
     def weights_to_save(self, state: State) -> State:
         return {
@@ -106,9 +111,9 @@ class Sliced(Whole):
         return _each_moment(states, self._slice)
 
     def select_weights(self, state: Mapping[str, Any], source: str) -> State:
-        for key, cut in self._named.items():
-            if key in state and (shape := state[key].shape) != cut.param.shape:
-                shapes = f"{key} has shape {list(shape)}, and the model's has {list(cut.param.shape)}"
+        for key, shard in self._named.items():
+            if key in state and (shape := state[key].shape) != shard.param.shape:
+                shapes = f"{key} has shape {list(shape)}, and the model's has {list(shard.param.shape)}"
                 raise InputError(f"The weights in {source} do not fit the task's model: {shapes}.")
         return {
             key: self._select(key, item) if key in self._named else assembled(item)
@@ -126,39 +131,41 @@ class Sliced(Whole):
             raise InputError(f"The weights in {source} do not fit the task's model: only one has {odd[0]}.")
         self._follow()
         for key in state.keys() & self._named:
-            self._named[key].own.copy_(state[key])
-        self._gather(self._buckets(list(self._cuts.values())))
+            self._named[key].local_shard.copy_(state[key])
+        self._gather(self._buckets(list(self._layouts.values())))
 
     @torch.no_grad()
     def take_gradients(self) -> None:
         self._follow()
-        for param, own, _, span in self._cuts.values():
+        for param, own, _, span in self._layouts.values():
             if (grad := param.grad) is not None and grad.is_sparse:
                 raise InputError("workers.strategy: sparse gradients need ddp. Or use sparse=False.")
             own.grad, param.grad = None if grad is None else _part(grad, span), None
 
-    def publish(self) -> None:
+    def all_gather_params(self) -> None:
         self._gather(self._trained)
 
     @torch.no_grad()
-    def _cut(self, param: nn.Parameter) -> _Cut:
+    def _layout_of(self, param: nn.Parameter) -> _ShardLayout:
         size, rank = self._ranks.size, self._ranks.rank
         if _is_distributed(param):
             chunk = -(-len(param) // size) * param.shape[1:].numel()
         else:
             chunk = -(-param.numel() // size)
         span = slice(min(rank * chunk, param.numel()), min((rank + 1) * chunk, param.numel()))
-        return _Cut(param, nn.Parameter(_part(param, span), param.requires_grad), chunk, span)
+        return _ShardLayout(param, nn.Parameter(_part(param, span), param.requires_grad), chunk, span)
 
     def _follow(self) -> None:
         """FSDP, and cuDNN's recurrent layers, move parameters to other memory now and then."""
-        for param, own, _, span in self._cuts.values():
+        for param, own, _, span in self._layouts.values():
             own.data = _part(param, span)
 
     def _mirror(self, module: nn.Module) -> nn.Module:
         mirror = nn.Module()
         mirror._parameters = {
-            name: self._cuts[param].own for name, param in module._parameters.items() if param is not None
+            name: self._layouts[param].local_shard
+            for name, param in module._parameters.items()
+            if param is not None
         }
         vars(mirror)[STANDS_FOR] = module
         mirror._buffers = module._buffers  # the very dict, since a layer may replace a buffer
@@ -169,34 +176,38 @@ class Sliced(Whole):
         # torch.compile's wrapper has no name in a checkpoint.
         return mirror._modules.get("_orig_mod") or mirror
 
-    def _slice(self, name: str, local: Tensor) -> Slice:
-        return Slice(local, self._named[name].param.shape, self._named[name].chunk)
+    def _slice(self, name: str, local: Tensor) -> LocalShard:
+        return LocalShard(local, self._named[name].param.shape, self._named[name].chunk)
 
-    def _select(self, name: str, item: Tensor | Scattered) -> Tensor:
+    def _select(self, name: str, item: Tensor | LazyShardedTensor) -> Tensor:
         return elements(item, self._named[name].span.start, self._named[name].span.stop)
 
-    def _buckets(self, cuts: Sequence[_Cut]) -> list[list[_Cut]]:
+    def _buckets(self, shards: Sequence[_ShardLayout]) -> list[list[_ShardLayout]]:
         """The whole parameters, in groups of one type that each travel in one message."""
-        buckets: list[list[_Cut]] = []
+        buckets: list[list[_ShardLayout]] = []
         size = 0
-        whole = [cut for cut in cuts if cut.chunk and not _is_distributed(cut.param)]
-        for cut in sorted(whole, key=lambda cut: str(cut.own.dtype)):
-            if not buckets or size >= self._bucket_bytes or cut.own.dtype != buckets[-1][0].own.dtype:
+        whole = [shard for shard in shards if shard.chunk and not _is_distributed(shard.param)]
+        for shard in sorted(whole, key=lambda shard: str(shard.local_shard.dtype)):
+            if (
+                not buckets
+                or size >= self._bucket_bytes
+                or shard.local_shard.dtype != buckets[-1][0].local_shard.dtype
+            ):
                 buckets.append([])
                 size = 0
-            buckets[-1].append(cut)
-            size += cut.param.nbytes
+            buckets[-1].append(shard)
+            size += shard.param.nbytes
         return buckets
 
     @torch.no_grad()
-    def _gather(self, buckets: list[list[_Cut]]) -> None:
+    def _gather(self, buckets: list[list[_ShardLayout]]) -> None:
         for bucket in buckets:
-            chunks = [cut.chunk for cut in bucket]
-            sent = bucket[0].own.new_zeros(sum(chunks))
-            for cut, place in zip(bucket, sent.split(chunks), strict=True):
-                place[: len(cut.own)] = cut.own
-            for cut, columns in zip(bucket, self._ranks.stacked(sent).split(chunks, dim=1), strict=True):
-                cut.param.view(-1).copy_(columns.reshape(-1)[: cut.param.numel()])
+            chunks = [shard.chunk for shard in bucket]
+            sent = bucket[0].local_shard.new_zeros(sum(chunks))
+            for shard, place in zip(bucket, sent.split(chunks), strict=True):
+                place[: len(shard.local_shard)] = shard.local_shard
+            for shard, columns in zip(bucket, self._ranks.all_gather(sent).split(chunks, dim=1), strict=True):
+                shard.param.view(-1).copy_(columns.reshape(-1)[: shard.param.numel()])
 
 
 def _is_distributed(tensor: Tensor) -> bool:
@@ -210,7 +221,9 @@ def _part(tensor: Any, span: slice) -> Tensor:
 def _each_moment(states: Mapping[str, State], change: Callable[[str, Any], Any]) -> dict[str, State]:
     return {
         name: {
-            key: change(name, item) if isinstance(item, Tensor | Scattered) and key not in COUNTERS else item
+            key: change(name, item)
+            if isinstance(item, Tensor | LazyShardedTensor) and key not in COUNTERS
+            else item
             for key, item in state.items()
         }
         for name, state in states.items()

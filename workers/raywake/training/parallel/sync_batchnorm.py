@@ -11,7 +11,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from raywake.errors import InputError
 
 
-class SyncNorm:
+class SyncBatchNorm:
     """Changes the layers' `forward` and nothing else, so the model keeps its classes and its keys.
 
     Attributes:

@@ -8,14 +8,14 @@ class _SharedGpus(Backend):
     share_cuda_visible_devices = True  # NCCL reaches a node's other GPUs directly only if it sees them
 
 
-class OwnGroup(BackendConfig):
+class NoProcessGroupConfig(BackendConfig):
     """Leaves the process group to `ray_group.join`."""
 
     backend = "own"
     backend_cls = _SharedGpus
 
 
-class Unannounced(FixedScalingPolicy):
+class NoAutoscalerPolicy(FixedScalingPolicy):
     """For a private Ray. The stock policy starts an actor, and waits for it, to inform an autoscaler."""
 
     def _send_resource_request(self) -> None:

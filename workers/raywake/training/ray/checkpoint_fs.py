@@ -19,19 +19,19 @@ from raywake.checkpoint import atomic
 from raywake.checkpoint.manifest import MANIFEST, Checkpoint
 from raywake.checkpoint.scan import lost_averages
 from raywake.errors import RaywakeError
-from raywake.storage.path import Folder
-from raywake.storage.retry import Patience
+from raywake.storage.path import StoragePath
+from raywake.storage.retry import RetryPolicy
 from raywake.storage.run_layout import CHECKPOINTS
 
 SNAPSHOT = "checkpoint_manager_snapshot.json"
 
 
-def forget(run: Folder) -> None:
+def forget(run: StoragePath) -> None:
     """Before `fit`. The workers then report the checkpoints that are really there."""
     run.delete(SNAPSHOT)
 
 
-def drop_missing(run: Folder) -> None:
+def drop_missing(run: StoragePath) -> None:
     """Take checkpoints that went behind Ray's back off its list, so that `Result.from_path` reads it."""
     with suppress(FileNotFoundError, RaywakeError, LookupError, TypeError):  # the next start makes it anew
         snapshot = run.read_json(SNAPSHOT)
@@ -44,13 +44,13 @@ def drop_missing(run: Folder) -> None:
             run.write(SNAPSHOT, json.dumps(snapshot).encode())
 
 
-def filesystem(run: Folder) -> fs.FileSystem:
+def filesystem(run: StoragePath) -> fs.FileSystem:
     """For Ray's `storage_filesystem`, and for the checkpoints that are reported to it."""
     return fs.PyFileSystem(_Handler(run))
 
 
 class _Handler(fs.FileSystemHandler):
-    def __init__(self, run: Folder) -> None:
+    def __init__(self, run: StoragePath) -> None:
         self._run = run
 
     def __eq__(self, other: object) -> bool:
@@ -87,7 +87,7 @@ class _Handler(fs.FileSystemHandler):
     def open_output_stream(self, path: str, metadata: Any) -> pa.NativeFile:
         return pa.PythonFile(_WholeFile(self._at(path)), mode="w")
 
-    def _at(self, path: str) -> Folder:
+    def _at(self, path: str) -> StoragePath:
         return replace(self._run, path=path)
 
     def _unused(self, *arguments: Any) -> NoReturn:
@@ -100,7 +100,7 @@ class _Handler(fs.FileSystemHandler):
 class _WholeFile(io.BytesIO):
     """Written in one piece when it is closed."""
 
-    def __init__(self, file: Folder) -> None:
+    def __init__(self, file: StoragePath) -> None:
         self._file = file
 
     def close(self) -> None:
@@ -112,6 +112,6 @@ class _WholeFile(io.BytesIO):
             folder.write(name, data)
             return
         try:  # it is derived, so it is worth neither a wait nor the run
-            replace(folder, patience=Patience(0)).write(name, data)
+            replace(folder, retry=RetryPolicy(0)).write(name, data)
         except RaywakeError as error:
             logging.getLogger(__name__).warning("%s", error)

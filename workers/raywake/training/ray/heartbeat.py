@@ -10,22 +10,24 @@ from typing import Any
 import ray
 
 from raywake.distributed import collectives_begun
-from raywake.events import Event, Pulse
+from raywake.events import Event, Heartbeat
 from raywake.tracebacks import position
 
 POLL_SECONDS = 0.5
-PULSES_A_SECOND = 200  # from all ranks together, so that one actor can take them
+HEARTBEATS_A_SECOND = 200  # from all ranks together, so that one actor can take them
 
 
-class Courier:
+class HeartbeatThread:
     """Made on the loop's thread."""
 
-    def __init__(self, mailbox: Any, rank: int, size: int) -> None:
+    def __init__(self, channel: Any, rank: int, size: int) -> None:
         self.events: queue.SimpleQueue[Event] = queue.SimpleQueue()
         self.stop_requested = False
-        self._mailbox, self._loop = mailbox, threading.get_ident()
-        self._pulse = Pulse(rank, ray.get_runtime_context().get_node_id(), socket.gethostname(), -1, "")
-        self._interval = POLL_SECONDS if rank == 0 else max(2, size / PULSES_A_SECOND)
+        self._channel, self._loop = channel, threading.get_ident()
+        self._heartbeat = Heartbeat(
+            rank, ray.get_runtime_context().get_node_id(), socket.gethostname(), -1, ""
+        )
+        self._interval = POLL_SECONDS if rank == 0 else max(2, size / HEARTBEATS_A_SECOND)
         self._closed = threading.Event()
         self._thread = threading.Thread(target=self._carry, daemon=True)
         self._thread.start()
@@ -43,9 +45,9 @@ class Courier:
     def _exchange(self) -> None:
         events = [self.events.get() for _ in range(self.events.qsize())]
         begun, frame = collectives_begun(), sys._current_frames().get(self._loop)
-        where = position(frame) if frame and begun == self._pulse.collectives else ""
-        self._pulse = self._pulse._replace(collectives=begun, where=where)
+        where = position(frame) if frame and begun == self._heartbeat.collectives else ""
+        self._heartbeat = self._heartbeat._replace(collectives=begun, where=where)
         try:
-            self.stop_requested = ray.get(self._mailbox.post.remote(events, self._pulse))
+            self.stop_requested = ray.get(self._channel.post.remote(events, self._heartbeat))
         except ray.exceptions.RayActorError:
             os._exit(1)  # the driver has gone or has given up on us, so the run is no longer ours to write

@@ -30,7 +30,7 @@ def choose_device(workers: WorkersConfig, where: str) -> torch.device:
     )
 
 
-def join(workers: WorkersConfig, device: torch.device, meeting_file: str | None) -> None:
+def init_process_group(workers: WorkersConfig, device: torch.device, rendezvous_file: str | None) -> None:
     """Workers on a private Ray meet through a file, since torch's TCP store listens on every interface."""
     context = ray.train.get_context()
     rank, size = context.get_world_rank(), context.get_world_size()
@@ -46,7 +46,7 @@ def join(workers: WorkersConfig, device: torch.device, meeting_file: str | None)
     on_nccl = device.type == "cuda" and workers.backend != "gloo"
     dist.init_process_group(
         "nccl" if on_nccl else "gloo",
-        store=dist.FileStore(meeting_file, size) if meeting_file else _tcp_store(rank, size, timeout),
+        store=dist.FileStore(rendezvous_file, size) if rendezvous_file else _tcp_store(rank, size, timeout),
         rank=rank,
         world_size=size,
         timeout=timeout,

@@ -20,15 +20,15 @@ from raywake.checkpoint.manifest import Checkpoint
 from raywake.checkpoint.retention import ranked
 from raywake.data.sources.ray_data import RowStream
 from raywake.errors import InputError
-from raywake.events import Event, ForLog, Note, Outcome, PeerLost
+from raywake.events import Event, LogLine, Message, Outcome, PeerLost
 from raywake.job import Job
-from raywake.storage.path import Folder
+from raywake.storage.path import StoragePath
 from raywake.storage.run_layout import RECORD
 from raywake.tracebacks import as_raywake_error
 from raywake.training.loop import train
 from raywake.training.ray import checkpoint_fs
-from raywake.training.ray.heartbeat import Courier
-from raywake.training.ray.process_group import choose_device, join
+from raywake.training.ray.heartbeat import HeartbeatThread
+from raywake.training.ray.process_group import choose_device, init_process_group
 
 LISTED_AGAIN = 20
 SHOWS_WITHIN_SECONDS = 5  # a network file system may serve an old file for a moment
@@ -37,15 +37,15 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 @dataclass
-class Assignment:
+class WorkerArgs:
     """What each worker is given."""
 
     job: Job = field(repr=False)  # its config may hold secrets
     rows: Mapping[str, int]  # of each split in the trainer's `datasets`
     threads: int
-    mailbox: Any  # a `Mailbox` actor
-    mark: str  # the driver has written it into the run's record
-    meeting_file: str | None
+    channel: Any  # a `Mailbox` actor
+    nonce: str  # the driver has written it into the run's record
+    rendezvous_file: str | None
     shipped: bool  # the job's directory came with it, and a worker starts in its node's copy
 
     def __call__(self) -> Outcome:
@@ -57,32 +57,34 @@ class Assignment:
             job = replace(job, paths=job.paths._replace(directory=os.getcwd()))
         torch.set_num_threads(self.threads)
         _keep_freed_memory()
-        with closing(Courier(self.mailbox, rank, context.get_world_size())) as courier:
+        with closing(HeartbeatThread(self.channel, rank, context.get_world_size())) as heartbeat:
             try:
-                if not sees(job.run, RECORD, self.mark):
+                if not storage_is_shared(job.run, RECORD, self.nonce):
                     raise InputError(f"run.dir: {where} cannot see {job.run}. {SHARE_IT}")
                 device = choose_device(job.config.workers, where)
                 if ray.get_gpu_ids() and device.type == "cpu":
-                    courier.events.put(Note(f"Worker {rank} has a GPU that torch cannot use.", warning=True))
-                join(job.config.workers, device, self.meeting_file)
-                return train(job, RayHost(job, self.rows, device, courier))
+                    heartbeat.events.put(
+                        Message(f"Worker {rank} has a GPU that torch cannot use.", warning=True)
+                    )
+                init_process_group(job.config.workers, device, self.rendezvous_file)
+                return train(job, RayRuntime(job, self.rows, device, heartbeat))
             except BaseException as error:
                 if _is_fault(error):
                     raise PeerLost(str(error)) from error
-                courier.events.put(ForLog(f"On {where}:\n{traceback.format_exc()}"))
-                courier.events.put(as_raywake_error(error, f"on worker {rank}"))
+                heartbeat.events.put(LogLine(f"On {where}:\n{traceback.format_exc()}"))
+                heartbeat.events.put(as_raywake_error(error, f"on worker {rank}"))
                 raise RuntimeError("The driver has this worker's error.") from None
 
 
 SHARE_IT = "Use storage that all nodes share, such as s3://BUCKET/RUN or a network file system."
 
 
-def sees(folder: Folder, name: str, mark: str) -> bool:
+def storage_is_shared(folder: StoragePath, name: str, nonce: str) -> bool:
     """Whether this node has the very file that the driver wrote, and not one of its own at that path."""
     give_up = time.monotonic() + SHOWS_WITHIN_SECONDS
     while True:
         with suppress(FileNotFoundError, NotADirectoryError, PermissionError):
-            if mark.encode() in folder.read(name):
+            if nonce.encode() in folder.read(name):
                 return True
         if time.monotonic() > give_up:
             return False
@@ -106,9 +108,11 @@ def _is_fault(error: BaseException) -> bool:
     )
 
 
-class RayHost:
-    def __init__(self, job: Job, rows: Mapping[str, int], device: torch.device, courier: Courier) -> None:
-        self._config, self._store, self._courier = job.config, checkpoint_fs.filesystem(job.run), courier
+class RayRuntime:
+    def __init__(
+        self, job: Job, rows: Mapping[str, int], device: torch.device, heartbeat: HeartbeatThread
+    ) -> None:
+        self._config, self._store, self._heartbeat = job.config, checkpoint_fs.filesystem(job.run), heartbeat
         self._is_first = dist.get_rank() == 0
         self.device = device
         self.streams: Mapping[str, RowStream] = {
@@ -128,12 +132,12 @@ class RayHost:
                 checkpoint_upload_mode=ray.train.CheckpointUploadMode.NO_UPLOAD,
             )
 
-    def settle(self) -> None:
+    def wait_for_pruning(self) -> None:
         ray.train.get_all_reported_checkpoints()
 
-    def tell(self, event: Event) -> None:
+    def emit(self, event: Event) -> None:
         if self._is_first:
-            self._courier.events.put(event)
+            self._heartbeat.events.put(event)
 
     def stop_requested(self) -> bool:
-        return self._courier.stop_requested
+        return self._heartbeat.stop_requested
