@@ -42,7 +42,7 @@ def cluster():
     from raywake_service.processes import environment
 
     # As on a real cluster, the nodes have the tasks' module installed.
-    with environment({"PYTHONPATH": str(Path(__file__).parent)}), Cluster(workers=3) as shared:
+    with environment({"PYTHONPATH": str(Path(__file__).with_name("support"))}), Cluster(workers=3) as shared:
         shared.start()
         yield shared
 

@@ -22,7 +22,13 @@ from report import Figure, table
 from workloads import Gpt2, ResNet50
 
 ROOT = Path(__file__).parents[2]
-TEST_FILES = "gpu_runs", "devices", "triton", "optimizers", "ema"  # these import no Ray
+TEST_FILES = (  # these import no Ray
+    "training/test_gpu_runs.py",
+    "training/test_devices.py",
+    "optim/test_triton.py",
+    "optim/test_optimizers.py",
+    "ema/test_ema.py",
+)
 PARTS = ["tests", "update", "gpt2", "resnet"]
 MOST_TEST_PROCESSES = 12
 
@@ -32,7 +38,7 @@ def run_tests(toy: bool) -> tuple[bool, str]:
     processes = min(MOST_TEST_PROCESSES, os.cpu_count() or 1)
     command = [sys.executable, "-m", "pytest", "-q", "-m", "gpu", "-p", "no:cacheprovider"]
     command += ["--collect-only", "-q"] if toy else [f"--numprocesses={processes}"]
-    command += [f"tests/test_{name}.py" for name in TEST_FILES]
+    command += [f"tests/workers/{name}" for name in TEST_FILES]
     result = subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, text=True)
     print(result.stdout, file=sys.stderr)
     return result.returncode == 0, result.stdout.strip().rpartition("\n")[2]

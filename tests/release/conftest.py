@@ -1,4 +1,5 @@
 import pytest
+
 from releases import RELEASES, Release, in_history
 
 

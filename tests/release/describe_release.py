@@ -6,14 +6,14 @@ from importlib import import_module
 from pathlib import Path
 from typing import Literal, get_args, get_origin
 
-import release_surface as surface
 from pydantic import BaseModel, ValidationError
 from pydantic_core import to_jsonable_python
-from release_surface import UNKNOWN
-from releases import imported_files
 
 import harness
 import raywake
+import release_surface as surface
+from release_surface import UNKNOWN
+from releases import imported_files
 
 PROTOCOLS = "__len__", "__iter__", "__getitem__", "__enter__", "__exit__", "__call__"
 # Tried for each key, with its default and its choices. "." is a name, and also a path that exists.

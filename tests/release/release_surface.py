@@ -9,12 +9,12 @@ from tempfile import TemporaryDirectory
 
 import requests
 import torch
-from releases import COMMAND, command
 
 import raywake
 from raywake.data import BatchSampler, Loader
 from raywake.optim import SGD, Adam, AdamW
 from raywake.streaming import ShardWriter, StreamingDataset
+from releases import COMMAND, command
 
 UNKNOWN = "no_such_key"
 _PLAIN = type(None), bool, int, float, str, tuple

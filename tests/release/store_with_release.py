@@ -8,13 +8,13 @@ from itertools import islice
 from pathlib import Path
 
 import numpy as np
-import release_program as program
 import torch
 from PIL import Image
-from releases import command, imported_files
 
 import harness
+import release_program as program
 from raywake.streaming import ShardWriter, StreamingDataset
+from releases import command, imported_files
 
 COLOURS = {"red": (200, 0, 0), "blue": (0, 0, 200)}
 

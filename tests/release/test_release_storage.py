@@ -6,15 +6,15 @@ import shutil
 from pathlib import Path
 
 import pytest
-import release_program as program
 import torch
-from release_program import RUNS, SHARDS, STEPS, STOP, TO_PREDICT
-from releases import COMMAND, call
 from safetensors.torch import load_file
 
 import raywake
+import release_program as program
 from harness import contents, train
 from raywake.streaming import StreamingDataset
+from release_program import RUNS, SHARDS, STEPS, STOP, TO_PREDICT
+from releases import COMMAND, call
 
 TIMINGS = "train/steps_per_s", "train/samples_per_s", "train/data_wait", "train/prefetch_depth"
 # Later keys whose default changes the results on a GPU, where these tests cannot see it. A run that was

@@ -5,6 +5,7 @@ import re
 from pkgutil import resolve_name
 
 import pytest
+
 import release_surface as surface
 from release_surface import UNKNOWN
 

@@ -15,7 +15,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from encoders import tiny_encoder
+from encoders import tiny_backbone, tiny_encoder
 from harness import REPOSITORY, assert_same_weights, column, train
 from raywake import Context, InputError
 from raywake.recipes.retrieval import ranking
@@ -296,16 +296,6 @@ def test_eval_shows_progress_and_takes_other_files(tmp_path, files, cli, monkeyp
     write_split(tmp_path / "data", "test", 7)
     assert cli("eval", run.path, "--split", "test", "-o", tmp_path / "out.jsonl")[0] == 0
     assert len(records(tmp_path / "out.jsonl")) == 21
-
-
-def tiny_backbone(folder, kind):
-    # With 8 channels, torch's backward of a strided 1x1 convolution crashes on a channels-last batch.
-    sizes = {"embedding_size": 16, "hidden_sizes": [16, 16], "depths": [1, 1]}
-    if kind == "vit":
-        sizes = {"hidden_size": 12, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8}
-    config = transformers.AutoConfig.for_model(kind, image_size=64, **sizes)
-    transformers.AutoModel.from_config(config).save_pretrained(folder)
-    return folder
 
 
 def test_from_a_folder_of_pictures_to_ranked_results(tmp_path, files, cli):

@@ -14,9 +14,9 @@ from harness import assert_same_weights, config_for
 from raywake.data.ingest.ray_materialize import StoredRows, write_rows
 from raywake.storage.path import StoragePath
 from raywake_service import train
+from reference import assert_exact
 from shards import picture
 from tasks import points
-from test_evaluation import assert_exact
 
 pytestmark = [pytest.mark.ray, pytest.mark.usefixtures("cluster")]
 

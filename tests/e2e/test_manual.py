@@ -20,14 +20,13 @@ import pytest
 import torch
 import transformers
 
-from encoders import HAN, tiny_encoder
+from encoders import HAN, tiny_backbone, tiny_encoder
 from harness import REPOSITORY, blocks
 from many_nodes import ManyNodes
 from ports import reserved_port
 from raywake.streaming import ShardWriter
 from shards import picture
 from tagging_files import make_files
-from test_retrieval import tiny_backbone
 
 pytestmark = pytest.mark.ray
 BIN = os.environ.get("RAYWAKE_BIN") or Path(sys.executable).parent

@@ -14,7 +14,7 @@ from raywake.data import Loader
 from raywake.events import Message
 from raywake.training import loop
 from raywake.training.diagnostics import too_slow
-from test_step import assert_matches, plain_torch
+from reference import assert_matches, plain_torch
 
 
 def test_named_averages_are_each_tracked_scored_and_saved(tmp_path):

@@ -5,35 +5,9 @@ import torch
 from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-import tasks
 from harness import REPOSITORY, assert_same_weights, column, train, weights
 from raywake import InputError
-from raywake.data.collate import collate
-
-
-def by_hand(state, split, count):
-    """The metrics of `tasks.Counted`, from one batch in fp64."""
-    model, batch = tasks.mlp().double(), collate(tasks.points(split, count))
-    model.load_state_dict(state)
-    errors, positive = (model(batch["x"].double()).squeeze(1) - batch["y"]).abs().detach(), batch["y"] > 0
-    metrics = {
-        "loss": errors.square().mean(),
-        "positive": positive.double().mean(),
-        "mean_id": (count - 1) / 2,
-    }
-    if positive.any():
-        metrics["positive_error"] = errors[positive].mean()
-    return {name: float(value) for name, value in metrics.items()} | {
-        "samples": count,
-        "ids": count,
-        "in_order": 1,
-    }
-
-
-def assert_exact(run, row, split, count):
-    for name in ("base", "ema"):
-        expected = by_hand(weights(run, name, row["step"]), split, count)
-        assert {key: row[f"{split}/{name}/{key}"] for key in expected} == pytest.approx(expected, rel=1e-5)
+from reference import assert_exact, by_hand
 
 
 @pytest.mark.parametrize(("samples", "workers"), [(11, 1), (11, 2), (11, 3), (1, 2)])

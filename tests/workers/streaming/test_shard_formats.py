@@ -15,6 +15,7 @@ import pytest
 import torch
 from PIL import Image
 
+from harness import SUPPORT
 from raywake import InputError, RaywakeError
 from raywake.data import Loader
 from raywake.streaming import ShardWriter, StreamingDataset
@@ -163,7 +164,7 @@ def test_mosaicml_streaming_reads_what_we_write(tmp_path, need):
             for item in samples:
                 writer.write(item)
         cases.append((folder, name or "xxh3_64"))
-    environment = os.environ | {"PYTHONPATH": os.path.dirname(__file__)}
+    environment = os.environ | {"PYTHONPATH": str(SUPPORT)}
     done = subprocess.run(
         [python, "-c", MOSAIC, json.dumps(cases)], capture_output=True, text=True, env=environment
     )

@@ -11,7 +11,6 @@ import pytest
 import torch
 from torch import nn
 
-from harness import TESTS
 from raywake import EMA
 from raywake.optim import AdamW
 from raywake.optim.kernels import dispatch
@@ -78,7 +77,10 @@ def test_compiles_with_vectorised_loads_and_stores(capability, tmp_path):
     env = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
     command = [sys.executable, "-c", f"import test_triton; test_triton.compile_kernels({capability})"]
     output = subprocess.check_output(
-        command, cwd=TESTS, env=env | {"TRITON_CACHE_DIR": str(tmp_path)}, text=True
+        command,
+        cwd=Path(__file__).parent,
+        env=env | {"PYTHONPATH": os.pathsep.join(sys.path), "TRITON_CACHE_DIR": str(tmp_path)},
+        text=True,
     )
     norm, adam, sgd = output.split("\f")[:3]
 

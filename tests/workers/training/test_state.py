@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 import zoo_tasks
-from harness import TESTS, assert_same_weights, column, config_for, steps, train
+from harness import SUPPORT, assert_same_weights, column, config_for, steps, train
 from raywake import EMA, InputError, RaywakeError
 from raywake.checkpoint import save_load
 from raywake.checkpoint.state_tree import pack, unpack
@@ -200,7 +200,7 @@ def test_a_rehearsal_names_the_first_tensor_that_differs_and_the_cause(rehearse,
 
 @pytest.mark.ray
 def test_doctor_rehearses_on_ray_and_leaves_the_run_alone(tmp_path, cli, monkeypatch):
-    monkeypatch.chdir(TESTS)
+    monkeypatch.chdir(SUPPORT)
     (config := tmp_path / "job.yaml").write_text(
         json.dumps(config_for(tmp_path / "run", "state_tasks:Forgetting"))
     )

@@ -17,7 +17,7 @@ from PIL import Image
 
 from raywake.streaming import ShardWriter
 
-FIXTURES = Path(__file__).parents[2] / "shared/data/mds"
+FIXTURES = Path(__file__).parents[3] / "shared/data/mds"
 COLUMNS = {"id": "int", "x": "ndarray:float32:4", "text": "str"}
 SAMPLE_BYTES = 132  # with its offset
 EMPTY_BYTES = 250  # at most, of a shard's own header

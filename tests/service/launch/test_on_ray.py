@@ -10,10 +10,10 @@ import pytest
 import ray
 
 import harness
-from harness import TESTS, assert_same_weights, column, config_for
+from harness import SUPPORT, assert_same_weights, column, config_for
 from raywake import InputError, RaywakeError
 from raywake_service import Run, train
-from test_evaluation import assert_exact
+from reference import assert_exact
 
 pytestmark = [pytest.mark.ray, pytest.mark.usefixtures("cluster")]
 
@@ -75,7 +75,7 @@ def test_ray_data_counts_each_row_once_and_keeps_one_order(tmp_path, workers):
 
 
 def test_an_exception_in_a_task_is_shown_once_and_not_retried(cli, tmp_path, monkeypatch):
-    monkeypatch.chdir(TESTS)
+    monkeypatch.chdir(SUPPORT)
     (tmp_path / "job.yaml").write_text(json.dumps(config_for(tmp_path / "run", "Raises")))
     status, out, err = cli("train", tmp_path / "job.yaml", "task.at=4", f"task.file={tmp_path / 'tries'}")
     assert (status, out) == (1, "")
@@ -102,7 +102,7 @@ def test_a_killed_worker_is_restarted_and_loses_nothing(tmp_path, capfd):
 
 def test_an_error_in_a_ray_data_pipeline_names_the_users_function(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    shutil.copy(TESTS / "tasks.py", "piped.py")
+    shutil.copy(SUPPORT / "tasks.py", "piped.py")
     with open("piped.py", "a") as file:
         file.write(
             "\nclass Piped(FromRay):\n    def dataset(self, split):\n"

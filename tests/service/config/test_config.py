@@ -4,7 +4,7 @@ from typing import get_args
 import pytest
 from pydantic import BaseModel
 
-from harness import REPOSITORY, TESTS
+from harness import REPOSITORY, SUPPORT
 from raywake import InputError
 from raywake.config.schema import Config
 from raywake.job import RECIPES, import_object
@@ -106,7 +106,7 @@ def test_the_monitor_follows_what_is_scored(overrides, monitor, mode):
         ("data.cache_limit=lots", "data.cache_limit: it must be a number of bytes"),
         ("max_steps", "Write key=value"),
         ("run.dir=nowhere://x", "Cannot open nowhere://x"),
-        (f"run.dir={TESTS / 'tasks.py'}", "it is a file"),
+        (f"run.dir={SUPPORT / 'tasks.py'}", "it is a file"),
     ],
 )
 def test_bad_input_gives_one_message_and_status_2(cli, tmp_path, monkeypatch, argument, message):

@@ -28,3 +28,13 @@ def tiny_encoder(folder, kind="bert", words=(), dropout=0.1):
         folder
     )
     return folder
+
+
+def tiny_backbone(folder, kind):
+    # With 8 channels, torch's backward of a strided 1x1 convolution crashes on a channels-last batch.
+    sizes = {"embedding_size": 16, "hidden_sizes": [16, 16], "depths": [1, 1]}
+    if kind == "vit":
+        sizes = {"hidden_size": 12, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8}
+    config = transformers.AutoConfig.for_model(kind, image_size=64, **sizes)
+    transformers.AutoModel.from_config(config).save_pretrained(folder)
+    return folder

@@ -15,7 +15,7 @@ import psutil
 import pytest
 from ray._private.ray_constants import DEFAULT_DASHBOARD_AGENT_LISTEN_PORT
 
-from harness import REPOSITORY, TESTS, column, config_for
+from harness import REPOSITORY, SUPPORT, column, config_for
 from raywake_service import Run
 
 pytestmark = pytest.mark.ray
@@ -143,7 +143,7 @@ def test_ctrl_c_saves_and_the_same_command_resumes_without_calling_out(tmp_path,
 
 
 def test_sigterm_to_the_whole_group_in_a_long_validation_saves_the_step_without_a_score(tmp_path):
-    shutil.copy(TESTS / "tasks.py", tmp_path)
+    shutil.copy(SUPPORT / "tasks.py", tmp_path)
     (tmp_path / "job.yaml").write_text(json.dumps(config_for("run", "Endless")))
     with Command(tmp_path, "train", "job.yaml") as command:
         command.watch(until=(tmp_path / "validating").exists)
@@ -189,7 +189,7 @@ class Talks(tasks.Regression):
 
 
 def train_on_unsteady_ray(folder, failures):
-    shutil.copy(TESTS / "tasks.py", folder)
+    shutil.copy(SUPPORT / "tasks.py", folder)
     (folder / "unsteady.py").write_text(UNSTEADY.replace("FAILURES", str(failures)))
     (folder / "job.yaml").write_text(json.dumps(config_for("run", "unsteady:Talks")))
     with Command(folder, "train", "job.yaml", "workers.count=1") as command:

@@ -28,8 +28,8 @@ from raywake_service.launch import preflight
 from raywake_service.launch.resume import plan_resume, with_declared_mode, with_stored_settings
 from raywake_service.runs.run import RunRecord
 
-TESTS = Path(__file__).parent
-REPOSITORY = TESTS.parent
+SUPPORT = Path(__file__).parent  # the tests' tasks are here
+REPOSITORY = SUPPORT.parents[1]
 
 # Forked from a server that has done the imports, a rank starts in milliseconds.
 PROCESSES = multiprocessing.get_context("forkserver")
@@ -136,7 +136,7 @@ def train_here(job, stop_at, prune=False, device="cpu"):
     return loop.train(job, host), [event.text for event in host.events if isinstance(event, Message)]
 
 
-def make_job(run_dir, task, *overrides, directory=TESTS):
+def make_job(run_dir, task, *overrides, directory=SUPPORT):
     config = load_config(config_for(run_dir, task), overrides)
     return Job(config, PathContext(str(directory)), StoragePath.at(run_dir))
 
@@ -149,7 +149,7 @@ def train(
     stop_at=None,
     prune=False,
     apart=False,
-    directory=TESTS,
+    directory=SUPPORT,
     device="cpu",
     rehearsal=None,
 ):
