@@ -283,6 +283,11 @@ class EMA:
         return lerp_weight
 
 
+def moving_tensors(ema: EMA) -> set[str]:
+    """The names of the tensors that `ema` averages, as opposed to those that it copies or skips."""
+    return ema._moving()
+
+
 def _copied(value: Any) -> Any:
     return value.detach().clone() if isinstance(value, Tensor) else value
 

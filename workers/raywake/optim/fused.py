@@ -215,6 +215,11 @@ class FusedOptimizer(torch.optim.Optimizer):
         self._attach()
 
 
+def shard_gradient_norm(optimizer: FusedOptimizer, all_reduce_sum: Callable[[Scalar], Scalar]) -> None:
+    """Make `optimizer` sum its squared gradient norm over ranks that each hold a shard of the parameters."""
+    optimizer._total = all_reduce_sum
+
+
 def _scalar(value: Scalar) -> Scalar:
     """A float if reading it costs nothing, else a float64 that stays on its device."""
     return value.double().reshape(()) if isinstance(value, Tensor) and not value.is_cpu else float(value)
