@@ -46,7 +46,7 @@ def build(name: str) -> tuple[nn.Module, Batch]:
 
 
 def torch_update(model: nn.Module, fused: bool) -> Step:
-    """It averages the parameters only, which spares it the buffers that Raywake averages."""
+    """The update in torch alone. It averages the parameters only, while Raywake averages buffers too."""
     params = list(model.parameters())
     averages = [param.detach().clone() for param in params]
     optimizer = torch.optim.AdamW(params, LR, fused=fused or None)
@@ -114,7 +114,8 @@ def averages_alone(model: nn.Module, batch: Batch) -> dict[str, Step]:
 
 def whole_steps(model: nn.Module, batch: Batch) -> dict[str, Step]:
     def training(make_update: Callable[[nn.Module], Step]) -> Step:
-        update = make_update(own := copy.deepcopy(model))
+        own = copy.deepcopy(model)
+        update = make_update(own)
 
         def step() -> None:
             own(**batch).loss.backward()
@@ -155,7 +156,7 @@ def compare(title: str, steps: Mapping[str, Step], seconds: float, device: torch
 
 
 def largest_allocation(step: Step) -> int:
-    """In bytes, of all that torch allocates in one step."""
+    """The size in bytes of the largest allocation that torch makes in one step."""
     with torch.profiler.profile(profile_memory=True) as profile:
         step()
     return max(max(item.self_cpu_memory_usage, item.self_device_memory_usage) for item in profile.events())

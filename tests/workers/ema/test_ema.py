@@ -61,14 +61,16 @@ def test_decay_0_copies_and_decay_1_stands_still():
 
 def test_never_two_updates_a_step():
     model = network()
-    AdamW(model.parameters(), ema=(ema := EMA(model)))
+    ema = EMA(model)
+    AdamW(model.parameters(), ema=ema)
     with pytest.raises(RaywakeError, match="belongs to an optimizer"):
         ema.update()
 
 
 def test_applied_is_undone_exactly_even_by_an_exception():
     model = network()
-    optimizer = AdamW(model.parameters(), lr=0.1, ema=(ema := EMA(model, 0.9)))
+    ema = EMA(model, 0.9)
+    optimizer = AdamW(model.parameters(), lr=0.1, ema=ema)
     for _ in range(3):
         train_step(model, optimizer)
     base, average = copy.deepcopy(model.state_dict()), ema.weights()
@@ -99,7 +101,8 @@ def test_buffers_follow_the_live_ones(buffers):
     model.register_buffer("mask", torch.tensor([0, -torch.inf]))
     model.register_buffer("flags", torch.zeros(3, dtype=torch.bool))
     model.register_buffer("cache", torch.zeros(3), persistent=False)
-    optimizer = AdamW(model.parameters(), lr=1e-4, ema=(ema := EMA(model, 0.8, buffers=buffers)))
+    ema = EMA(model, 0.8, buffers=buffers)
+    optimizer = AdamW(model.parameters(), lr=1e-4, ema=ema)
     for _ in range(60):
         model.flags = ~model.flags  # a new tensor each time
         train_step(model, optimizer)
@@ -195,9 +198,9 @@ def test_reset_starts_from_the_present_weights():
 def test_decay_schedules(settings, decays):
     schedule = Decay(**settings)
     for step, decay in decays.items():
-        assert 1 - schedule.share(step) == pytest.approx(decay, abs=1e-6)
-        assert float(schedule.share(torch.tensor(step).double())) == pytest.approx(
-            schedule.share(step), abs=1e-12
+        assert 1 - schedule.lerp_weight(step) == pytest.approx(decay, abs=1e-6)
+        assert float(schedule.lerp_weight(torch.tensor(step).double())) == pytest.approx(
+            schedule.lerp_weight(step), abs=1e-12
         )
 
 
@@ -209,7 +212,8 @@ def test_gamma_of_sigma_rel():
 
 def test_a_skipped_parameter_is_averaged_once_it_is_unfrozen():
     model = nn.ParameterList([torch.zeros(1)]).requires_grad_(False)
-    optimizer = SGD(model.parameters(), lr=1, ema=(ema := EMA(model, 0.9, skip_frozen=True)))
+    ema = EMA(model, 0.9, skip_frozen=True)
+    optimizer = SGD(model.parameters(), lr=1, ema=ema)
     optimizer.step()
     model.requires_grad_(True)
     model[0].grad = -torch.ones(1)
@@ -243,3 +247,42 @@ def test_odd_buffers(decay):
         assert model.lowest.tolist() == [3, -torch.inf]
     ema.reset()
     assert model.positions.tolist() == [[0, 1, 2, 3]] * 2
+
+
+def test_an_ema_is_copied_with_a_model_that_holds_its_optimizer():
+    model = network()
+    ema = EMA(model, 0.9)
+    model.optimizer = AdamW(model.parameters(), ema=ema)
+    train_step(model, model.optimizer)
+    clone_ema, clone = copy.deepcopy((ema, model))
+    train_step(clone, clone.optimizer)
+    assert (ema.step, clone_ema.step) == (1, 2)
+
+
+def test_the_pickled_state_of_an_earlier_release_loads():
+    model = nn.Linear(1, 1, bias=False).requires_grad_(False)
+    model.weight.fill_(3)
+    state = {
+        "_decay": Decay(0.5),
+        "_model": model,
+        "_copies_buffers": False,
+        "_device": None,
+        "_step": 7,
+        "_applied": False,
+        "_averages": {"weight": torch.ones(1, 1)},
+        "_binding": None,
+        "_alone": None,
+        "_owned": False,
+        "_skipped": set(),
+        "_frozen": [],
+    }
+    ema = EMA.__new__(EMA)
+    ema.__setstate__(state)
+    ema.update()
+    assert (ema.step, ema.weights()["weight"].item()) == (8, 2)
+
+
+def test_an_optimizer_refuses_another_kind_of_average():
+    model = network()
+    with pytest.raises(InputError, match=r"ema takes a raywake\.EMA, or several; got AveragedModel"):
+        AdamW(model.parameters(), ema=AveragedModel(model))

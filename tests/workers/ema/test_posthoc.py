@@ -66,7 +66,8 @@ def test_one_snapshot_is_held_at_a_time_and_what_cannot_be_summed_is_copied():
     def loader(step, width):
         def load():
             most.append(len(alive))
-            alive.add(weight := torch.tensor([1.0 if width == 0.05 else 100.0]))
+            weight = torch.tensor([1.0 if width == 0.05 else 100.0])
+            alive.add(weight)
             return {
                 "w": weight,
                 "running_var": weight.clone(),

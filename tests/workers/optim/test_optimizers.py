@@ -49,24 +49,24 @@ def assert_near(ours, theirs, atol=2e-6):
 @pytest.mark.parametrize(("name", "settings"), CASES)
 def test_matches_torch_with_clipping_and_two_averages(name, settings, max_norm):
     model = tensors()
-    twin = copy.deepcopy(model).double()
+    clone = copy.deepcopy(model).double()
     decays = [0.9, 0.25]
     emas = [EMA(model, decay) for decay in decays]
-    averages = [[param.detach().clone() for param in twin] for _ in decays]
+    averages = [[param.detach().clone() for param in clone] for _ in decays]
     ours = getattr(optim, name)(two_groups(model), **settings, max_grad_norm=max_norm, ema=emas)
-    theirs = getattr(torch.optim, name)(two_groups(twin), **settings)
+    theirs = getattr(torch.optim, name)(two_groups(clone), **settings)
     for step in range(8):
-        give_gradients(model, twin, skip={2} if step in (0, 1, 4) else ())
+        give_gradients(model, clone, skip={2} if step in (0, 1, 4) else ())
         before = model[5].grad.clone()
         ours.step()
         assert torch.equal(model[5].grad, before)
         if max_norm:
-            norm = nn.utils.clip_grad_norm_(twin.parameters(), max_norm)
+            norm = nn.utils.clip_grad_norm_(clone.parameters(), max_norm)
             assert float(ours.grad_norm) == pytest.approx(float(norm), rel=1e-6)
         theirs.step()
         for decay, average in zip(decays, averages, strict=True):
-            average[:] = [decay * e + (1 - decay) * w.detach() for e, w in zip(average, twin, strict=True)]
-    assert_near(model, twin)
+            average[:] = [decay * e + (1 - decay) * w.detach() for e, w in zip(average, clone, strict=True)]
+    assert_near(model, clone)
     for ema, average in zip(emas, averages, strict=True):
         assert_near(ema.weights().values(), average)
 
@@ -84,7 +84,8 @@ def test_results_do_not_depend_on_the_thread_count():
     for threads in (1, 2, 5):
         torch.manual_seed(1)
         model = tensors()
-        optimizer = optim.AdamW(model.parameters(), max_grad_norm=0.1, ema=(ema := EMA(model, 0.9)))
+        ema = EMA(model, 0.9)
+        optimizer = optim.AdamW(model.parameters(), max_grad_norm=0.1, ema=ema)
         for _ in range(3):
             torch.set_num_threads(1)
             give_gradients(model)
@@ -98,17 +99,18 @@ def test_results_do_not_depend_on_the_thread_count():
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_half_parameters_have_fp32_state_and_round_once(dtype):
     model = tensors([(5000,)], dtype)
-    twin = copy.deepcopy(model).float()
-    ours = optim.AdamW(model.parameters(), lr=0.05, ema=(ema := EMA(model, 0.9)))
-    theirs = torch.optim.AdamW(twin.parameters(), lr=0.05)
-    average = twin[0].detach().double()
+    clone = copy.deepcopy(model).float()
+    ema = EMA(model, 0.9)
+    ours = optim.AdamW(model.parameters(), lr=0.05, ema=ema)
+    theirs = torch.optim.AdamW(clone.parameters(), lr=0.05)
+    average = clone[0].detach().double()
     for _ in range(5):
-        give_gradients(model, twin)
+        give_gradients(model, clone)
         ours.step()
         theirs.step()
-        assert (model[0] != twin[0].to(dtype)).float().mean() < 0.01  # ties may round the other way
-        assert_near([model[0]], [twin[0]], atol=0.04)
-        twin[0].data.copy_(model[0])
+        assert (model[0] != clone[0].to(dtype)).float().mean() < 0.01  # ties may round the other way
+        assert_near([model[0]], [clone[0]], atol=0.04)
+        clone[0].data.copy_(model[0])
         average = 0.9 * average + 0.1 * model[0].detach().double()
     assert ema.weights()["0"].dtype == ours.state[model[0]]["exp_avg_sq"].dtype == torch.float32
     assert_near(ema.weights().values(), [average])
@@ -135,26 +137,28 @@ def test_any_layout_and_type():
         odd = [torch.randn(8, 9).T, torch.randn(8, 9)[:, ::2], torch.randn(11)[1:]]
         return nn.ParameterList([*last, *odd, torch.randn(5).double(), torch.randn(5, dtype=torch.cfloat)])
 
-    model, twin = build(), build()
-    ours = optim.AdamW(model.parameters(), lr=0.01, max_grad_norm=1, ema=(ema := EMA(model, 0.0)))
-    theirs = torch.optim.AdamW(twin.parameters(), lr=0.01)
+    model, clone = build(), build()
+    ema = EMA(model, 0.0)
+    ours = optim.AdamW(model.parameters(), lr=0.01, max_grad_norm=1, ema=ema)
+    theirs = torch.optim.AdamW(clone.parameters(), lr=0.01)
     for step in range(4):
-        give_gradients(model, twin)
+        give_gradients(model, clone)
         if step % 2:  # laid out unlike the parameters
             for param in model:
                 param.grad = param.grad.contiguous()
         ours.step()
-        nn.utils.clip_grad_norm_(twin.parameters(), 1)
+        nn.utils.clip_grad_norm_(clone.parameters(), 1)
         theirs.step()
-    assert_near(model, twin)
-    assert_near(ema.weights().values(), twin)
+    assert_near(model, clone)
+    assert_near(ema.weights().values(), clone)
 
 
 def test_follows_parameters_state_and_groups_that_change():
-    model, twin = (nn.Conv2d(3, 4, 3) for _ in range(2))
-    twin.load_state_dict(model.state_dict())
-    ours = optim.AdamW([model.weight], lr=0.01, ema=(ema := EMA(model, 0.0)))
-    theirs = torch.optim.AdamW([twin.weight], lr=0.01)
+    model, clone = (nn.Conv2d(3, 4, 3) for _ in range(2))
+    clone.load_state_dict(model.state_dict())
+    ema = EMA(model, 0.0)
+    ours = optim.AdamW([model.weight], lr=0.01, ema=ema)
+    theirs = torch.optim.AdamW([clone.weight], lr=0.01)
     changes = [
         lambda net, _: None,
         lambda net, _: setattr(net.weight, "data", net.weight.data * 2),
@@ -169,30 +173,30 @@ def test_follows_parameters_state_and_groups_that_change():
     ]
     for change in changes:
         change(model, ours)
-        change(twin, theirs)
-        give_gradients(model, twin)
+        change(clone, theirs)
+        give_gradients(model, clone)
         ours.step()
         theirs.step()
-        assert_near(model.parameters(), twin.parameters())
-        assert_near(ema.weights().values(), twin.parameters())
+        assert_near(model.parameters(), clone.parameters())
+        assert_near(ema.weights().values(), clone.parameters())
 
 
 @pytest.mark.parametrize("ours_first", [True, False])
 @pytest.mark.parametrize(("name", "settings"), CASES)
 def test_state_dict_interchanges_with_torch(name, settings, ours_first):
     model = tensors(SHAPES[:3])
-    twin = copy.deepcopy(model)
+    clone = copy.deepcopy(model)
     first, second = (optim, torch.optim) if ours_first else (torch.optim, optim)
     optimizer = getattr(first, name)(two_groups(model), **settings)
-    straight = getattr(torch.optim, name)(two_groups(twin), **settings)
+    straight = getattr(torch.optim, name)(two_groups(clone), **settings)
     for step in range(6):
         if step == 3:
             state, optimizer = optimizer.state_dict(), getattr(second, name)(two_groups(model))
             optimizer.load_state_dict(state)
-        give_gradients(model, twin)
+        give_gradients(model, clone)
         optimizer.step()
         straight.step()
-    assert_near(model, twin)
+    assert_near(model, clone)
 
 
 def test_loading_keeps_the_fp32_moments_of_half_parameters():
@@ -206,23 +210,25 @@ def test_loading_keeps_the_fp32_moments_of_half_parameters():
 
 def test_a_copy_is_independent():
     model = tensors(SHAPES[:3])
-    optimizer = optim.AdamW(model.parameters(), max_grad_norm=1, ema=(ema := EMA(model, 0.5)))
+    ema = EMA(model, 0.5)
+    optimizer = optim.AdamW(model.parameters(), max_grad_norm=1, ema=ema)
     give_gradients(model)
     optimizer.step()
-    twin, twin_ema, twin_optimizer = copy.deepcopy((model, ema, optimizer))
-    give_gradients(model, twin)
+    clone, clone_ema, clone_optimizer = copy.deepcopy((model, ema, optimizer))
+    give_gradients(model, clone)
     optimizer.step()
-    twin_optimizer.step()
-    assert ema.step == twin_ema.step == 2
-    torch.testing.assert_close(ema.weights(), twin_ema.weights(), rtol=0, atol=0)
+    clone_optimizer.step()
+    assert ema.step == clone_ema.step == 2
+    torch.testing.assert_close(ema.weights(), clone_ema.weights(), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("unscale_first", [False, True])
 def test_grad_scaler_and_lr_scheduler(unscale_first):
     model = nn.Linear(4, 3)
-    twin = copy.deepcopy(model)
-    ours = optim.AdamW(model.parameters(), lr=0.1, max_grad_norm=0.5, ema=(ema := EMA(model, 0.5)))
-    theirs = torch.optim.AdamW(twin.parameters(), lr=0.1)
+    clone = copy.deepcopy(model)
+    ema = EMA(model, 0.5)
+    ours = optim.AdamW(model.parameters(), lr=0.1, max_grad_norm=0.5, ema=ema)
+    theirs = torch.optim.AdamW(clone.parameters(), lr=0.1)
     schedulers = [torch.optim.lr_scheduler.OneCycleLR(item, 0.1, total_steps=10) for item in (ours, theirs)]
     scalers = [
         torch.amp.GradScaler(model.weight.device.type, init_scale=1024, growth_interval=2) for _ in range(2)
@@ -231,7 +237,7 @@ def test_grad_scaler_and_lr_scheduler(unscale_first):
         x = torch.randn(5, 4) * (torch.inf if step == 3 else 1)
         before = ema.weights()
         for net, optimizer, scaler, scheduler in zip(
-            (model, twin), (ours, theirs), scalers, schedulers, strict=True
+            (model, clone), (ours, theirs), scalers, schedulers, strict=True
         ):
             optimizer.zero_grad()
             scaler.scale(net(x).square().mean()).backward()
@@ -245,7 +251,7 @@ def test_grad_scaler_and_lr_scheduler(unscale_first):
         assert torch.equal(before["weight"], ema.weights()["weight"]) == (step == 3) == bool(ours.skipped)
     assert ema.step == 6
     assert scalers[0].get_scale() == scalers[1].get_scale()
-    assert_near(model.parameters(), twin.parameters())
+    assert_near(model.parameters(), clone.parameters())
 
 
 @pytest.mark.parametrize("bad", [torch.inf, torch.nan])
@@ -253,9 +259,8 @@ def test_grad_scaler_and_lr_scheduler(unscale_first):
 def test_a_gradient_that_is_not_finite_is_skipped_only_on_request(bad, skip):
     model = tensors(SHAPES[:3])
     before = copy.deepcopy(model.state_dict())
-    optimizer = optim.AdamW(
-        model.parameters(), max_grad_norm=1, ema=(ema := EMA(model, 0.5)), skip_nonfinite=skip
-    )
+    ema = EMA(model, 0.5)
+    optimizer = optim.AdamW(model.parameters(), max_grad_norm=1, ema=ema, skip_nonfinite=skip)
     give_gradients(model)
     model[2].grad[3, 3] = bad
     optimizer.step()

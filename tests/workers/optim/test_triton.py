@@ -67,7 +67,8 @@ def compile_kernels(capability):
         signature = {name: types.get(name, "constexpr") for name in kernel.arg_names}
         source = ASTSource(kernel, signature, {name: values[name] for name in signature if name in values})
         compiled = triton.compile(source, target=GPUTarget("cuda", capability, 32))
-        (cubin := Path(os.environ["TRITON_CACHE_DIR"], "kernel.cubin")).write_bytes(compiled.asm["cubin"])
+        cubin = Path(os.environ["TRITON_CACHE_DIR"], "kernel.cubin")
+        cubin.write_bytes(compiled.asm["cubin"])
         usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin], text=True)
         print(compiled.asm["ptx"], usage, end="\f")
 

@@ -1,4 +1,4 @@
-"""Which of torch's own buffers are no running statistics, and so must not be averaged."""
+"""Finds those of torch's own buffers that are not running statistics, and so must not be averaged."""
 
 from torch import nn
 from torch.nn.modules.batchnorm import _NormBase
@@ -7,8 +7,8 @@ from torch.nn.utils.spectral_norm import SpectralNorm
 
 from raywake.modules import STANDS_FOR, own_buffers
 
-# The homes of spectral norm's power iteration, of orthogonal's base, of observers and of sparsity masks.
-_HOMES = "torch.nn.utils.parametrizations", "torch.ao."
+# These define spectral norm's power iteration, orthogonal's base, observers and sparsity masks.
+_TORCH_PACKAGES = "torch.nn.utils.parametrizations", "torch.ao."
 
 
 def derived_buffers(module: nn.Module) -> list[str]:
@@ -18,8 +18,8 @@ def derived_buffers(module: nn.Module) -> list[str]:
     divided by that. The mean of two masks is no mask.
     """
     module = vars(module).get(STANDS_FOR, module)
-    homes = [kind.__module__ for kind in type(module).__mro__]
-    if any(home.startswith(_HOMES) for home in homes) and not isinstance(module, _NormBase):
+    packages = [kind.__module__ for kind in type(module).__mro__]
+    if any(name.startswith(_TORCH_PACKAGES) for name in packages) and not isinstance(module, _NormBase):
         return list(own_buffers(module))
     names = []
     for hook in module._forward_pre_hooks.values():

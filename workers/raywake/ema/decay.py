@@ -13,11 +13,12 @@ MAX_SIGMA_REL = 12**-0.5  # the plain mean of all steps
 
 
 def sigma_rel_of(gamma: float) -> float:
-    """The width of the profile t^gamma, as a share of the run (Karras et al. 2024, arXiv:2312.02696)."""
+    """The width of the profile t^gamma, as a fraction of the run (Karras et al. 2024, arXiv:2312.02696)."""
     return ((gamma + 1) / ((gamma + 2) ** 2 * (gamma + 3))) ** 0.5
 
 
 def gamma_of(sigma_rel: float) -> float:
+    """The inverse of `sigma_rel_of`, by bisection."""
     if not 0 < sigma_rel <= MAX_SIGMA_REL:
         raise InputError(
             f"sigma_rel must be above 0 and at most {MAX_SIGMA_REL - 5e-5:.4f}; got {sigma_rel}."
@@ -25,7 +26,10 @@ def gamma_of(sigma_rel: float) -> float:
     low, high = 0.0, 1 / sigma_rel
     for _ in range(100):
         middle = (low + high) / 2
-        low, high = (middle, high) if sigma_rel_of(middle) > sigma_rel else (low, middle)
+        if sigma_rel_of(middle) > sigma_rel:
+            low = middle
+        else:
+            high = middle
     return low
 
 
@@ -35,7 +39,7 @@ def _at_least(value: Any, bound: float) -> Any:
 
 @dataclass(frozen=True)
 class Decay:
-    """See `EMA` for the fields."""
+    """The decay schedule of an average. See `EMA` for the fields."""
 
     decay: float | None = None
     half_life: float | None = None
@@ -100,8 +104,9 @@ class Decay:
         return (step <= self.start_step) + (age * 0 + 1 - kept) * due
 
     def start_left(self, steps: int) -> float:
-        """The share that the weights of `start_step` still have in the average after `steps` steps."""
-        left, first = 1.0, self.start_step + 1
+        """The fraction of the average that is still the weights of `start_step`, after `steps` steps."""
+        left = 1.0
+        first = self.start_step + 1
         while first <= steps and left > 1e-9:
             block = np.arange(first, min(first + 2**20, steps + 1), dtype=np.float64)
             left *= float(np.prod(1 - np.broadcast_to(self.lerp_weight(block), block.shape)))

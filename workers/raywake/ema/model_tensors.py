@@ -24,7 +24,8 @@ class ModelTensors:
         self._holders: list[dict[str, Any]] = []
         for module, _, prefix in walk(model):
             buffers = {prefix + name: item for name, item in saved_buffers(module).items() if is_dense(item)}
-            self.tensors |= {prefix + name: param for name, param in own_parameters(module).items()} | buffers
+            self.tensors |= {prefix + name: param for name, param in own_parameters(module).items()}
+            self.tensors |= buffers
             self.buffers.update(buffers)
             self.derived.update(prefix + name for name in derived_buffers(module))
             self._holders += module._modules, module._parameters, module._buffers
@@ -33,5 +34,5 @@ class ModelTensors:
         self._alive = aliases, [list(holder.values()) for holder in self._holders]
 
     def is_current(self) -> bool:
-        """Runs at every step, so it does not walk the model."""
+        """Whether the model still holds these tensors. It runs at every step, so it walks no modules."""
         return fingerprint(self._holders) == self._fingerprint

@@ -54,23 +54,25 @@ def reconstruct(snapshots: Sequence[Snapshot], sigma_rel: float) -> dict[str, An
         raise InputError("A post-hoc average needs a snapshot from after the first step.")
     usable.sort(key=lambda item: (item.step, -abs(item.sigma_rel - sigma_rel)))
     *earlier, last = usable
-    lerp_weights = coefficients(
-        [(item.step, item.sigma_rel) for item in usable], last.step, sigma_rel
-    ).tolist()
+    profiles = [(item.step, item.sigma_rel) for item in usable]
+    factors = coefficients(profiles, last.step, sigma_rel).tolist()
     sums: dict[str, Tensor] = {}
-    for snapshot, lerp_weight in zip(earlier, lerp_weights, strict=False):
-        if abs(lerp_weight) > NEGLIGIBLE:
-            _add(sums, snapshot.load(), lerp_weight)
-    _add(sums, result := dict(last.load()), lerp_weights[-1])
+    for snapshot, factor in zip(earlier, factors, strict=False):
+        if abs(factor) > NEGLIGIBLE:
+            _add(sums, snapshot.load(), factor)
+    result = dict(last.load())
+    _add(sums, result, factors[-1])
     for key, total in sums.items():
-        unusable = ~total.isfinite() | ((total < 0) & key.endswith("running_var"))
+        unusable = ~total.isfinite()
+        if key.endswith("running_var"):
+            unusable |= total < 0
         result[key] = torch.where(unusable, result[key], total.to(result[key].dtype))
     return result
 
 
-def _add(sums: dict[str, Tensor], weights: Mapping[str, Any], lerp_weight: float) -> None:
+def _add(sums: dict[str, Tensor], weights: Mapping[str, Any], factor: float) -> None:
     for key, item in weights.items():
         if isinstance(item, Tensor) and item.is_floating_point():
             if key not in sums:
                 sums[key] = torch.zeros_like(item, dtype=torch.float64)
-            sums[key].add_(item, alpha=lerp_weight)
+            sums[key].add_(item, alpha=factor)

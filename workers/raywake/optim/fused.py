@@ -5,13 +5,14 @@ import math
 import operator
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT, _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from raywake.errors import InputError, RaywakeError
+from raywake.optim.averaging import Average, tracker_of
 from raywake.optim.kernels.dispatch import Dispatcher
 from raywake.optim.kernels.fingerprint import fingerprint, locate
 from raywake.optim.kernels.table import (
@@ -24,9 +25,6 @@ from raywake.optim.kernels.table import (
     match_layout,
     wide_dtype,
 )
-
-if TYPE_CHECKING:
-    from raywake.ema import EMA
 
 CLIP_EPSILON = 1e-6  # as in torch's clip_grad_norm_
 _GLOBAL_HOOKS = _global_optimizer_pre_hooks, _global_optimizer_post_hooks
@@ -41,11 +39,13 @@ class _Plan:
     params: list[Tensor]
     active: list[Tensor]
     idle: set[int]  # the ids of parameters that have had no gradient yet, and so have no state
-    good_layouts: object = None  # of gradients that the kernel can read as they are
+    good_layouts: object = None  # gradient layouts that the kernel can read without a copy
 
 
 class FusedOptimizer(torch.optim.Optimizer):
-    """After a step, `grad_norm` is the norm before clipping and `skipped` says if nothing moved.
+    """The base of Adam, AdamW and SGD.
+
+    After a step, `grad_norm` is the norm before clipping and `skipped` says if nothing moved.
 
     Gradients are only read: unlike `clip_grad_norm_`, a step leaves `.grad` as it was.
     """
@@ -55,21 +55,23 @@ class FusedOptimizer(torch.optim.Optimizer):
     _step_supports_amp_scaling = True
     grad_scale: Scalar | None
     found_inf: Scalar | None
-    _total: Callable[[Scalar], Scalar] | None = None  # sums over ranks, if each has a slice of the parameters
+    _all_reduce_sum: Callable[[Scalar], Scalar] | None = None  # see `shard_gradient_norm`
 
     def __init__(
         self,
         params: ParamsT,
         defaults: dict[str, Any],
         max_grad_norm: float | None,
-        ema: "EMA | Iterable[EMA] | None",
+        ema: Average | Iterable[Average] | None,
         skip_nonfinite: bool,
     ) -> None:
         if max_grad_norm is not None and not max_grad_norm > 0:
             raise InputError(f"max_grad_norm must be above 0, or None for no clipping; got {max_grad_norm}.")
         self.max_grad_norm = max_grad_norm
         self.skip_nonfinite = skip_nonfinite
-        self.emas = [] if ema is None else list(ema) if isinstance(ema, Iterable) else [ema]
+        self.emas: list[Average] = []
+        if ema is not None:
+            self.emas = list(ema) if isinstance(ema, Iterable) else [ema]
         if len(self.emas) > MAX_AVERAGES or len(set(map(id, self.emas))) < len(self.emas):
             raise InputError(f"ema takes at most {MAX_AVERAGES} averages, each of them once.")
         super().__init__(params, defaults)
@@ -77,16 +79,17 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def _attach(self) -> None:
         self._norm: Scalar = math.nan
-        self._go: Scalar = 1.0
+        self._should_step: Scalar = 1.0
         self._plan: _Plan | None = None
-        for ema in self.emas:
-            ema._owned = True
+        self._trackers = [tracker_of(ema) for ema in self.emas]
+        for tracker in self._trackers:
+            tracker.owned = True
 
     def _settings(self, group: dict[str, Any]) -> Group:
         raise NotImplementedError
 
-    def _row(self, param: Tensor, group: dict[str, Any]) -> TensorEntry:
-        """The parameter's row, with its state made if it has a gradient for the first time."""
+    def _entry(self, param: Tensor, group: dict[str, Any]) -> TensorEntry:
+        """The parameter's entry, with its state made if it has a gradient for the first time."""
         raise NotImplementedError
 
     def _moment(self, param: Tensor, key: str) -> Tensor:
@@ -106,7 +109,7 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     @property
     def skipped(self) -> Tensor:
-        return torch.as_tensor(self._go) == 0
+        return torch.as_tensor(self._should_step) == 0
 
     @staticmethod
     def profile_hook_step(func: Callable[..., Any]) -> Callable[..., Any]:
@@ -130,20 +133,24 @@ class FusedOptimizer(torch.optim.Optimizer):
         kernel = plan.kernel
         kernel.take(grads)
 
-        scale, overflow = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
+        scale = getattr(self, "grad_scale", None)
+        overflow = getattr(self, "found_inf", None)
         factor: Scalar = 1.0 if scale is None else 1 / _scalar(scale)
         should_step: Scalar = 1.0 if overflow is None else _scalar(overflow) == 0
         if self.max_grad_norm is not None or self.skip_nonfinite:
             squares = kernel.sum_squares(factor)
-            self._norm = norm = (self._total(squares) if self._total else squares) ** 0.5
+            if self._all_reduce_sum is not None:
+                squares = self._all_reduce_sum(squares)
+            self._norm = norm = squares**0.5
             if self.skip_nonfinite:
-                should_step = should_step * (norm < math.inf)
+                should_step = should_step * (norm < math.inf)  # no branch: it may be on a GPU
             if self.max_grad_norm is not None:
                 clip = self.max_grad_norm / (norm + CLIP_EPSILON)
                 factor = factor * (clip.clamp(max=1.0) if isinstance(clip, Tensor) else min(clip, 1.0))
-        self._go = should_step
+        self._should_step = should_step
         lerp_weights = [
-            ema._advance(should_step) if ema._counts(id(self), plan.params) else 0.0 for ema in self.emas
+            tracker.advance(should_step) if tracker.is_new_step(id(self), plan.params) else 0.0
+            for tracker in self._trackers
         ]
         kernel.update(groups, factor, lerp_weights, should_step)
         # The kernels write through addresses, which autograd's check for changed inputs cannot see.
@@ -151,16 +158,16 @@ class FusedOptimizer(torch.optim.Optimizer):
         return loss
 
     def _fingerprint(self) -> object:
-        """Changes whenever a table of addresses built earlier would be wrong."""
+        """A value that changes whenever a table of addresses built earlier would be wrong."""
         tensors = fingerprint([*(group["params"] for group in self.param_groups), *self.state.values()])
         momenta = [bool(group.get("momentum")) for group in self.param_groups]
-        return tensors, momenta, [ema._bind() for ema in self.emas]
+        return tensors, momenta, [*self.emas], [tracker.bind() for tracker in self._trackers]
 
     def _prepare(self) -> tuple[_Plan, Gradients]:
         """The plan and the gradients. In most steps nothing has changed, and no tensor is looked at twice."""
-        plan = (
-            self._plan if self._plan and self._plan.fingerprint == self._fingerprint() else self._new_plan()
-        )
+        plan = self._plan
+        if plan is None or plan.fingerprint != self._fingerprint():
+            plan = self._new_plan()
         grads = [param.grad for param in plan.params]
         addresses, layouts = locate(grads)
         if layouts == plan.good_layouts:
@@ -177,23 +184,26 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     @torch.no_grad()
     def _new_plan(self) -> _Plan:
-        rows, idle = [], set()
+        entries: list[TensorEntry] = []
+        idle: set[int] = set()
         for index, group in enumerate(self.param_groups):
             for param in group["params"]:
                 if param.grad is None and not self.state.get(param):
                     idle.add(id(param))
-                rows.append(TensorEntry(param) if id(param) in idle else self._row(param, group))
-                rows[-1].group = index
-        params = [row.weight for row in rows]
-        for number, ema in enumerate(self.emas):
-            ema._add_to(rows, number)
-        kernel = Dispatcher(rows, len(self.emas), self.algorithm)
+                entry = TensorEntry(param) if id(param) in idle else self._entry(param, group)
+                entry.group = index
+                entries.append(entry)
+        params = [entry.weight for entry in entries]
+        self._trackers = [tracker_of(ema) for ema in self.emas]
+        for number, tracker in enumerate(self._trackers):
+            tracker.add_to(entries, number)
+        kernel = Dispatcher(entries, len(self.emas), self.algorithm)
         active = [param for param in params if id(param) not in idle]
         self._plan = _Plan(kernel, self._fingerprint(), params, active, idle)
         return self._plan
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """As torch's, whose optimizer of the same name may have written the state."""
+        """Load a state from this class, or from torch's optimizer of the same name."""
         for group in state_dict["param_groups"]:
             self._settings({**self.defaults, **group})
         super().load_state_dict(state_dict)
@@ -217,7 +227,7 @@ class FusedOptimizer(torch.optim.Optimizer):
 
 def shard_gradient_norm(optimizer: FusedOptimizer, all_reduce_sum: Callable[[Scalar], Scalar]) -> None:
     """Make `optimizer` sum its squared gradient norm over ranks that each hold a shard of the parameters."""
-    optimizer._total = all_reduce_sum
+    optimizer._all_reduce_sum = all_reduce_sum
 
 
 def _scalar(value: Scalar) -> Scalar:

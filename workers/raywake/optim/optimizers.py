@@ -1,18 +1,16 @@
 """AdamW, Adam and SGD, with torch's arguments, defaults and `state_dict`."""
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from raywake.errors import InputError
+from raywake.optim.averaging import Average
 from raywake.optim.fused import FusedOptimizer
 from raywake.optim.kernels.table import Algorithm, Group, TensorEntry
-
-if TYPE_CHECKING:
-    from raywake.ema import EMA
 
 
 def _check(group: dict[str, Any], unsupported: Iterable[str]) -> None:
@@ -25,7 +23,7 @@ def _check(group: dict[str, Any], unsupported: Iterable[str]) -> None:
 
 
 def _check_options(options: dict[str, Any], own: str) -> None:
-    """Torch's other arguments: its choice of kernel is ignored, and the rest must be off."""
+    """Check torch's other arguments: its choice of kernel is ignored, and the rest must be off."""
     unsupported = own, "maximize", "capturable", "differentiable"
     if unknown := options.keys() - {"foreach", "fused", *unsupported}:
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
@@ -53,7 +51,7 @@ class Adam(FusedOptimizer):
         weight_decay: float = 0.0,
         *,
         max_grad_norm: float | None = None,
-        ema: "EMA | Iterable[EMA] | None" = None,
+        ema: Average | Iterable[Average] | None = None,
         skip_nonfinite: bool = False,
         **torch_options: Any,
     ) -> None:
@@ -69,10 +67,11 @@ class Adam(FusedOptimizer):
         if not (0 <= beta1 < 1 and 0 <= beta2 < 1):
             raise InputError(f"betas must each be at least 0 and below 1; got {group['betas']}.")
         decay = float(group["weight_decay"])
-        decays = (0.0, decay) if self._decoupled or group.get("decoupled_weight_decay") else (decay, 0.0)
-        return Group(float(group["lr"]), beta1, beta2, float(group["eps"]), *decays)
+        if self._decoupled or group.get("decoupled_weight_decay"):
+            return Group(float(group["lr"]), beta1, beta2, float(group["eps"]), decoupled=decay)
+        return Group(float(group["lr"]), beta1, beta2, float(group["eps"]), l2=decay)
 
-    def _row(self, param: Tensor, group: dict[str, Any]) -> TensorEntry:
+    def _entry(self, param: Tensor, group: dict[str, Any]) -> TensorEntry:
         state = self.state[param]
         state["step"] = torch.as_tensor(state.get("step", 0), dtype=torch.float32, device=param.device)
         first, second = self._moment(param, "exp_avg"), self._moment(param, "exp_avg_sq")
@@ -93,7 +92,7 @@ class AdamW(Adam):
         weight_decay: float = 1e-2,
         *,
         max_grad_norm: float | None = None,
-        ema: "EMA | Iterable[EMA] | None" = None,
+        ema: Average | Iterable[Average] | None = None,
         skip_nonfinite: bool = False,
         **torch_options: Any,
     ) -> None:
@@ -124,7 +123,7 @@ class SGD(FusedOptimizer):
         weight_decay: float = 0.0,
         nesterov: bool = False,
         max_grad_norm: float | None = None,
-        ema: "EMA | Iterable[EMA] | None" = None,
+        ema: Average | Iterable[Average] | None = None,
         skip_nonfinite: bool = False,
         **torch_options: Any,
     ) -> None:
@@ -141,5 +140,5 @@ class SGD(FusedOptimizer):
         lr, momentum, decay = (float(group[key]) for key in ("lr", "momentum", "weight_decay"))
         return Group(lr, momentum, l2=decay, nesterov=float(group["nesterov"]))
 
-    def _row(self, param: Tensor, group: dict[str, Any]) -> TensorEntry:
+    def _entry(self, param: Tensor, group: dict[str, Any]) -> TensorEntry:
         return TensorEntry(param, first=self._moment(param, "momentum_buffer") if group["momentum"] else None)

@@ -1,6 +1,6 @@
 /* Unscale + clip + optimizer + weight averages in one pass over memory. cpu.py is the only caller.
  *
- * Tensors are rows of a table, and rows are cut into chunks of a fixed size. Threads take whole chunks
+ * Each tensor entry is a row of a table, and is cut into chunks of a fixed size. Threads take whole chunks
  * and the chunks' sums are added in order, so results do not depend on the number of threads.
  */
 #include <math.h>
@@ -89,30 +89,31 @@ INLINE void store_half(int64_t address, int64_t dtype, int64_t at, int64_t n, co
         for (int64_t i = 0; i < n; i++) target[i] = to_fp16(values[i]);
 }
 
-/* average + share * (weight - average), measured from the nearer end so that a share of 1 is an exact
- * copy. Where either is not finite, as in a mask, the average takes the weight. */
-INLINE float blend(float average, float weight, float share) {
+/* average + lerp_weight * (weight - average), measured from the nearer end so that a lerp weight of 1
+ * is an exact copy. Where either is not finite, as in a mask, the average takes the weight. */
+INLINE float blend(float average, float weight, float lerp_weight) {
     float gap = weight - average;
-    float moved = (share < 0.5f ? average : weight) + (share < 0.5f ? share : share - 1.0f) * gap;
+    float moved = (lerp_weight < 0.5f ? average : weight) +
+                  (lerp_weight < 0.5f ? lerp_weight : lerp_weight - 1.0f) * gap;
     return fabsf(gap) < INFINITY ? moved : weight;
 }
 
 /* In both optimizers `average` may be null. Otherwise it is updated in the same loop, which keeps all
  * the streams from memory in flight together. */
 INLINE void adam(float *restrict w, const float *restrict g, float *restrict m, float *restrict v,
-                 float *restrict average, float share, int64_t n, Step s) {
+                 float *restrict average, float lerp_weight, int64_t n, Step s) {
     for (int64_t i = 0; i < n; i++) {
         float grad = g[i] * s.factor + s.l2 * w[i];
         float first = m[i] + s.gain1 * (grad - m[i]);
         float second = v[i] * s.beta2 + s.gain2 * grad * grad;
         float weight = w[i] * s.shrink - s.rate * first / (sqrtf(second) * s.correction + s.eps);
         m[i] = first, v[i] = second, w[i] = weight;
-        if (average) average[i] = blend(average[i], weight, share);
+        if (average) average[i] = blend(average[i], weight, lerp_weight);
     }
 }
 
 INLINE void sgd(float *restrict w, const float *restrict g, float *restrict m, float *restrict average,
-                float share, int64_t n, Step s) {
+                float lerp_weight, int64_t n, Step s) {
     for (int64_t i = 0; i < n; i++) {
         float grad = g[i] * s.factor + s.l2 * w[i];
         if (m) {
@@ -120,36 +121,36 @@ INLINE void sgd(float *restrict w, const float *restrict g, float *restrict m, f
             grad = s.nesterov ? grad + s.beta1 * momentum : momentum;
         }
         float weight = w[i] = w[i] - s.rate * grad;
-        if (average) average[i] = blend(average[i], weight, share);
+        if (average) average[i] = blend(average[i], weight, lerp_weight);
     }
 }
 
 INLINE void optimise(const Plan *plan, const int64_t *row, int64_t at, float *w, const float *g,
-                     float *average, float share, int64_t n, Step s) {
+                     float *average, float lerp_weight, int64_t n, Step s) {
     if (plan->algorithm == ADAM)
-        adam(w, g, (float *)row[FIRST] + at, (float *)row[SECOND] + at, average, share, n, s);
+        adam(w, g, (float *)row[FIRST] + at, (float *)row[SECOND] + at, average, lerp_weight, n, s);
     else if (row[FIRST] && s.beta1)
-        sgd(w, g, (float *)row[FIRST] + at, average, share, n, s);
+        sgd(w, g, (float *)row[FIRST] + at, average, lerp_weight, n, s);
     else
-        sgd(w, g, 0, average, share, n, s);
+        sgd(w, g, 0, average, lerp_weight, n, s);
 }
 
 INLINE const int64_t *row_of(const Plan *plan, int64_t index) {
     return plan->table + index * (AVERAGES + plan->averages);
 }
 
-VECTORISED static void update_chunk(const Plan *plan, Chunk chunk, const double *shares) {
+VECTORISED static void update_chunk(const Plan *plan, Chunk chunk, const double *lerp_weights) {
     const int64_t *row = row_of(plan, chunk.row), *averages = row + AVERAGES;
     const int64_t dtype = row[DTYPE], grad = plan->grads[chunk.row], end = chunk.start + chunk.size;
     if (dtype == BYTES) {
         for (int64_t k = 0; k < plan->averages; k++)
-            if (averages[k] && shares[k])
+            if (averages[k] && lerp_weights[k])
                 memcpy((char *)averages[k] + chunk.start, (char *)row[WEIGHT] + chunk.start, chunk.size);
         return;
     }
     /* The average of a 16-bit weight is of its rounded value, so it cannot share the optimizer's loop. */
     const int joined = grad && dtype == FP32 && plan->averages && averages[0] && !(row[COPIED] & 1) &&
-                       shares[0] > 0 && shares[0] < 1;
+                       lerp_weights[0] > 0 && lerp_weights[0] < 1;
     float weight_buffer[BLOCK], grad_buffer[BLOCK];
     for (int64_t at = chunk.start; at < end; at += BLOCK) {
         const int64_t n = end - at < BLOCK ? end - at : BLOCK;
@@ -157,7 +158,8 @@ VECTORISED static void update_chunk(const Plan *plan, Chunk chunk, const double 
         if (grad) {
             const float *g = load(grad, dtype, at, n, grad_buffer);
             if (joined)
-                optimise(plan, row, at, w, g, (float *)averages[0] + at, shares[0], n, plan->steps[chunk.row]);
+                optimise(plan, row, at, w, g, (float *)averages[0] + at, lerp_weights[0], n,
+                         plan->steps[chunk.row]);
             else
                 optimise(plan, row, at, w, g, 0, 0, n, plan->steps[chunk.row]);
             if (dtype != FP32) {
@@ -166,13 +168,13 @@ VECTORISED static void update_chunk(const Plan *plan, Chunk chunk, const double 
             }
         }
         for (int64_t k = joined; k < plan->averages; k++) {
-            if (!averages[k] || !shares[k]) continue;
+            if (!averages[k] || !lerp_weights[k]) continue;
             float *restrict average = (float *)averages[k] + at;
-            const float share = shares[k];
-            if (shares[k] == 1 || row[COPIED] >> k & 1)
+            const float lerp_weight = lerp_weights[k];
+            if (lerp_weights[k] == 1 || row[COPIED] >> k & 1)
                 memcpy(average, w, n * sizeof(float));
             else
-                for (int64_t i = 0; i < n; i++) average[i] = blend(average[i], w[i], share);
+                for (int64_t i = 0; i < n; i++) average[i] = blend(average[i], w[i], lerp_weight);
         }
     }
 }
@@ -192,7 +194,7 @@ VECTORISED static double chunk_squares(const Plan *plan, Chunk chunk, float fact
     return sum;
 }
 
-/* The sum of (factor * gradient)^2 over all rows. */
+/* The sum of (factor * gradient)^2 over all tensors. */
 double raywake_sum_squares(const Plan *plan, double factor, int threads) {
 #pragma omp parallel for schedule(dynamic, 8) num_threads(threads)
     for (int64_t c = 0; c < plan->chunk_count; c++)
@@ -202,7 +204,7 @@ double raywake_sum_squares(const Plan *plan, double factor, int threads) {
     return sum;
 }
 
-/* Counts this step in the row's own counter, and works out its coefficients in double precision. */
+/* Counts this step in the tensor's own counter, and works out its coefficients in double precision. */
 static Step begin_step(const Plan *plan, const int64_t *row, const double *group, double factor) {
     Step s = {.factor = factor, .l2 = group[L2], .shrink = 1 - group[LR] * group[DECOUPLED],
               .beta1 = group[BETA1], .gain1 = 1 - group[BETA1], .beta2 = group[BETA2],
@@ -215,8 +217,9 @@ static Step begin_step(const Plan *plan, const int64_t *row, const double *group
     return s;
 }
 
-/* Steps the rows that have a gradient, taken times `factor`; then moves average k by `shares[k]`. */
-void raywake_update(const Plan *plan, const double *groups, double factor, const double *shares, int threads) {
+/* Steps the tensors that have a gradient, times `factor`; then moves average k by `lerp_weights[k]`. */
+void raywake_update(const Plan *plan, const double *groups, double factor, const double *lerp_weights,
+                    int threads) {
     for (int64_t r = 0; r < plan->rows; r++) {
         const int64_t *row = row_of(plan, r);
         if (plan->grads[r]) plan->steps[r] = begin_step(plan, row, groups + row[GROUP] * SETTINGS, factor);
@@ -224,12 +227,12 @@ void raywake_update(const Plan *plan, const double *groups, double factor, const
 #pragma omp parallel num_threads(threads)
     {
 #if defined(__x86_64__)
-        /* The moments of unused rows decay into denormals, which are slow. The mode is per thread. */
+        /* The moments of unused embeddings decay into denormals, which are slow. The mode is per thread. */
         const unsigned mode = _mm_getcsr();
         _mm_setcsr(mode | _MM_FLUSH_ZERO_ON);
 #endif
 #pragma omp for schedule(dynamic, 8) nowait
-        for (int64_t c = 0; c < plan->chunk_count; c++) update_chunk(plan, plan->chunks[c], shares);
+        for (int64_t c = 0; c < plan->chunk_count; c++) update_chunk(plan, plan->chunks[c], lerp_weights);
 #if defined(__x86_64__)
         _mm_setcsr(mode);
 #endif

@@ -53,17 +53,18 @@ def library() -> ctypes.CDLL | None:
 class CpuKernel:
     name = "the fused C kernel"
 
-    def __init__(self, rows: Sequence[TensorEntry], averages: int, algorithm: Algorithm) -> None:
+    def __init__(self, entries: Sequence[TensorEntry], averages: int, algorithm: Algorithm) -> None:
         native = library()
         assert native is not None
         self._native = native
-        table = address_table(rows, averages)
+        table = address_table(entries, averages)
         chunks = cut_chunks(table, CHUNK)
-        self._grads = bytearray(8 * len(rows))
-        sums, steps = np.empty(len(chunks)), np.empty((len(rows), STEP_FLOATS), np.float32)
+        self._grads = bytearray(8 * len(entries))
+        sums = np.empty(len(chunks))
+        steps = np.empty((len(entries), STEP_FLOATS), np.float32)
         arrays = table, np.frombuffer(self._grads, np.int64), chunks, sums, steps
-        self._alive = rows, arrays  # what the addresses point at
-        plan = _Plan(*(item.ctypes.data for item in arrays), len(rows), averages, len(chunks), algorithm)
+        self._alive = entries, arrays  # what the addresses point at
+        plan = _Plan(*(item.ctypes.data for item in arrays), len(entries), averages, len(chunks), algorithm)
         self._plan = ctypes.pointer(plan)
         self._small = int(chunks[:, 2].sum()) < MIN_THREADED
 
@@ -77,9 +78,10 @@ class CpuKernel:
         self, groups: Sequence[Group], factor: Scalar, lerp_weights: Sequence[Scalar], should_step: Scalar
     ) -> None:
         if should_step:
-            settings, parts = array("d", chain.from_iterable(groups)), array("d", map(float, lerp_weights))
+            settings = array("d", chain.from_iterable(groups))
+            lerps = array("d", map(float, lerp_weights))
             self._native.raywake_update(
-                self._plan, settings.buffer_info()[0], float(factor), parts.buffer_info()[0], self._threads()
+                self._plan, settings.buffer_info()[0], float(factor), lerps.buffer_info()[0], self._threads()
             )
 
     def _threads(self) -> int:

@@ -1,4 +1,4 @@
-"""Gives each row to the fastest kernel that can take it, and runs the kernels as one."""
+"""Gives each tensor entry to the fastest kernel that can take it, and runs the kernels as one."""
 
 import warnings
 from collections import Counter, defaultdict
@@ -32,7 +32,10 @@ def fused_kernel(device: torch.device, averages: int, algorithm: Algorithm) -> K
 
 @cache
 def checked_triton(device: torch.device, averages: int, algorithm: Algorithm) -> KernelType | None:
-    """Each variant is compiled apart, so each is tried against the reference on its first use."""
+    """The Triton kernel, or None if it fails its self-check.
+
+    Each variant is compiled apart, so each is compared with the reference on its first use.
+    """
     try:
         from raywake.optim.kernels.triton import TritonKernel
 
@@ -64,36 +67,32 @@ def _is_addressable(weight: Tensor) -> bool:
 
 
 class Dispatcher:
-    """The `Kernel` interface over any mix of rows. Their state must be laid out by `table.match_layout`."""
+    """The `Kernel` interface over any mix of entries. Their state must be laid out by `match_layout`."""
 
-    def __init__(self, rows: Sequence[TensorEntry], averages: int, algorithm: Algorithm) -> None:
-        self._alive = rows
-        uses = Counter(row.weight.data_ptr() for row in rows)
+    def __init__(self, entries: Sequence[TensorEntry], averages: int, algorithm: Algorithm) -> None:
+        self._alive = entries
+        uses = Counter(entry.weight.data_ptr() for entry in entries)
         fused: dict[torch.device, dict[int, TensorEntry]] = defaultdict(dict)
         plain: dict[int, TensorEntry] = {}
-        for index, row in enumerate(rows):
-            if not row.weight.numel():  # as a worker's slice of a small parameter may be
+        for index, entry in enumerate(entries):
+            if not entry.weight.numel():  # as a worker's slice of a small parameter may be
                 continue
             # Aliases pin the memory, so that no address in a table can dangle or be used again.
-            own = {name: item.detach() for name, item in vars(row).items() if isinstance(item, Tensor)}
-            row = replace(row, **own)  # type: ignore[arg-type]
-            device = row.weight.device
-            # Two rows over one block of memory would be written by two threads at once.
-            if not (
-                _is_addressable(row.weight)
-                and uses[row.weight.data_ptr()] == 1
-                and fused_kernel(device, averages, algorithm)
-            ):
-                plain[index] = row
+            own = {name: item.detach() for name, item in vars(entry).items() if isinstance(item, Tensor)}
+            entry = replace(entry, **own)  # type: ignore[arg-type]
+            device = entry.weight.device
+            # Two entries over one block of memory would be written by two threads at once.
+            can_fuse = _is_addressable(entry.weight) and uses[entry.weight.data_ptr()] == 1
+            if not (can_fuse and fused_kernel(device, averages, algorithm)):
+                plain[index] = entry
                 continue
-            near = {k: average for k, average in row.averages.items() if average.device == device}
-            fused[device][index] = replace(row, averages=near)
-            if far := {k: average for k, average in row.averages.items() if k not in near}:
-                plain[len(rows) + index] = TensorEntry(row.weight, averages=far, copied=row.copied)
+            near = {k: average for k, average in entry.averages.items() if average.device == device}
+            fused[device][index] = replace(entry, averages=near)
+            if far := {k: average for k, average in entry.averages.items() if k not in near}:
+                plain[len(entries) + index] = TensorEntry(entry.weight, averages=far, copied=entry.copied)
         # The reference comes last: it averages what the others have updated, for averages kept elsewhere.
-        parts = [(fused_kernel(device, averages, algorithm), part) for device, part in fused.items()] + [
-            (ReferenceKernel, plain)
-        ]
+        parts = [(fused_kernel(device, averages, algorithm), part) for device, part in fused.items()]
+        parts.append((ReferenceKernel, plain))
         self._parts = [
             (kernel([part[index] for index in sorted(part)], averages, algorithm), sorted(part))
             for kernel, part in parts
@@ -102,7 +101,7 @@ class Dispatcher:
 
     def take(self, grads: Gradients) -> None:
         for kernel, indices in self._parts:
-            if len(indices) == indices[-1] + 1 == len(self._alive):  # it has all rows, as is usual
+            if len(indices) == indices[-1] + 1 == len(self._alive):  # it has all entries, as is usual
                 kernel.take(grads)
             else:
                 kernel.take(Gradients.of([grads.tensors[i] for i in indices if i < len(grads.tensors)]))

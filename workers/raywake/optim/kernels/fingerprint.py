@@ -25,11 +25,12 @@ def _in_c(name: str) -> Callable[[list[Any]], Any]:
     return bound
 
 
-_fingerprint, _locate = _in_c("fingerprint"), _in_c("locate")
+_fingerprint = _in_c("fingerprint")
+_locate = _in_c("locate")
 
 
 def fingerprint(groups: list[Any]) -> object:
-    """Equal as long as these lists and dicts hold the same objects, and each tensor the same memory.
+    """A value that stays equal while these lists and dicts hold the same objects, at the same addresses.
 
     The caller keeps the objects and their memory alive, or another could take the place of one.
     """

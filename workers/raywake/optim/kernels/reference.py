@@ -21,11 +21,11 @@ from raywake.optim.kernels.table import (
 class ReferenceKernel:
     name = "torch's operations"
 
-    def __init__(self, rows: Sequence[TensorEntry], averages: int, algorithm: Algorithm) -> None:
-        self._rows = rows
+    def __init__(self, entries: Sequence[TensorEntry], averages: int, algorithm: Algorithm) -> None:
+        self._entries = entries
         self._optimise = _adam if algorithm == Algorithm.ADAM else _sgd
         self._grads: Sequence[Tensor | None] = []
-        self._averages = {number for row in rows for number in row.averages}
+        self._averages = {number for entry in entries for number in entry.averages}
 
     def take(self, grads: Gradients) -> None:
         self._grads = grads.tensors
@@ -46,46 +46,48 @@ class ReferenceKernel:
         self, groups: Sequence[Group], factor: Scalar, lerp_weights: Sequence[Scalar], should_step: Scalar
     ) -> None:
         # Reading a number that is on a GPU waits for it, so only those that matter are read.
-        parts = {number: float(lerp_weights[number]) for number in self._averages}
-        has_work = self._has_gradients() or any(parts.values())
-        grads, self._grads = self._grads, []
+        lerps = {number: float(lerp_weights[number]) for number in self._averages}
+        has_work = self._has_gradients() or any(lerps.values())
+        grads = self._grads
+        self._grads = []
         if not (has_work and should_step):
             return
         factor = float(factor)
-        for row, grad in zip_longest(self._rows, grads):
+        for entry, grad in zip_longest(self._entries, grads):
             if grad is not None:
-                group, weight = groups[row.group], _wide(row.weight)
-                self._optimise(row, weight, (_wide(grad) * factor).add_(weight, alpha=group.l2), group)
-                if wide_dtype(row.weight) != row.weight.dtype:
-                    row.weight.copy_(weight)
-            for k, average in row.averages.items():
-                if parts[k]:
-                    _blend(average, row.weight, 1.0 if row.copied >> k & 1 else parts[k])
+                group = groups[entry.group]
+                weight = _wide(entry.weight)
+                self._optimise(entry, weight, (_wide(grad) * factor).add_(weight, alpha=group.l2), group)
+                if wide_dtype(entry.weight) != entry.weight.dtype:
+                    entry.weight.copy_(weight)
+            for k, average in entry.averages.items():
+                if lerps[k]:
+                    _blend(average, entry.weight, 1.0 if entry.copied >> k & 1 else lerps[k])
 
     def _has_gradients(self) -> bool:
         return any(grad is not None for grad in self._grads)
 
 
 def _wide(tensor: Tensor) -> Tensor:
-    """Real numbers of at least 32 bits; the tensor's own memory where it has those."""
+    """The tensor as real numbers of at least 32 bits, in its own memory if it needs no cast."""
     return torch.view_as_real(tensor) if tensor.is_complex() else tensor.to(wide_dtype(tensor))
 
 
-def _adam(row: TensorEntry, weight: Tensor, grad: Tensor, group: Group) -> None:
-    assert row.step is not None
-    assert row.first is not None
-    assert row.second is not None
-    count = float(row.step.add_(1))
-    first = _wide(row.first).lerp_(grad, 1 - group.beta1)
-    second = _wide(row.second).mul_(group.beta2).addcmul_(grad, grad, value=1 - group.beta2)
+def _adam(entry: TensorEntry, weight: Tensor, grad: Tensor, group: Group) -> None:
+    assert entry.step is not None
+    assert entry.first is not None
+    assert entry.second is not None
+    count = float(entry.step.add_(1))
+    first = _wide(entry.first).lerp_(grad, 1 - group.beta1)
+    second = _wide(entry.second).mul_(group.beta2).addcmul_(grad, grad, value=1 - group.beta2)
     spread = second.sqrt().div_(math.sqrt(1 - group.beta2**count)).add_(group.eps)
     weight.mul_(1 - group.lr * group.decoupled)
     weight.addcdiv_(first, spread, value=-group.lr / (1 - group.beta1**count))
 
 
-def _sgd(row: TensorEntry, weight: Tensor, grad: Tensor, group: Group) -> None:
-    if row.first is not None and group.beta1:
-        momentum = _wide(row.first).mul_(group.beta1).add_(grad)
+def _sgd(entry: TensorEntry, weight: Tensor, grad: Tensor, group: Group) -> None:
+    if entry.first is not None and group.beta1:
+        momentum = _wide(entry.first).mul_(group.beta1).add_(grad)
         grad = grad.add_(momentum, alpha=group.beta1) if group.nesterov else momentum
     weight.add_(grad, alpha=-group.lr)
 

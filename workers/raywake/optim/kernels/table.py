@@ -1,4 +1,4 @@
-"""What every kernel works on: rows of tensors, and the table of addresses that describes them."""
+"""What every kernel works on: tensor entries, and a table of addresses with one row for each."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -52,7 +52,7 @@ class TensorEntry:
 
 
 class Gradients(NamedTuple):
-    """One for each of the first rows, laid out like its weight, or None. The other rows have none."""
+    """The gradients of the first entries, each None or laid out like its weight. Later entries have none."""
 
     tensors: list[Tensor | None]
     addresses: bytes  # int64
@@ -63,7 +63,7 @@ class Gradients(NamedTuple):
 
 
 class Kernel(Protocol):
-    """One way to run the update over some rows."""
+    """One way to run the update over some entries."""
 
     name: str
 
@@ -76,11 +76,14 @@ class Kernel(Protocol):
     def update(
         self, groups: Sequence[Group], factor: Scalar, lerp_weights: Sequence[Scalar], should_step: Scalar
     ) -> None:
-        """Step with factor * gradient, then move average k `shares[k]` of the way; unless `should_step` is 0."""
+        """Step with factor * gradient, then move average k `lerp_weights[k]` of the way to the weight.
+
+        Nothing changes if `should_step` is 0.
+        """
 
 
 KernelType = Callable[[Sequence[TensorEntry], int, Algorithm], Kernel]
-"""From the rows, the number of averages and the optimizer."""
+"""Makes a kernel from the entries, the number of averages and the algorithm."""
 
 
 def is_inexact(tensor: Tensor) -> bool:
@@ -119,20 +122,22 @@ def match_layout(
     return torch.empty_like(weight, dtype=dtype, device=device).copy_(tensor)
 
 
-def address_table(rows: Sequence[TensorEntry], averages: int) -> np.ndarray:
-    """[row, (weight, first, second, step, size, dtype, group, copied, *averages)], as int64."""
-    table = np.zeros((len(rows), AVERAGES_COLUMN + averages), np.int64)
-    for line, row in zip(table, rows, strict=True):
-        dtype = DTYPE_CODES.get(row.weight.dtype, BYTES)
-        size = row.weight.nbytes if dtype == BYTES else row.weight.numel()
-        line[:SIZE_COLUMN] = [address(tensor) for tensor in (row.weight, row.first, row.second, row.step)]
-        line[SIZE_COLUMN:AVERAGES_COLUMN] = size, dtype, row.group, row.copied
-        line[AVERAGES_COLUMN:] = [address(row.averages.get(k)) for k in range(averages)]
+def address_table(entries: Sequence[TensorEntry], averages: int) -> np.ndarray:
+    """An int64 row for each entry: weight, first, second, step, size, dtype, group, copied, *averages."""
+    table = np.zeros((len(entries), AVERAGES_COLUMN + averages), np.int64)
+    for row, entry in zip(table, entries, strict=True):
+        dtype = DTYPE_CODES.get(entry.weight.dtype, BYTES)
+        size = entry.weight.nbytes if dtype == BYTES else entry.weight.numel()
+        row[:SIZE_COLUMN] = [
+            address(tensor) for tensor in (entry.weight, entry.first, entry.second, entry.step)
+        ]
+        row[SIZE_COLUMN:AVERAGES_COLUMN] = size, dtype, entry.group, entry.copied
+        row[AVERAGES_COLUMN:] = [address(entry.averages.get(k)) for k in range(averages)]
     return table
 
 
 def cut_chunks(table: np.ndarray, chunk: int) -> np.ndarray:
-    """[chunk, (row, start, size)], as int64: every row in pieces of at most `chunk` elements."""
+    """Cut every tensor into chunks of at most `chunk` elements, each an int64 (table row, start, size)."""
     sizes = table[:, SIZE_COLUMN]
     counts = -(-sizes // chunk)
     rows = np.repeat(np.arange(len(table)), counts)

@@ -1,7 +1,7 @@
 """The update on a GPU, in Triton. It reads the same table as cpu.c, and does the same arithmetic.
 
-Numbers that depend on the gradients (the clip factor, whether to skip, an average's share) reach the
-kernels in device memory, so the host never waits.
+Numbers that depend on the gradients (the clip factor, whether to skip, an average's lerp weight) reach
+the kernels in device memory, so the host never waits. `rows` is the table: one row for each tensor entry.
 """
 
 from collections.abc import Sequence
@@ -18,8 +18,9 @@ from raywake.optim.kernels import table
 from raywake.optim.kernels.table import Algorithm, Gradients, Group, Scalar, TensorEntry
 
 # Four elements a thread are one 16-byte access, and keep the registers few enough for many warps.
-BLOCK, WARPS = 512, 4  # elements that a program loads at once, and its warps
-BLOCKS_IN_CHUNK = 8  # how often it does so
+BLOCK = 512  # elements that a program loads at once
+WARPS = 4
+BLOCKS_IN_CHUNK = 8  # blocks that one program works through
 
 WEIGHT, FIRST, SECOND, STEP, SIZE, DTYPE, GROUP, COPIED, AVERAGES = map(tl.constexpr, range(9))
 FP32, BF16, FP16, BYTES = map(tl.constexpr, range(4))
@@ -49,7 +50,7 @@ def _load(address, at, left, KIND: tl.constexpr, BLOCK: tl.constexpr, WHOLE: tl.
 
 @triton.jit
 def _store(address, at, left, values, KIND: tl.constexpr, BLOCK: tl.constexpr, WHOLE: tl.constexpr):
-    """Returns the values as they were stored."""
+    """Store the values, and return them as they were rounded for that."""
     if KIND == BF16:  # by hand, since Triton's interpreter does not round as a GPU does
         bits = values.to(tl.uint32, bitcast=True)
         bits = tl.where(values != values, 0x7FC0, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16)
@@ -98,7 +99,7 @@ def sum_squares_kernel(rows, grads, chunks, numbers, sums, COUNT: tl.constexpr, 
 
 @triton.jit
 def begin_step_kernel(rows, grads, numbers, steps, COUNT: tl.constexpr, ALGORITHM: tl.constexpr):
-    """Counts this step for one row, and works out its coefficients in double precision."""
+    """Count this step for one tensor, and work out its coefficients in double precision."""
     index = tl.program_id(0)
     if (tl.load(grads + index) != 0) & (tl.load(numbers + SHOULD_STEP) != 0):
         row = rows + index * (AVERAGES + COUNT)
@@ -212,25 +213,27 @@ def update_kernel(
 class TritonKernel:
     name = "the fused Triton kernel"
 
-    def __init__(self, rows: Sequence[TensorEntry], averages: int, algorithm: Algorithm) -> None:
-        self._alive = rows  # what the addresses point at
-        self._device, self._count, self._algorithm = rows[0].weight.device, averages, int(algorithm)
-        addresses = table.address_table(rows, averages)
-        self._rows = self._upload(torch.from_numpy(addresses))
+    def __init__(self, entries: Sequence[TensorEntry], averages: int, algorithm: Algorithm) -> None:
+        self._alive = entries  # what the addresses point at
+        self._device = entries[0].weight.device
+        self._count = averages
+        self._algorithm = int(algorithm)
+        addresses = table.address_table(entries, averages)
+        self._table = self._upload(torch.from_numpy(addresses))
         self._chunks = self._upload(torch.from_numpy(table.cut_chunks(addresses, BLOCK * BLOCKS_IN_CHUNK)))
         self._sums = torch.empty(len(self._chunks), dtype=torch.float64, device=self._device)
-        self._steps = torch.empty(len(rows), 10, dtype=torch.float32, device=self._device)
+        self._steps = torch.empty(len(entries), 10, dtype=torch.float32, device=self._device)
         self._grad_addresses: bytes | None = None
         self.take(Gradients.of([]))
 
     def take(self, grads: Gradients) -> None:
         if grads.addresses != self._grad_addresses:
             self._grad_addresses = grads.addresses
-            padded = bytearray(grads.addresses.ljust(8 * len(self._rows), b"\0"))
+            padded = bytearray(grads.addresses.ljust(8 * len(self._table), b"\0"))
             self._grads = self._upload(torch.frombuffer(padded, dtype=torch.int64))
 
     def sum_squares(self, factor: Scalar) -> Tensor:
-        arguments = self._rows, self._grads, self._chunks, self._numbers(1.0, factor), self._sums
+        arguments = self._table, self._grads, self._chunks, self._numbers(1.0, factor), self._sums
         with self._current():
             sum_squares_kernel[(len(self._chunks),)](*arguments, self._count, BLOCK, num_warps=WARPS)
         return self._sums.sum()
@@ -242,8 +245,8 @@ class TritonKernel:
         rest = numbers, self._steps, self._count, self._algorithm
         with self._current():
             if groups:
-                begin_step_kernel[(len(self._rows),)](self._rows, self._grads, *rest, num_warps=1)
-            tables = self._rows, self._grads, self._chunks
+                begin_step_kernel[(len(self._table),)](self._table, self._grads, *rest, num_warps=1)
+            tables = self._table, self._grads, self._chunks
             update_kernel[(len(self._chunks),)](*tables, *rest, BLOCK, num_warps=WARPS)
 
     def _numbers(self, *values: Scalar) -> Tensor:
@@ -255,10 +258,10 @@ class TritonKernel:
         return numbers
 
     def _upload(self, tensor: Tensor) -> Tensor:
-        """From pinned memory, since a copy from ordinary memory waits for the GPU."""
-        return (
-            tensor.pin_memory().to(self._device, non_blocking=True) if self._device.type == "cuda" else tensor
-        )
+        """Copy to the device through pinned memory, since a copy from ordinary memory waits for the GPU."""
+        if self._device.type != "cuda":
+            return tensor
+        return tensor.pin_memory().to(self._device, non_blocking=True)
 
     def _current(self) -> AbstractContextManager[Any]:
         return torch.cuda.device(self._device) if self._device.type == "cuda" else nullcontext()
