@@ -27,6 +27,7 @@ def walk(module: nn.Module, real: str = "", plain: str = "") -> Iterator[tuple[n
 
 
 def _rekeyed(state: Mapping[str, Any], prefixes: Mapping[str, str]) -> dict[str, Any]:
+    """`state` with the module prefix of each key replaced as `prefixes` says."""
     renamed = {}
     for key, value in state.items():
         prefix = key[: key.rfind(".") + 1]
@@ -49,7 +50,7 @@ def wrapped_state(model: nn.Module, state: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def own_parameters(module: nn.Module) -> dict[str, nn.Parameter]:
-    """Those of the module itself, tied ones too. A TorchScript module keeps them in something like a dict."""
+    """A module's own parameters, tied ones too. TorchScript keeps them in something like a dict."""
     return {name: param for name, param in module._parameters.items() if param is not None}
 
 
@@ -69,7 +70,7 @@ def plain_modules(model: nn.Module) -> dict[str, nn.Module]:
 
 
 def named_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
-    """By their keys in a checkpoint. A tied parameter is there under each of its names."""
+    """The parameters by their keys in a checkpoint. A tied parameter is there under each of its names."""
     return {
         prefix + name: param
         for module, _, prefix in walk(model)
@@ -78,12 +79,12 @@ def named_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
 
 
 def is_dense(tensor: Tensor) -> bool:
-    """Whether it is an ordinary tensor, and not a sparse, nested or quantized one."""
+    """Whether this is an ordinary tensor, and not a sparse, nested or quantized one."""
     return tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_quantized)
 
 
 def buffer_places(model: nn.Module) -> dict[str, tuple[nn.Module, str]]:
-    """The module and the name of each buffer of the `state_dict`, by its key. Also of those that are None."""
+    """The module and the name of each saved buffer, even one that is None, by its `state_dict` key."""
     return {
         prefix + name: (module, name)
         for prefix, module in plain_modules(model).items()
@@ -146,7 +147,7 @@ def parts_in_eval_mode(model: nn.Module) -> list[str]:
 
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
-    """Eval mode; then each module's mode and every buffer is as it was before."""
+    """Put the model in eval mode for the block, then restore each module's mode and every buffer."""
     modes = [(module, module.training) for module in model.modules()]
     buffers = [
         (module, name, buffer, buffer.clone())

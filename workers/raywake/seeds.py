@@ -13,7 +13,7 @@ _MASK = 2**64 - 1
 
 
 class SeedDomain(IntEnum):
-    """Stored runs depend on these numbers."""
+    """What a seed is for, so that each use gets a stream of its own. Stored runs depend on these numbers."""
 
     SHARDS = 1
     WINDOW = 2
@@ -55,10 +55,13 @@ def seed_all(seed: int, device: torch.device) -> None:
 
 @contextmanager
 def host_generators_kept() -> Iterator[None]:
-    states = torch.get_rng_state(), np.random.get_state(), random.getstate()
+    """Restore the global generators of torch (on the CPU), numpy and Python after the block."""
+    torch_state = torch.get_rng_state()
+    numpy_state = np.random.get_state()
+    python_state = random.getstate()
     try:
         yield
     finally:
-        torch.set_rng_state(states[0])
-        np.random.set_state(states[1])
-        random.setstate(states[2])
+        torch.set_rng_state(torch_state)
+        np.random.set_state(numpy_state)
+        random.setstate(python_state)

@@ -12,7 +12,7 @@ _SIZE = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*(?:([KMGTP])I?)?B?\s*")
 
 
 def parse_size(size: Any, name: str) -> int:
-    """From a number, or from text such as 64MB. Units are powers of 1024, as in mosaicml-streaming."""
+    """Bytes, from a number or from text such as 64MB. Units are powers of 1024, as in mosaicml-streaming."""
     amount = size
     if isinstance(size, str) and (match := _SIZE.fullmatch(size.upper())):
         amount = float(match[1]) * 1024 ** _PREFIXES.index(match[2] or "")
@@ -22,6 +22,6 @@ def parse_size(size: Any, name: str) -> int:
 
 
 def format_size(size: int) -> str:
-    """Rounded up, so that a size that is asked for is enough."""
+    """Text such as 1.5GB. It is rounded up, so that a size that a message asks for is enough."""
     power = min((max(size, 1).bit_length() - 1) // 10, len(_PREFIXES) - 1)
     return f"{math.ceil(size * 10 / 1024**power) / 10:g}{_PREFIXES[power]}B"

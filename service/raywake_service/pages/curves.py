@@ -17,7 +17,7 @@ from raywake.storage.metrics_log import Segment
 from raywake.storage.path import REQUESTS_AT_ONCE, StoragePath
 
 POINTS = 1000
-REMEMBERED_RUNS = 32
+CACHED_RUNS = 32
 Curve = np.ndarray  # [2, points]: steps in order, and finite values
 
 
@@ -38,7 +38,7 @@ class _Part(NamedTuple):
 
 
 def thinned(curve: Curve, points: int) -> Curve:
-    """The two ends, and the lowest and the highest point of each stretch, so that no spike is lost."""
+    """Downsample to the two ends and the lowest and highest point of each stretch, so no spike is lost."""
     count = curve.shape[1]
     if count <= points:
         return curve
@@ -49,17 +49,23 @@ def thinned(curve: Curve, points: int) -> Curve:
 
 
 def read_metrics(run: StoragePath, points: int = POINTS, seconds: float = math.inf) -> Metrics:
-    """After `seconds` it answers with what it has read, which is spread evenly over the history."""
-    give_up, segments = time.monotonic() + seconds, metrics_log.segments(run)
+    """A run's metrics as curves of at most `points` points.
+
+    After `seconds`, this returns what it has read so far, which is spread evenly over the history.
+    """
+    deadline = time.monotonic() + seconds
+    segments = metrics_log.segments(run)
+    # The points for each segment: a power of two, so that the cache stays valid while a run grows.
     each = max(4, 2 ** math.ceil(math.log2(2 * points / max(1, len(segments)))))
-    known = _memory(str(run), each)
+    known = _cached_parts(str(run), each)
     parts = {segment: part for segment in segments if (part := known.get(segment))}
     firsts = {segment.attempt: segment for segment in reversed(segments)}
     needed = {*firsts.values(), *segments[-1:]}
+    # The needed segments first, then the middle one, the quarters and so on: by the index's lowest set bit.
     by_halving = sorted(enumerate(segments), key=lambda item: (item[1] not in needed, -(item[0] & -item[0])))
     unread = [segment for _, segment in by_halving if segment not in parts]
     with ThreadPoolExecutor(1 if run.is_local else REQUESTS_AT_ONCE) as pool:
-        while unread and (unread[0] in needed or time.monotonic() < give_up):
+        while unread and (unread[0] in needed or time.monotonic() < deadline):
             some, unread = unread[:REQUESTS_AT_ONCE], unread[REQUESTS_AT_ONCE:]
             parts |= zip(some, pool.map(partial(_read, run, each), some), strict=True)
     known.clear()
@@ -74,8 +80,9 @@ def read_metrics(run: StoragePath, points: int = POINTS, seconds: float = math.i
     )
 
 
-@lru_cache(REMEMBERED_RUNS)
-def _memory(run: str, points: int) -> dict[Segment, _Part]:
+@lru_cache(CACHED_RUNS)
+def _cached_parts(run: str, points: int) -> dict[Segment, _Part]:
+    """The segments of a run that have been read at this resolution. The caller updates the dict."""
     return {}
 
 
@@ -86,7 +93,8 @@ def _read(run: StoragePath, points: int, segment: Segment) -> _Part:
         options = arrow_json.ReadOptions(use_threads=False, block_size=len(rows) + 1)
         table = arrow_json.read_json(pa.BufferReader(rows), options)
         columns = {name: np.asarray(table[name], np.float64) for name in table.column_names}
-        order = (steps := columns.pop("step")).argsort(stable=True)
+        steps = columns.pop("step")
+        order = steps.argsort(stable=True)
         curves = {name: np.array([steps[order], values[order]]) for name, values in columns.items()}
         return _Part(
             resumed_from,
@@ -95,7 +103,7 @@ def _read(run: StoragePath, points: int, segment: Segment) -> _Part:
 
 
 def _joined(parts: list[tuple[int, _Part]], starts: dict[int, int]) -> dict[str, Curve]:
-    """Without what an attempt logged past the step that a later one resumed from."""
+    """One curve for each metric, without what an attempt logged past where a later one resumed."""
     pieces = defaultdict[str, defaultdict[int, list[Curve]]](lambda: defaultdict(list))
     for attempt, part in parts:
         for name, curve in part.curves.items():

@@ -13,13 +13,19 @@ SCRIPTS = "elements.js", "plot.js", "views.js", "app.js"
 
 
 def document(answers: dict[str, Any] | None = None) -> str:
-    """With `answers`, by route, it asks no server. Its policy lets only its own script and style run."""
+    """The HTML, whose content security policy lets only its own script and style run.
+
+    With `answers`, which are the API's responses by route, the page needs no server.
+    """
     files = resources.files(__package__)
     script = "\n".join((files / name).read_text("utf-8") for name in SCRIPTS)
     style = (files / "style.css").read_text("utf-8")
     policy = f"default-src 'none'; script-src {_hash(script)}; style-src {_hash(style)}; img-src data:"
+    policy += "; base-uri 'none'; form-action 'none'"
+    if answers is None:
+        policy += "; connect-src 'self'"
     return Template((files / "index.html").read_text("utf-8")).substitute(
-        policy=policy + "; base-uri 'none'; form-action 'none'" + "; connect-src 'self'" * (answers is None),
+        policy=policy,
         style=style,
         script=script,
         answers=json.dumps(finite_json(answers), separators=(",", ":")).replace("<", "\\u003c"),

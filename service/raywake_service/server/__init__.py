@@ -1,1 +1,1 @@
-"""`raywake serve`. It keeps nothing: Ray Jobs is its queue, and the run store is its database."""
+"""`raywake serve`. It is stateless: Ray Jobs is its queue, and the run store is its database."""

@@ -4,7 +4,7 @@ from raywake.errors import InputError, RaywakeError
 
 
 class Forbidden(InputError):
-    """The operator does not allow it."""
+    """The operator's policy does not allow the request."""
 
 
 class Unknown(InputError):
@@ -12,7 +12,7 @@ class Unknown(InputError):
 
 
 class Conflict(InputError):
-    """The run or the job is not in a state for that."""
+    """The run or the job is not in a state that allows the request."""
 
 
 class Unavailable(RaywakeError):

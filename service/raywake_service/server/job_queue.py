@@ -18,7 +18,8 @@ from raywake_service.jobs.ray_jobs import RayJobs
 from raywake_service.jobs.submission import Submission
 from raywake_service.server.errors import Conflict, Unavailable, Unknown
 
-FRESH_SECONDS, PATIENCE_SECONDS = 1.0, 0.25
+FRESH_SECONDS = 1.0  # how long `known` reuses a list of jobs
+REFRESH_WAIT_SECONDS = 0.25  # how long it waits for a new one
 _KEY, _REQUEST = "raywake.key", "raywake.request"  # in a job's metadata
 
 
@@ -39,26 +40,30 @@ class JobQueue:
     _submitting: threading.Lock = field(default_factory=threading.Lock)
 
     def jobs(self) -> list[JobInfo]:
-        """Oldest first."""
+        """The jobs as the cluster lists them now, oldest first."""
         return [job for job, _ in self._list()]
 
     def known(self) -> list[JobInfo]:
-        """As last heard, so that a slow or absent cluster does not hold up looking at runs."""
+        """The jobs as last listed, so that a slow or absent cluster does not hold up looking at runs."""
         if time.monotonic() - self._asked > FRESH_SECONDS and (not self._refresh or self._refresh.done()):
-            self._asked, self._refresh = time.monotonic(), self._pool.submit(self.jobs)
+            self._asked = time.monotonic()
+            self._refresh = self._pool.submit(self.jobs)
         if self._refresh:
-            wait([self._refresh], self._asked + PATIENCE_SECONDS - time.monotonic())
+            wait([self._refresh], self._asked + REFRESH_WAIT_SECONDS - time.monotonic())
         return self._known
 
     def job(self, name: str) -> JobInfo:
         with self._cluster() as cluster, suppress(NotFound):
-            if NAME.fullmatch(name) and self._is_ours(job := cluster.job(name)):
-                return job
+            if NAME.fullmatch(name):
+                job = cluster.job(name)
+                if self._is_ours(job):
+                    return job
         raise Unknown(f"There is no job {name!r:.120}.")
 
     def logs(self, name: str) -> str:
         with self._cluster() as cluster:
-            return "" if (job := self.job(name)).status == "pending" else cluster.logs(job.id)
+            job = self.job(name)
+            return "" if job.status == "pending" else cluster.logs(job.id)
 
     def stop(self, name: str) -> JobInfo:
         with self._cluster() as cluster:
@@ -68,13 +73,16 @@ class JobQueue:
     def submit(
         self, checked: Callable[[], Config], name: str | None, key: str | None, request: object
     ) -> tuple[JobInfo, bool]:
-        """The job, and whether it is new. The id that a key gives keeps two services from starting two."""
+        """Start a job, unless the idempotency key has been seen. Returns the job, and whether it is new.
+
+        An unnamed job's id comes from the key, so that two services cannot both start it.
+        """
         marks = {} if key is None else {_KEY: digest([str(self.store), key]), _REQUEST: digest(request)}
-        if marks and (earlier := self._repeated(marks)):
+        if earlier := self._repeated(marks):
             return earlier, False
         config = checked()
         with self._submitting:
-            if marks and (earlier := self._repeated(marks)):
+            if earlier := self._repeated(marks):
                 return earlier, False
             for job in self.jobs():
                 if job.id == name:
@@ -83,18 +91,22 @@ class JobQueue:
                     raise Conflict(
                         f"The job {job.id} is training {job.run}. Stop it, or choose another run.dir."
                     )
-            name = name or (f"job-{marks[_KEY][:12]}" if marks else None)
+            if not name:
+                name = f"job-{marks[_KEY][:12]}" if marks else None
             try:
                 with self._cluster() as cluster:
                     job = cluster.start(replace(self.template, config=config), name, **marks)
             except RaywakeError:
-                if marks and (earlier := self._repeated(marks)):
+                if earlier := self._repeated(marks):
                     return earlier, False
                 raise
         self._list()
         return job, True
 
     def _repeated(self, marks: dict[str, str]) -> JobInfo | None:
+        """The job that an earlier request with this idempotency key started, if any."""
+        if not marks:
+            return None
         for job, metadata in self._list():
             if metadata.get(_KEY) == marks[_KEY]:
                 if metadata.get(_REQUEST) != marks[_REQUEST]:

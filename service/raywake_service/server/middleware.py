@@ -38,28 +38,32 @@ class AuthMiddleware:
     token: str | None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def marked(message: Message) -> None:
+        async def send_with_headers(message: Message) -> None:
             if message["type"] == "http.response.start":
                 MutableHeaders(scope=message).update(_HEADERS)
             await send(message)
 
         if refusal := self._refusal(scope["path"], Headers(scope=scope)):
-            return await refusal(scope, receive, marked)
-        body, more = b"", True
+            return await refusal(scope, receive, send_with_headers)
+        body = b""
+        more = True
         while more and len(body) <= MOST_BYTES:
-            if (message := await receive())["type"] != "http.request":
+            message = await receive()
+            if message["type"] != "http.request":
                 return None
-            body, more = body + message.get("body", b""), message.get("more_body", False)
+            body += message.get("body", b"")
+            more = message.get("more_body", False)
         if len(body) > MOST_BYTES:
-            return await _too_large()(scope, receive, marked)
+            return await _too_large()(scope, receive, send_with_headers)
         waiting: list[Message] = [{"type": "http.request", "body": body}]
 
-        async def again() -> Message:
+        async def replay_body() -> Message:
             return waiting.pop() if waiting else await receive()
 
-        return await self.app(scope, again, marked)
+        return await self.app(scope, replay_body, send_with_headers)
 
     def _refusal(self, path: str, headers: Headers) -> Response | None:
+        """The error response for a request that may not pass, judged by its path and headers."""
         if self.token is None and not _is_from_here(headers):
             return problem(
                 403, "Without a token, the service answers only at a loopback address, to its own pages."
@@ -73,15 +77,16 @@ class AuthMiddleware:
 
 
 def _is_from_here(headers: Headers) -> bool:
-    """A browser lets any site send to loopback, under a name of that site's or with its origin."""
+    """Whether the request names a loopback host, and comes from no other site's page.
+
+    A browser lets any site send to loopback: by DNS rebinding, or as a cross-origin request.
+    """
     host = headers.get("host", "")
     try:
-        return is_loopback(urlsplit(f"//{host}").hostname or "") and headers.get("origin") in (
-            None,
-            f"http://{host}",
-        )
+        hostname = urlsplit(f"//{host}").hostname or ""
     except ValueError:
         return False
+    return is_loopback(hostname) and headers.get("origin") in (None, f"http://{host}")
 
 
 def _too_large() -> Response:

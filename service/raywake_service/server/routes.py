@@ -31,7 +31,7 @@ class Services:
     store: RunStore
 
 
-class Offer(BaseModel):
+class Offer(BaseModel):  # what the service allows; the API's OpenAPI document fixes this name
     store: str
     data_roots: list[str]
     tasks: list[str]
@@ -48,11 +48,11 @@ class Started(BaseModel):
     job: JobInfo
 
 
-async def _parts(request: Request) -> Services:
-    return request.app.state.parts
+async def _services(request: Request) -> Services:
+    return request.app.state.services
 
 
-Service = Annotated[Services, Depends(_parts)]
+Service = Annotated[Services, Depends(_services)]
 Key = Annotated[
     str | None,
     Header(
@@ -95,7 +95,8 @@ def resume_run(
     service: Service, name: str, response: Response, changes: Changes | None = None, key: Key = None
 ) -> Started:
     """Start a job with the run's stored config."""
-    config, overrides = service.store.run(name)._record.config, changes.overrides if changes else []
+    config = service.store.run(name)._record.config
+    overrides = changes.overrides if changes else []
     job = service.queue.submit(
         lambda: service.admission.resumed(name, config, overrides), None, key, [name, overrides]
     )
@@ -157,7 +158,8 @@ def download_weights(service: Service, name: str, which: str, weights: str) -> R
     """A safetensors file. `which` is best, last or a step; `weights` is base, ema or an average's name."""
     run = service.store.run(name)
     try:
-        (checkpoint := run.checkpoint(which)).weights_file(weights)
+        checkpoint = run.checkpoint(which)
+        checkpoint.weights_file(weights)  # raises if it has no such weights
     except InputError as error:
         raise Unknown(str(error)) from None
     size, chunks = weights_of(checkpoint, weights)

@@ -1,4 +1,4 @@
-"""Composes a config from what a stranger has sent, in little time, and from no file but the ready configs."""
+"""Composes a config from untrusted input, in bounded time, reading no file but the ready configs."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -13,20 +13,23 @@ from raywake.errors import InputError, suggest
 from raywake_service.config.compose import compose, ready_configs, reported
 from raywake_service.server.errors import Forbidden
 
-DEEPEST, MOST_VALUES, LONGEST_TEXT = 16, 2000, 4096
+DEEPEST = 16  # levels of nesting
+MOST_VALUES = 2000
+LONGEST_TEXT = 4096  # characters in a value
 _TOO_DEEP = f"nests deeper than {DEEPEST} levels, which the service does not take"
 _TOO_MANY = f"holds over {MOST_VALUES:,} values, counting what its aliases stand for"
 
 
 def read_config(source: str | Mapping[str, Any], overrides: Sequence[str]) -> Config:
-    """`source` is the name of a ready config, YAML text, or keys."""
+    """The validated config. `source` is the name of a ready config, YAML text, or keys."""
     if isinstance(source, str):
         source = {"extends": source} if re.fullmatch(r"[\w./-]+", source) else _parsed(source)
     _check_keys(source)
     budget = MOST_VALUES
     for item in overrides:
         key, _, text = item.partition("=")
-        _check_text(item, where := f"The override {key!r:.80}")
+        where = f"The override {key!r:.80}"
+        _check_text(item, where)
         if len(re.findall(r"[.\[]", key)) >= DEEPEST:
             raise InputError(f"{where} {_TOO_DEEP}.")
         if key != "checkpoint.name" or text.startswith(('"', "'")):  # as `compose` tells YAML from text
@@ -38,14 +41,16 @@ def read_config(source: str | Mapping[str, Any], overrides: Sequence[str]) -> Co
 
 def _ready(name: object) -> str:
     ready = ready_configs()
-    if (stem := str(name).removesuffix(".yaml")) not in ready:
+    stem = str(name).removesuffix(".yaml")
+    if stem not in ready:
         hint = suggest(stem, ready)
         raise Forbidden(f"{name!r:.80} is not a ready config, and the service reads no other file. {hint}")
     return str(ready[stem])
 
 
 def _parsed(text: str) -> dict[Any, Any]:
-    _scan(text := text.removeprefix("\ufeff"), "The config", MOST_VALUES)
+    text = text.removeprefix("\ufeff")
+    _scan(text, "The config", MOST_VALUES)
     with reported("The config"):
         if not isinstance(yaml.compose(text, yaml.SafeLoader), yaml.MappingNode):
             raise InputError("The config must be a YAML mapping, with at least `task: {name: ...}`.")
@@ -55,8 +60,10 @@ def _parsed(text: str) -> dict[Any, Any]:
 
 
 def _scan(text: str, where: str, budget: int) -> int:
-    """Counts the values of YAML text as it streams by, so that nothing large is ever built."""
-    count, anchors, opened = 0, dict[str | None, int](), list[tuple[str | None, int]]()
+    """Count the values of YAML text as it streams by, so that nothing large is ever built."""
+    count = 0
+    anchors: dict[str | None, int] = {}  # how many values each anchor stands for
+    opened: list[tuple[str | None, int]] = []  # the open collections: each one's anchor, and the count before
     with reported(where):
         for event in yaml.parse(text, yaml.SafeLoader):
             place = f"{where}, line {event.start_mark and event.start_mark.line + 1}"
@@ -66,7 +73,8 @@ def _scan(text: str, where: str, budget: int) -> int:
                 count += anchors.get(event.anchor, budget)  # one that is still open holds itself
             elif isinstance(event, yaml.ScalarEvent):
                 _check_text(event.value, place)
-                count, anchors[event.anchor] = count + 1, 1
+                count += 1
+                anchors[event.anchor] = 1
             elif isinstance(event, yaml.CollectionStartEvent):
                 opened.append((event.anchor, count))
                 count += 1
@@ -82,9 +90,10 @@ def _check_keys(keys: Mapping[str, Any]) -> None:
     level: list[tuple[str, Any]] = [("", keys)]
     count = 0
     for _ in range(DEEPEST + 1):
-        if (count := count + len(level)) > MOST_VALUES:
+        count += len(level)
+        if count > MOST_VALUES:
             raise InputError(f"The config {_TOO_MANY}.")
-        inner = list[tuple[str, Any]]()
+        inner: list[tuple[str, Any]] = []
         for path, value in level:
             if isinstance(value, str):
                 _check_text(value, path)

@@ -27,14 +27,14 @@ def store_assets(home: StoragePath, source: Path) -> None:
         files[name] = describe(read_chunks(path))
         (home / ASSETS).upload(path, name)
     if files:
-        home.write_record(ASSET_MANIFEST, FORMAT, VERSION, {"files": files, "sha256": _seal(files)})
+        home.write_record(ASSET_MANIFEST, FORMAT, VERSION, {"files": files, "sha256": _digest(files)})
 
 
 def fetch_assets(home: StoragePath, target: Path) -> None:
     """Copy the assets of a run or an export to `target`. Raises `DamageError` unless each is as stored.
 
-    Files that the manifest does not list are left behind. Without a manifest, as from Raywake 0.1, all files
-    are taken unchecked.
+    Files that the manifest does not list are not copied. Raywake 0.1 wrote no manifest; without one, all
+    files are copied unchecked.
     """
     folder = home / ASSETS
     if not home.has(ASSET_MANIFEST):
@@ -53,10 +53,10 @@ def fetch_assets(home: StoragePath, target: Path) -> None:
 def _read_manifest(home: StoragePath) -> dict[str, Any]:
     record = home.read_record(ASSET_MANIFEST, FORMAT, VERSION)
     files = record.get("files")
-    if not isinstance(files, dict) or record.get("sha256") != _seal(files):
+    if not isinstance(files, dict) or record.get("sha256") != _digest(files):
         raise DamageError(f"{home / ASSET_MANIFEST} does not match its hash: it is damaged. {RESTORE}")
     return files
 
 
-def _seal(files: dict[str, Any]) -> str:
+def _digest(files: dict[str, Any]) -> str:
     return hashlib.sha256(json.dumps(files, sort_keys=True).encode()).hexdigest()

@@ -13,18 +13,18 @@ class AsyncSaver:
     def __init__(self) -> None:
         self._staging = Staging()
         self._thread = ThreadPoolExecutor(1, "raywake-saver")
-        self._reserving: Future[None] | None = None
+        self._preallocating: Future[None] | None = None
         self._saving: Future[Checkpoint] | None = None
 
     def preallocate(self, plan: SavePlan) -> None:
-        """Start getting the memory for saves of this size."""
-        self._reserving = self._thread.submit(self._staging.preallocate, plan.tensors)
+        """Start allocating the host memory for saves of this size, in the background."""
+        self._preallocating = self._thread.submit(self._staging.preallocate, plan.tensors)
 
     def start(self, plan: SavePlan, write: Callable[[SavePlan], Checkpoint]) -> None:
-        """Copy the draft's tensors, and call `write` with the copy in the background."""
+        """Copy the plan's tensors, and call `write` with the copy in the background."""
         assert self._saving is None, "collect() comes first"
-        if self._reserving:
-            self._reserving.result()
+        if self._preallocating:
+            self._preallocating.result()
         if not self._staging.fits(plan.tensors):
             self._thread.submit(self._staging.preallocate, plan.tensors).result()
         self._saving = self._thread.submit(write, replace(plan, tensors=self._staging.copy(plan.tensors)))
@@ -36,10 +36,11 @@ class AsyncSaver:
 
     def collect(self) -> Checkpoint | None:
         """Wait for the save in flight, if there is one. Raises what it raised."""
-        saving, self._saving = self._saving, None
+        saving = self._saving
+        self._saving = None
         return None if saving is None else saving.result()
 
     def close(self) -> None:
-        """Lets a save in flight end, so that an error in training does not lose it."""
+        """Wait for a save in flight, so that an error in training does not lose it."""
         self._thread.shutdown()
         self._staging.release()

@@ -1,7 +1,7 @@
 """Makes and removes a checkpoint's directory so that a kill at any moment leaves it whole or marked.
 
 While files come or go, a marker in the directory lists them. Only listed files are ever deleted, so
-whatever else is in there stays. Where a marker lies beside a manifest, the manifest counts.
+whatever else is in there stays. A directory with both a marker and a manifest is a complete checkpoint.
 """
 
 import itertools
@@ -19,13 +19,13 @@ SAVING, REMOVING = ".saving", ".removing"
 
 def unused(parent: StoragePath, name: str) -> StoragePath:
     """`name` in `parent`, with a number added if something has that name."""
-    names = itertools.chain([name], (f"{name}-{number}" for number in itertools.count(2)))
-    return parent / next(name for name in names if not parent.has(name))
+    numbered = (f"{name}-{number}" for number in itertools.count(2))
+    return parent / next(item for item in itertools.chain([name], numbered) if not parent.has(item))
 
 
 @contextmanager
 def saving(folder: StoragePath, names: Sequence[str]) -> Iterator[None]:
-    """Around the writing of these files and then the manifest."""
+    """Mark `folder` as unfinished while the block writes these files and then the manifest."""
     try:
         folder.write_record(SAVING, FORMAT, VERSION, {"files": names})
         yield
@@ -65,10 +65,11 @@ def clear_leftovers(folder: StoragePath) -> None:
 
 
 def _listed(folder: StoragePath, marker: str) -> list[str]:
+    """The names of the files that a marker lists."""
     try:
         return [str(name) for name in folder.read_json(marker)["files"]]
     except (DamageError, KeyError, TypeError):
-        return []  # without its marker, what is left is set aside
+        return []  # without its marker, what is left is quarantined
 
 
 def quarantine(run: StoragePath, folder: StoragePath) -> StoragePath:

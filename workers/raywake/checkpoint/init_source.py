@@ -24,7 +24,7 @@ _WRAPPED_IN = "state_dict", "model_state_dict", "model"  # where training script
 @dataclass(frozen=True)
 class InitSource:
     source: Checkpoint | StoragePath  # the latter is one file
-    weights: str = "base"  # which of a checkpoint's
+    weights: str = "base"  # which of a checkpoint's weights: "base", or an average's name
 
     def __str__(self) -> str:
         if isinstance(self.source, Checkpoint):
@@ -52,7 +52,8 @@ class InitSource:
             with warnings.catch_warnings(action="ignore"):
                 return torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
         except Exception as error:  # on other bytes, torch's reader raises nearly anything
-            if isinstance(error, pickle.UnpicklingError) and (kind := re.search(r"GLOBAL (\S+)", str(error))):
+            kind = re.search(r"GLOBAL (\S+)", str(error))
+            if kind and isinstance(error, pickle.UnpicklingError):
                 raise InputError(
                     f"init.weights: {self} holds a pickled {kind[1]}, and loading that could run any code. "
                     "Save only model.state_dict(), best as safetensors."

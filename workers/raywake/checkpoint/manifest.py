@@ -15,17 +15,21 @@ from raywake.storage.path import Bytes, StoragePath, finite_json, read_chunks
 from raywake.storage.run_layout import CHECKPOINTS, EXPORT, FINAL
 
 FORMAT, VERSION = "raywake.checkpoint", 3
-ALWAYS_SHARDED = 2  # version 1 was never sharded, and version 3 is where it has "ranks"
-MANIFEST, STATE, STATE_TENSORS = "manifest.json", "state.json", "state.safetensors"
+ALWAYS_SHARDED = 2  # the version: 1 is never sharded, and 3 is sharded if its manifest has "ranks"
+MANIFEST = "manifest.json"
+STATE = "state.json"
+STATE_TENSORS = "state.safetensors"
 NO_AVERAGE = "Unable to find the associated EMA weights"
 PLAIN_NAME = re.compile(r"\w[\w.-]*")  # of a file in a checkpoint: never a path that leads out of it
 
 
 def weights_file(weights: str) -> str:
     """The file of "base", of "ema", or of a further average's name."""
-    return {"base": "model.safetensors", "ema": "model-EMA.safetensors"}.get(
-        weights, f"model-EMA-{weights}.safetensors"
-    )
+    if weights == "base":
+        return "model.safetensors"
+    if weights == "ema":
+        return "model-EMA.safetensors"
+    return f"model-EMA-{weights}.safetensors"
 
 
 def rank_file(name: str, rank: int) -> str:
@@ -34,7 +38,8 @@ def rank_file(name: str, rank: int) -> str:
 
 def describe(chunks: Iterable[Bytes]) -> dict[str, Any]:
     """A file's entry in the manifest."""
-    digest, size = hashlib.sha256(), 0
+    digest = hashlib.sha256()
+    size = 0
     for chunk in chunks:
         digest.update(chunk)
         size += len(chunk)
@@ -53,13 +58,14 @@ class Checkpoint:
     weights: Sequence[str]  # "base", then the averages' names
     files: Mapping[str, Mapping[str, Any]]
     name: str  # of the directory that it was saved in. Under any other name it is someone's copy.
-    ranks: int | None = None  # if it is sharded: each of so many has a file in place of each safetensors file
+    ranks: int | None = None  # if it is sharded, the number of ranks: each has its own safetensors files
 
     @classmethod
     def read(cls, folder: StoragePath) -> "Checkpoint":
         record = folder.read_record(MANIFEST, FORMAT, VERSION)
         kinds = {"step": int, "metrics": dict, "weights": list, "files": dict}
-        kinds |= {"ranks": int} if record["version"] == ALWAYS_SHARDED or "ranks" in record else {}
+        if record["version"] == ALWAYS_SHARDED or "ranks" in record:
+            kinds["ranks"] = int
         for name, kind in kinds.items():
             if not isinstance(record.get(name), kind):
                 raise DamageError(f"{folder / MANIFEST} is damaged: it has no valid {name!r}.")
@@ -80,7 +86,9 @@ class Checkpoint:
         self.folder.write_record(MANIFEST, FORMAT, VERSION, self._record())
 
     def _record(self) -> dict[str, Any]:
-        names = "name", "step", "metrics", "weights", "files", *["ranks"] * bool(self.ranks)
+        names = ["name", "step", "metrics", "weights", "files"]
+        if self.ranks:
+            names.append("ranks")
         fields = finite_json({name: getattr(self, name) for name in names})
         return fields | {"sha256": hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()}
 
@@ -98,7 +106,7 @@ class Checkpoint:
         return weights_file(weights)
 
     def stored_as(self, name: str) -> list[str]:
-        """The files that hold what a safetensors file of a whole checkpoint does."""
+        """The files that store the safetensors file `name`: itself, or one for each rank if sharded."""
         return [rank_file(name, rank) for rank in range(self.ranks)] if self.ranks else [name]
 
     def lacks(self, weights: str, present: Container[str]) -> str | None:
@@ -106,7 +114,7 @@ class Checkpoint:
         return next((name for name in self.stored_as(weights_file(weights)) if name not in present), None)
 
     def without(self, averages: Sequence[str]) -> "Checkpoint":
-        """As if it had been saved without them. Nothing changes in storage."""
+        """This checkpoint as if it had been saved without these averages. Nothing changes in storage."""
         gone = {name for average in averages for name in self.stored_as(weights_file(average))}
         return replace(
             self,
@@ -129,6 +137,7 @@ class Checkpoint:
             yield path
 
     def missing(self, name: str) -> str:
+        """The message which says that one of the files is missing."""
         lead = f"{NO_AVERAGE}: " if "model-EMA" in name else ""
         return f"{lead}{self.folder / name} is missing."
 
@@ -152,8 +161,10 @@ def list_checkpoints(run: StoragePath, kind: str = CHECKPOINTS) -> list[Checkpoi
     """A run's checkpoints, or its snapshots, oldest first. Only their manifests are read."""
 
     def read(folder: StoragePath) -> Checkpoint | None:
-        with suppress(FileNotFoundError, DamageError):  # not finished, pruned just now, or for `Survey`
-            if (checkpoint := Checkpoint.read(folder)).name == folder.name:
+        # It may be unfinished, or pruned just now. Reporting damage is left to `CheckpointScan`.
+        with suppress(FileNotFoundError, DamageError):
+            checkpoint = Checkpoint.read(folder)
+            if checkpoint.name == folder.name:
                 return checkpoint
         return None
 
@@ -161,8 +172,9 @@ def list_checkpoints(run: StoragePath, kind: str = CHECKPOINTS) -> list[Checkpoi
 
 
 def read_final(run: StoragePath) -> Checkpoint | None:
-    """The final model that the run has written, if that is what lies there."""
+    """The run's final model. None if that directory is missing, is damaged, or holds a copy or an export."""
     with suppress(FileNotFoundError, NotADirectoryError, DamageError):
-        if (final := Checkpoint.read(run / FINAL)).name == FINAL and not (run / FINAL).has(EXPORT):
+        final = Checkpoint.read(run / FINAL)
+        if final.name == FINAL and not (run / FINAL).has(EXPORT):
             return final
     return None

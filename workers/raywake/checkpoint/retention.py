@@ -8,8 +8,9 @@ from raywake.config.schema import Config
 
 
 def ranked(checkpoints: Sequence[Checkpoint], config: Config) -> list[Checkpoint]:
-    """Best first. Of equal scores the later one wins, so with no scores that is the latest."""
-    monitor, sign = config.monitor, 1 if config.mode == "max" else -1
+    """The checkpoints, best first. Of equal scores the later wins, so with no scores the latest is best."""
+    monitor = config.monitor
+    sign = 1 if config.mode == "max" else -1
 
     def rank(checkpoint: Checkpoint) -> tuple[float, int]:
         score = checkpoint.score(monitor)
@@ -28,6 +29,7 @@ def signed_score(scores: Mapping[str, float | None], config: Config) -> float | 
 
 def to_prune(checkpoints: Sequence[Checkpoint], config: Config) -> list[Checkpoint]:
     """Of checkpoints that are listed oldest first, those that are neither the best k nor the latest."""
-    if (keep := config.checkpoint.keep) is None:
+    keep = config.checkpoint.keep
+    if keep is None:
         return []
     return [item for item in ranked(checkpoints, config)[keep:] if item is not checkpoints[-1]]

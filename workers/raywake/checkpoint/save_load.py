@@ -34,7 +34,7 @@ class CheckpointState:
 
 @dataclass
 class SavePlan:
-    """Contents sorted into files. Only the tensors are still the live ones."""
+    """A `CheckpointState` sorted into files. Its tensors are still the live ones; the rest is copied."""
 
     weights: list[str]
     tensors: dict[str, dict[str, Any]]  # by file
@@ -46,27 +46,25 @@ class SavePlan:
         tensors: dict[str, dict[str, Any]] = {}
         extras = {}  # what a module's get_extra_state gives need not be a tensor, and a buffer may be sparse
         for name, state in contents.weights.items():
-            found = {key: item for key, item in state.items() if is_plain(item)}
-            tensors[weights_file(name)], extras[name] = (
-                found,
-                {key: state[key] for key in state if key not in found},
-            )
-        tree = pack(
-            {"components": contents.components, "extras": extras}, tensors.setdefault(STATE_TENSORS, {})
-        )
+            plain = {key: item for key, item in state.items() if is_plain(item)}
+            tensors[weights_file(name)] = plain
+            extras[name] = {key: item for key, item in state.items() if key not in plain}
+        tensors[STATE_TENSORS] = {}
+        tree = pack({"components": contents.components, "extras": extras}, tensors[STATE_TENSORS])
         slices: dict[str, dict[str, Any]] = {}
         for file, group in tensors.items():
             for key, item in group.items():
                 if isinstance(item, LocalShard):
-                    slices.setdefault(file, {})[key], group[key] = item.describe(), item.local
+                    slices.setdefault(file, {})[key] = item.describe()
+                    group[key] = item.local
                 if isinstance(group[key], Tensor):
                     check_storable(key, group[key])
-        return cls(
-            list(contents.weights), tensors, json.dumps(tree | ({"slices": slices} if slices else {})), slices
-        )
+        if slices:
+            tree["slices"] = slices
+        return cls(list(contents.weights), tensors, json.dumps(tree), slices)
 
     def write(self, folder: StoragePath, step: int, metrics: Metrics) -> Checkpoint:
-        """Every file and then the manifest, so that a killed save leaves no checkpoint."""
+        """Write every file and then the manifest, so that a killed save leaves no checkpoint."""
         with atomic.saving(folder, [*self.tensors, STATE]):
             files = _write_files(folder, self.tensors, self.tree)
             checkpoint = Checkpoint(folder, step, dict(metrics), self.weights, files, folder.name)
@@ -76,30 +74,36 @@ class SavePlan:
     def write_together(
         self, ranks: "Ranks", parent: StoragePath, name: Callable[[], str], step: int, metrics: Metrics
     ) -> Checkpoint:
-        """Each rank writes its slices. Rank 0 names the directory, adds what is whole, and commits."""
+        """Each rank writes its shards. Rank 0 names the directory, adds what is not sharded, and commits."""
         if ranks.size == 1 and not self.slices:
             return self.write(parent / name(), step, metrics)
         is_first = ranks.rank == 0
-        own = {
-            rank_file(file, ranks.rank): {
-                key: group[key] for key in (group if is_first else self.slices.get(file, ()))
-            }
-            for file, group in self.tensors.items()
-        }
+        own = {}
+        for file, group in self.tensors.items():
+            keys = group if is_first else self.slices.get(file, {})
+            own[rank_file(file, ranks.rank)] = {key: group[key] for key in keys}
+        tree = self.tree if is_first else None
+        # Each stage goes through `all_gather_object`, which raises one rank's error on all of them.
         with ExitStack() as saving:
 
             def begin() -> str:
+                if not is_first:
+                    return ""
+                chosen = name()
                 names = [rank_file(file, rank) for rank in range(ranks.size) for file in self.tensors]
-                saving.enter_context(atomic.saving(parent / (chosen := name()), [*names, STATE]))
+                saving.enter_context(atomic.saving(parent / chosen, [*names, STATE]))
                 return chosen
 
-            folder = parent / ranks.all_gather_object(begin if is_first else str)[0]
-            written = ranks.all_gather_object(
-                lambda: _write_files(folder, own, self.tree if is_first else None)
-            )
+            folder = parent / ranks.all_gather_object(begin)[0]
+            written = ranks.all_gather_object(lambda: _write_files(folder, own, tree))
             files = {file: entry for entries in written for file, entry in entries.items()}
             checkpoint = Checkpoint(folder, step, dict(metrics), self.weights, files, folder.name, ranks.size)
-            ranks.all_gather_object(checkpoint.commit if is_first else lambda: None)
+
+            def commit() -> None:
+                if is_first:
+                    checkpoint.commit()
+
+            ranks.all_gather_object(commit)
         return checkpoint
 
 
@@ -116,7 +120,9 @@ def _write_files(
         return describe(chunks)
 
     files = {name: write(name, encode(group)) for name, group in tensors.items()}
-    return files if tree is None else files | {STATE: write(STATE, [tree.encode()])}
+    if tree is not None:
+        files[STATE] = write(STATE, [tree.encode()])
+    return files
 
 
 def save(folder: StoragePath, step: int, metrics: Metrics, contents: CheckpointState) -> Checkpoint:
@@ -148,8 +154,12 @@ def _read_tree(checkpoint: Checkpoint) -> dict[str, Any]:
 
 
 def load_weights(checkpoint: Checkpoint, weights: str, lazy: bool = False) -> dict[str, Any]:
-    """With `lazy`, those of a sharded checkpoint stay `LazyShardedTensor`, and reading them can find damage."""
-    name, tree = checkpoint.weights_file(weights), _read_tree(checkpoint)
+    """The `state_dict` of "base" or of an average.
+
+    With `lazy`, sharded tensors stay `LazyShardedTensor`, and reading one later may raise `DamageError`.
+    """
+    name = checkpoint.weights_file(weights)
+    tree = _read_tree(checkpoint)
     state = _read_tensors(checkpoint, name, tree)
     if extras := tree["extras"][weights]:
         state |= unpack(extras, _read_tensors(checkpoint, STATE_TENSORS, tree))
@@ -196,10 +206,11 @@ def put_weights(model: nn.Module, state: Mapping[str, Any], source: str, strict:
 
 
 def _fit_buffers(model: nn.Module, state: Mapping[str, Any]) -> None:
-    """Training may have resized a buffer, or given one that was None a value."""
+    """Make the model's buffers fit `state`: training may have resized one, or filled one that was None."""
     for key, (module, name) in buffer_places(model).items():
-        value, buffer = state.get(key), module._buffers[name]
-        if isinstance(value, Tensor) and (
-            buffer is None or buffer.shape != value.shape or not is_dense(value)
-        ):
+        value = state.get(key)
+        if not isinstance(value, Tensor):
+            continue
+        buffer = module._buffers[name]
+        if buffer is None or buffer.shape != value.shape or not is_dense(value):
             set_buffer(module, name, value, next(model.parameters()).device)

@@ -1,4 +1,4 @@
-"""Sorts what lies in a run's checkpoint directory: what is sound, what is damaged, and what is not ours."""
+"""Scans a run's checkpoint directory for what is valid, what is damaged, and what is not Raywake's."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
@@ -28,26 +28,28 @@ class Damage(NamedTuple):
 
 
 class CheckpointScan:
-    """Making one reads manifests and file sizes, and changes nothing.
+    """The state of a run's checkpoints. Scanning reads manifests and file sizes, and changes nothing.
 
     Attributes:
-        sound: oldest first. Their hashes are checked only by `verify`, and when they are loaded.
+        valid: oldest first. Their hashes are checked only by `verify`, and when they are loaded.
+        damaged: directories for `quarantine` to move away, each with the reason.
         copies: checkpoints under another name than they were saved with. They are neither used nor pruned.
     """
 
     def __init__(self, run: StoragePath, config: Config) -> None:
-        self._run, self._config = run, config
+        self._run = run
+        self._config = config
         self.valid: list[Checkpoint] = []
         self.damaged: list[Damage] = []
         self.copies: list[StoragePath] = []
         inspected = (run / CHECKPOINTS).for_each_folder(self._inspect)
         whole = sorted(filter(None, inspected), key=lambda pair: pair[0].step)
         for checkpoint, lost in whole:
-            # The latest may lack a twin: `require_averages` then says what to do.
-            if (needed := set(lost) & set(config.tracked)) and checkpoint is not whole[-1][0]:
-                self.damaged.append(
-                    Damage(checkpoint.folder, f"{checkpoint.path} has lost {weights_file(min(needed))}.")
-                )
+            # The latest may lack an EMA file: `require_averages` then says what to do.
+            needed = set(lost) & set(config.tracked)
+            if needed and checkpoint is not whole[-1][0]:
+                reason = f"{checkpoint.path} has lost {weights_file(min(needed))}."
+                self.damaged.append(Damage(checkpoint.folder, reason))
             else:
                 self.valid.append(checkpoint.without(lost))
 
@@ -64,7 +66,8 @@ class CheckpointScan:
         sizes = {name: info.size for name, info in folder.entries().items()}
         lost = lost_averages(checkpoint, sizes)
         for name, entry in checkpoint.without(lost).files.items():
-            if (size := sizes.get(name)) != entry["bytes"]:
+            size = sizes.get(name)
+            if size != entry["bytes"]:
                 reason = f"{folder / name} has {size} bytes, and should have {entry['bytes']}."
                 self.damaged.append(Damage(folder, checkpoint.missing(name) if size is None else reason))
                 return None
@@ -72,9 +75,8 @@ class CheckpointScan:
 
     def _without_manifest(self, folder: StoragePath, error: Exception) -> None:
         names = {name.removeprefix(rank_file("", 0)) for name in folder.entries()}
-        if STATE_TENSORS not in names and not name_template.could_give(
-            self._config.checkpoint.name, folder.name
-        ):
+        has_our_name = name_template.could_give(self._config.checkpoint.name, folder.name)
+        if STATE_TENSORS not in names and not has_our_name:
             return  # it is someone else's
         if isinstance(error, DamageError):
             self.damaged.append(Damage(folder, str(error)))
@@ -83,19 +85,22 @@ class CheckpointScan:
 
     @property
     def latest(self) -> Checkpoint | None:
-        """Raises rather than let a run whose checkpoints are all damaged start again from nothing."""
-        if not self.valid and (reasons := [item.reason for item in self.damaged if item.committed]):
+        """The newest valid checkpoint. Raises if all are damaged, so the run does not silently restart."""
+        if self.valid:
+            return self.valid[-1]
+        if reasons := [item.reason for item in self.damaged if item.committed]:
             raise InputError(
                 "\n".join([f"{self._run} has no sound checkpoint to resume from.", *reasons])
                 + "\nRestore the files, or choose another run.dir to start from the beginning."
             )
-        return self.valid[-1] if self.valid else None
+        return None
 
     def mark_corrupt(self, checkpoint: Checkpoint, reason: str) -> None:
         self.valid.remove(checkpoint)
         self.damaged.append(Damage(checkpoint.folder, reason))
 
     def verify(self, checkpoint: Checkpoint) -> bool:
+        """Whether its files match their hashes. If not, the checkpoint is marked corrupt."""
         try:
             checkpoint.verify()
         except DamageError as error:
@@ -107,7 +112,8 @@ class CheckpointScan:
         """What retention drops. Those that stay are verified first: a damaged one must displace none."""
         verified: list[Checkpoint] = []
         while extra := retention.to_prune(self.valid, self._config):
-            if not (kept := next((item for item in self.valid if item not in extra + verified), None)):
+            kept = next((item for item in self.valid if item not in extra + verified), None)
+            if kept is None:
                 break
             if self.verify(kept):
                 verified.append(kept)
@@ -125,11 +131,11 @@ def lost_averages(checkpoint: Checkpoint, present: Mapping[str, object]) -> list
 
 
 def require_averages(checkpoint: Checkpoint, names: Sequence[str], config: Config) -> None:
-    """Refuse to go on from a checkpoint that lacks one of these, unless the config restarts it."""
+    """Refuse to resume from a checkpoint that lacks one of these averages, unless the config restarts it."""
     for name in names:
-        problem = f"{NO_AVERAGE} ({weights_file(name)}) in {checkpoint.path}."
         if name in checkpoint.weights:
             continue
+        problem = f"{NO_AVERAGE} ({weights_file(name)}) in {checkpoint.path}."
         if name.startswith(POSTHOC_PREFIX):
             raise InputError(f"{problem} Post-hoc averages cannot begin in mid-run: set ema.posthoc=false.")
         if config.ema is None or not config.ema.restart_if_missing:
@@ -140,7 +146,7 @@ def require_averages(checkpoint: Checkpoint, names: Sequence[str], config: Confi
 
 
 def clear_leftovers(run: StoragePath, config: Config) -> None:
-    """Of killed saves and prunes. Only while no save is in flight."""
+    """Delete what killed saves and prunes have left. Call it only while no save is in flight."""
 
     def clear(folder: StoragePath) -> None:
         atomic.clear_leftovers(folder)

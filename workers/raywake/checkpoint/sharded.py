@@ -1,4 +1,4 @@
-"""Tensors that are spread over ranks. Laid out flat, row after row, rank r has the r-th `chunk` elements."""
+"""Tensors that are sharded over ranks: rank r has the r-th `chunk` elements of the flattened tensor."""
 
 import math
 from collections.abc import Callable
@@ -35,9 +35,13 @@ class LazyShardedTensor:
         return cls(torch.Size(entry["shape"]), getattr(torch, entry["dtype"]), entry["chunk"], part)
 
     def parts(self, start: int = 0, stop: int | None = None) -> list[Tensor]:
-        """Views of the mapped files that, end to end, are these elements."""
-        stop, chunk = self.shape.numel() if stop is None else stop, self.chunk
-        ranks = range(start // chunk, math.ceil(stop / chunk)) if start < stop else ()
+        """Elements `start` to `stop` of the flattened tensor, as views of the ranks' mapped files."""
+        if stop is None:
+            stop = self.shape.numel()
+        if start >= stop:
+            return []
+        chunk = self.chunk
+        ranks = range(start // chunk, math.ceil(stop / chunk))
         return [self.part(rank)[max(0, start - rank * chunk) : stop - rank * chunk] for rank in ranks]
 
 
@@ -45,18 +49,17 @@ Stored = Tensor | LazyShardedTensor
 
 
 def elements(item: Stored, start: int, stop: int) -> Tensor:
+    """Elements `start` to `stop` of the flattened tensor."""
     if isinstance(item, Tensor):
         return item.reshape(-1)[start:stop]
     parts = item.parts(start, stop) or [torch.empty(0, dtype=item.dtype)]
-    return torch.cat(parts) if parts[1:] else parts[0]
+    return torch.cat(parts) if len(parts) > 1 else parts[0]
 
 
 def assembled(item: Any) -> Any:
-    """With every scattered tensor whole, also within dicts."""
+    """`item` with every `LazyShardedTensor` read into a whole tensor, also within dicts."""
     if type(item) is dict:
         return {key: assembled(value) for key, value in item.items()}
-    return (
-        elements(item, 0, item.shape.numel()).view(item.shape)
-        if isinstance(item, LazyShardedTensor)
-        else item
-    )
+    if isinstance(item, LazyShardedTensor):
+        return elements(item, 0, item.shape.numel()).view(item.shape)
+    return item

@@ -1,8 +1,9 @@
 """A run's snapshots for post-hoc averages. They are apart from its checkpoints, and are never pruned.
 
 A snapshot holds each profile's trainable parameters and averaged buffers in 16 bits: their distance from
-their starting values, as a share of the tensor's largest. Rounding is then small beside how far training
-has moved them, which in fine-tuning is a tiny part of their size. The snapshot of step 0 is that start.
+their starting values, as a fraction of the largest distance in the tensor. Rounding is then small beside how
+far training has moved them, which in fine-tuning is a tiny part of their size. The snapshot of step 0 holds
+the starting values.
 """
 
 from collections.abc import Container
@@ -31,23 +32,28 @@ def moving_keys(model: nn.Module, averaged: Container[str]) -> dict[str, str]:
 
 
 def drop_after(run: StoragePath, step: int | None) -> None:
+    """Remove the snapshots after `step`, or all of them if it is None."""
     for snapshot in list_checkpoints(run, SNAPSHOTS):
         if step is None or snapshot.step > step:
             atomic.remove(snapshot)
 
 
 def distance(value: Tensor, start: Tensor) -> Tensor:
-    resized = value.shape != start.shape  # a buffer can be; NaN keeps it out of the sum
-    return start * torch.nan if resized else value.cpu() - start
+    """`value - start`. For a buffer that has been resized it is NaN, which keeps that out of the sum."""
+    if value.shape != start.shape:
+        return start * torch.nan
+    return value.cpu() - start
 
 
 def scale_of(delta: Tensor) -> Tensor:
-    return (delta.abs().max() if delta.numel() else delta.new_zeros(())).clamp(min=1e-30)
+    largest = delta.abs().max() if delta.numel() else delta.new_zeros(())
+    return largest.clamp(min=1e-30)
 
 
 def rebuild(run: StoragePath, checkpoint: Checkpoint, sigma_rel: float) -> dict[str, Any]:
-    """The average of that width at the checkpoint's step. Its own profiles are the last snapshots."""
-    if not (widths := _profiles(checkpoint)):
+    """The average of that width at the checkpoint's step. The checkpoint serves as the last snapshot."""
+    widths = _profiles(checkpoint)
+    if not widths:
         raise InputError(
             f"--sigma-rel: {run} has no post-hoc snapshots. They need ema.posthoc=true in training."
         )
@@ -76,6 +82,7 @@ def rebuild(run: StoragePath, checkpoint: Checkpoint, sigma_rel: float) -> dict[
 
 
 def _profiles(checkpoint: Checkpoint) -> dict[str, float]:
+    """The `sigma_rel` of each of the checkpoint's post-hoc averages, by name."""
     return {
         name: float(name.removeprefix(POSTHOC_PREFIX))
         for name in checkpoint.weights
@@ -84,6 +91,7 @@ def _profiles(checkpoint: Checkpoint) -> dict[str, float]:
 
 
 def origin(run: StoragePath) -> Checkpoint:
+    """The snapshot of step 0, which the later ones are measured from."""
     folder = run / SNAPSHOTS / step_name(0)
     try:
         return Checkpoint.read(folder)

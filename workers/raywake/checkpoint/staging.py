@@ -25,7 +25,7 @@ class Staging:
         return self._pages is not None and sum(_sizes(_distinct(groups).values())) <= len(self._pages)
 
     def preallocate(self, groups: Groups) -> None:
-        """Get the pages, whose first use costs several times as much as a copy. For a GPU, pin them.
+        """Allocate the pages, whose first use costs several times as much as a copy. For a GPU, pin them.
 
         Call it on a thread that launches no kernels: after a refusal to pin, CUDA would fail the next one.
         """
@@ -34,12 +34,16 @@ class Staging:
         if self._pages is not None:  # the state has grown, and may go on doing so
             size += size // 16
         self.release()  # first, so that there are never two
-        self._pages, gpus = _pages(size).zero_(), _gpus(tensors)
+        self._pages = _pages(size).zero_()
+        gpus = _gpus(tensors)
         self._is_pinned = bool(gpus) and pin_in_place(self._pages, gpus[0])
 
     @torch.no_grad()
     def copy(self, groups: Groups) -> dict[str, dict[str, Tensor]]:
-        """Copies that last until the next call. Tied weights, and frozen ones in an average, share one."""
+        """Copy the tensors to host memory, where they last until the next call.
+
+        Tied weights, and frozen ones in an average, share one copy.
+        """
         if not self.fits(groups):
             self.preallocate(groups)
         sources = _distinct(groups)
@@ -56,11 +60,15 @@ class Staging:
     def release(self) -> None:
         if self._pages is not None and self._is_pinned:
             unpin(self._pages)
-        self._pages, self._layout, self._buffers = None, [], []
+        self._pages = None
+        self._layout = []
+        self._buffers = []
 
     def _laid_out(self, tensors: list[Tensor]) -> list[Tensor]:
+        """A view of the pages for each tensor."""
         assert self._pages is not None
-        layout, sizes = [(tensor.dtype, tensor.shape) for tensor in tensors], _sizes(tensors)
+        layout = [(tensor.dtype, tensor.shape) for tensor in tensors]
+        sizes = _sizes(tensors)
         if layout != self._layout:
             self._layout = layout
             self._buffers = [
@@ -71,6 +79,7 @@ class Staging:
 
 
 def _sizes(tensors: Iterable[Tensor]) -> list[int]:
+    """Each tensor's bytes, rounded up to a multiple of `ALIGNMENT`."""
     return [-(-tensor.nbytes // ALIGNMENT) * ALIGNMENT for tensor in tensors]
 
 

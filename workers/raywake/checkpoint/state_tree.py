@@ -30,7 +30,7 @@ def pack(value: Any, tensors: dict[str, Any], where: str = "") -> Any:
     if isinstance(value, np.ndarray | np.generic):
         array = np.array(value)
         if array.dtype.kind not in "biufc":
-            raise _refusal(f"array of {array.dtype}", where)
+            raise _cannot_save(f"array of {array.dtype}", where)
         tag = "$array" if isinstance(value, np.ndarray) else "$scalar"
         return {tag: _pack_tensor(torch.from_numpy(array), tensors, where)}
     if isinstance(value, float) and not math.isfinite(value):
@@ -52,7 +52,7 @@ def pack(value: Any, tensors: dict[str, Any], where: str = "") -> Any:
     for tag, kind in _COLLECTIONS.items():
         if isinstance(value, kind):
             return {tag: items(value)}
-    raise _refusal(type(value).__name__, where)
+    raise _cannot_save(type(value).__name__, where)
 
 
 def _pack_tensor(value: Tensor | LocalShard, tensors: dict[str, Any], where: str) -> Any:
@@ -68,7 +68,8 @@ def _pack_tensor(value: Tensor | LocalShard, tensors: dict[str, Any], where: str
                 value.q_per_channel_axis(),
             )
         return {"$quantized": pack([value.int_repr(), *scales], tensors, where)}
-    tensors[key := f"{len(tensors)}{where}"] = value
+    key = f"{len(tensors)}{where}"
+    tensors[key] = value
     return {"$tensor": key}
 
 
@@ -80,7 +81,7 @@ def _sparse_parts(value: Tensor, where: str) -> list[Any]:
         return [layout, value.shape, value.crow_indices(), value.col_indices(), value.values()]
     if value.layout in (torch.sparse_csc, torch.sparse_bsc):
         return [layout, value.shape, value.ccol_indices(), value.row_indices(), value.values()]
-    raise _refusal(f"{layout} tensor", where)
+    raise _cannot_save(f"{layout} tensor", where)
 
 
 def _pack_mapping(value: Mapping[Any, Any], tensors: dict[str, Any], where: str) -> Any:
@@ -89,10 +90,13 @@ def _pack_mapping(value: Mapping[Any, Any], tensors: dict[str, Any], where: str)
         packed = {"$dict": [[pack(key, tensors, where), item] for key, item in packed.items()]}
     if isinstance(value, defaultdict) and value.default_factory in _FACTORIES.values():
         return {"$defaultdict": [value.default_factory.__name__, packed]}  # type: ignore[union-attr]
-    return next(({tag: packed} for tag, kind in _MAPPINGS.items() if isinstance(value, kind)), packed)
+    for tag, kind in _MAPPINGS.items():
+        if isinstance(value, kind):
+            return {tag: packed}
+    return packed
 
 
-def _refusal(what: str, where: str) -> InputError:
+def _cannot_save(what: str, where: str) -> InputError:
     return InputError(
         f"Cannot save the {what} at {where}: checkpoints hold no pickles. "
         "Use tensors, arrays, numbers, strings, lists and dicts."
@@ -100,6 +104,7 @@ def _refusal(what: str, where: str) -> InputError:
 
 
 def unpack(value: Any, tensors: Mapping[str, Tensor]) -> Any:
+    """The inverse of `pack`."""
     if isinstance(value, list):
         return [unpack(item, tensors) for item in value]
     if not isinstance(value, dict):
@@ -141,7 +146,7 @@ def unpack(value: Any, tensors: Mapping[str, Tensor]) -> Any:
 
 
 def _sparse(layout: str, shape: torch.Size, *parts: Any) -> Tensor:
-    """The indices come from a file, so they are checked."""
+    """A sparse tensor from its parts. The indices come from a file, so they are checked."""
     if layout == "sparse_coo":
         indices, values, is_coalesced = parts
         return torch.sparse_coo_tensor(
@@ -183,7 +188,7 @@ def map_tensors(value: Any, change: Callable[[str, Tensor], Any], where: str = "
 
 
 def tensors_in(value: Any) -> dict[str, Tensor]:
-    """By the paths that `map_tensors` gives them."""
+    """The tensors in `value`, by the paths that `map_tensors` gives them."""
     found: dict[str, Tensor] = {}
     map_tensors(value, found.setdefault)
     return found

@@ -22,7 +22,7 @@ _HIGHER = """
     pearson pearsonr spearman spearmanr spearmanrho kendall corr correlation ccc explained similarity sim
     nmi ami ari purity silhouette reward return success win winrate likelihood loglikelihood elbo
 """
-# They say nothing by themselves, as in brier_score.
+# Ambiguous words, as in bits_per_byte. They count only if no other word does: see `_weak_words`.
 _WEAK = {"r", "p", "f", "l", "top", "per", "rank", "match", "pass", "far", "return", "ar", "mar", "dist"}
 _JOINED = re.compile(r"accuracy|f1|precision|recall|auc")  # also within a word, as in macrof1
 
@@ -33,7 +33,10 @@ _DIRECTIONS: dict[str, Literal["min", "max"]] = {
 
 
 def direction_of(name: str) -> Literal["min", "max"] | None:
-    """None for a name that is not known. A word for a fault outweighs the others, as in top1_error."""
+    """Whether to minimise or maximise the metric, or None if its name is not known.
+
+    A word that means "lower is better" outweighs the others, as in top1_error.
+    """
     if "reciprocal" in name.lower():
         return "max"
     if re.search(r"loss|false.?(pos|neg)|neg(ative)?.?(log|elbo)|(?<![a-z])bits.?per", name.lower()):
@@ -51,7 +54,7 @@ def direction_of(name: str) -> Literal["min", "max"] | None:
 
 
 def _weak_words(name: str, words: list[str]) -> list[str]:
-    """Those that are the name's last word, or that have a number, as in r@10."""
+    """The ambiguous words that count: the name's last word, and any with a number, as in r@10."""
     numbered = re.findall(r"([a-z]+)(?:@|_at_|_|-)?\d", name)
-    last = [word for word in words[-1:] if len(word) > 1]
+    last = [words[-1]] if words and len(words[-1]) > 1 else []
     return [word for word in (*numbered, *last) if word in _WEAK]

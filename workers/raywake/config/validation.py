@@ -25,7 +25,10 @@ def validate(model: type[Model], keys: Any, prefix: str = "", context: Any = Non
 
 
 def _best(problems: list[str]) -> str:
-    """Each member of a union has its own complaint. One about more than the type says the most."""
+    """One message for a key, though each member of a union type has its own complaint.
+
+    A complaint about more than the type wins. Otherwise the expected types are listed together.
+    """
     expected = [problem for problem in problems if problem.startswith("expected ")]
     if others := [problem for problem in problems if problem not in expected]:
         return others[0]
@@ -34,13 +37,19 @@ def _best(problems: list[str]) -> str:
 
 
 def _explain(model: type[BaseModel], details: ErrorDetails, prefix: str) -> tuple[str, str]:
-    parts, owner = [prefix] if prefix else [], model
+    """The dotted key of one pydantic error, and what is wrong with it."""
+    parts = [prefix] if prefix else []
+    owner = model
     kind: Any = model
     for part in details["loc"]:
         inner = _models_in(kind)
-        if isinstance(part, int) or (dict in map(_origin, (kind, *get_args(kind))) and "[" not in part):
+        is_dict = dict in map(_origin, (kind, *get_args(kind)))
+        if isinstance(part, int):
             parts.append(str(part))
-            kind = inner[0] if inner and not isinstance(part, int) else kind
+        elif is_dict and "[" not in part:  # one with a bracket is pydantic's label for a union's member
+            parts.append(part)
+            if inner:
+                kind = inner[0]
         elif inner and part in inner[0].model_fields:
             parts.append(part)
             kind = inner[0].model_fields[part].annotation
@@ -62,6 +71,7 @@ def _explain(model: type[BaseModel], details: ErrorDetails, prefix: str) -> tupl
 
 
 def _nearest(root: type[BaseModel], owner: type[BaseModel], parts: list[str], prefix: str) -> str:
+    """A suggestion for an unknown key."""
     section = "".join(f"{part}." for part in parts[:-1])
     if not prefix:  # the right key in the wrong section
         for name, field in root.model_fields.items():

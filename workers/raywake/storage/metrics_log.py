@@ -29,7 +29,7 @@ class Segment(NamedTuple):
 
 
 def segments(run: StoragePath) -> list[Segment]:
-    """In the order in which they were written."""
+    """The files of the history, in the order in which they were written."""
     return [
         Segment(name, int(found[1]), (info.size, info.mtime_ns))
         for name, info in (run / METRICS).entries().items()
@@ -39,11 +39,15 @@ def segments(run: StoragePath) -> list[Segment]:
 
 @contextmanager
 def opened(run: StoragePath, segment: Segment) -> Iterator[tuple[int, bytes]]:
-    """The step that its attempt resumed from, and its rows. An error in the block is taken for damage."""
+    """Yield the step that the segment's attempt resumed from, and the segment's rows.
+
+    An error from parsing the rows in the block is raised as `DamageError`.
+    """
     path = run / METRICS / segment.name
     try:
         first, _, rows = path.parent.read(path.name).partition(b"\n")
-        if (header := json.loads(first))["version"] > VERSION:
+        header = json.loads(first)
+        if header["version"] > VERSION:
             raise InputError(f"{path} has format version {header['version']}. Upgrade Raywake to read it.")
         yield index(header["resumed_from"]), rows
     except InputError:
@@ -53,7 +57,7 @@ def opened(run: StoragePath, segment: Segment) -> Iterator[tuple[int, bytes]]:
 
 
 class HistoryWriter:
-    """`add` touches no storage, and may run while another thread is in `flush`."""
+    """Writes one attempt's rows. `add` touches no storage, and may run while a thread is in `flush`."""
 
     def __init__(self, run: StoragePath, resumed_from: int) -> None:
         self._folder = run / METRICS
@@ -61,7 +65,7 @@ class HistoryWriter:
         self._header = json.dumps({"format": FORMAT, "version": VERSION, "resumed_from": resumed_from})
         self._segment = 0
         self._lines: list[str] = []  # from the start of the present segment
-        self._stored = -1  # how many of them. At first not even the header is.
+        self._stored = -1  # how many of `_lines` are stored; -1 until the header is
         self.flush()
 
     def add(self, row: MetricsRow) -> None:
@@ -76,7 +80,9 @@ class HistoryWriter:
             self._stored = len(lines)
             if len(lines) == SEGMENT_ROWS:
                 del self._lines[:SEGMENT_ROWS]
-                self._segment, self._stored, count = self._segment + 1, 0, count - SEGMENT_ROWS
+                self._segment += 1
+                self._stored = 0
+                count -= SEGMENT_ROWS
 
 
 def read_history(run: StoragePath) -> list[MetricsRow]:
@@ -94,8 +100,9 @@ def read_history(run: StoragePath) -> list[MetricsRow]:
 
 
 def last_step(run: StoragePath) -> int:
-    """Reads only the last file."""
-    for segment in segments(run)[-1:]:
-        with opened(run, segment) as (resumed_from, lines):
-            return max([resumed_from, *(index(json.loads(line)["step"]) for line in lines.splitlines())])
-    return 0
+    """The last step that the history has reached, or 0. Only the last file is read."""
+    found = segments(run)
+    if not found:
+        return 0
+    with opened(run, found[-1]) as (resumed_from, lines):
+        return max([resumed_from, *(index(json.loads(line)["step"]) for line in lines.splitlines())])

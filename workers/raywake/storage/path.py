@@ -1,7 +1,8 @@
-"""A directory on a local disk or in an object store, through `pyarrow.fs`."""
+"""A file or a directory on a local disk or in an object store, through `pyarrow.fs`."""
 
 import copy
 import json
+import math
 import os
 import posixpath
 import re
@@ -33,7 +34,10 @@ _PARTIAL = re.compile(r"\..+\.[0-9a-f]{8}\.partial")
 
 @dataclass(frozen=True)
 class StoragePath:
-    """Errors that pass are retried. A `StorageError` says that they did not, or that the disk is full."""
+    """The path of a file or a directory. Methods that take a `name` act on that entry of a directory.
+
+    Transient errors are retried. A `StorageError` says that they lasted, or that the disk is full.
+    """
 
     filesystem: fs.FileSystem
     path: str
@@ -42,13 +46,14 @@ class StoragePath:
 
     @classmethod
     def at(cls, location: str | os.PathLike[str]) -> "StoragePath":
-        """From a URI, or from a path that may be relative."""
+        """The path for a URI, or for a local path that may be relative."""
         text = os.fspath(location)
         if "://" in text:
+            uri = text
             try:
-                filesystem, text = fs.FileSystem.from_uri(quote(uri := text, safe=_URI_SYNTAX))
+                filesystem, text = fs.FileSystem.from_uri(quote(uri, safe=_URI_SYNTAX))
             except (pa.ArrowException, OSError) as error:
-                raise InputError(f"Cannot open {text}: {error}") from None
+                raise InputError(f"Cannot open {uri}: {error}") from None
             if isinstance(filesystem, fs.S3FileSystem):
                 # One from a URI tries a request some 30 times, which takes minutes on a frozen store.
                 # A copy, such as each worker gets, tries 3 times.
@@ -82,7 +87,7 @@ class StoragePath:
         return (self / name).info().type != fs.FileType.NotFound
 
     def entries(self, recursive: bool = False) -> dict[str, fs.FileInfo]:
-        """By path from this folder, sorted. A missing folder has none."""
+        """What this directory holds, sorted by relative path. A missing directory is empty."""
         selector = fs.FileSelector(self.path, True, recursive)
         found = self._attempt(lambda: self.filesystem.get_file_info(selector), "list")
         return dict(sorted((posixpath.relpath(info.path, self.path), info) for info in found))
@@ -91,14 +96,14 @@ class StoragePath:
         return [self / name for name, info in self.entries().items() if info.type == fs.FileType.Directory]
 
     def for_each_folder(self, function: Callable[["StoragePath"], T]) -> list[T]:
-        """Several at a time on an object store, where each request waits for the network."""
+        """Map `function` over the subdirectories: in parallel on an object store, where requests are slow."""
         if self.is_local:
             return list(map(function, self.folders()))
         with ThreadPoolExecutor(REQUESTS_AT_ONCE) as pool:
             return list(pool.map(function, self.folders()))
 
     def consume(self, name: str, use: Callable[[Iterator[bytes]], T]) -> T:
-        """What `use` makes of the file's chunks. After an error it is called again, from the start."""
+        """Return `use(chunks of the file)`. After a transient error, `use` is called again from the start."""
 
         def read() -> T:
             with self.filesystem.open_input_stream((self / name).path, compression=None) as stream:
@@ -135,7 +140,8 @@ class StoragePath:
             yield Path(self.path, name)
             return
         with tempfile.TemporaryDirectory(prefix="raywake-") as staging:
-            self.download(name, path := Path(staging, posixpath.basename(name)))
+            path = Path(staging, posixpath.basename(name))
+            self.download(name, path)
             yield path
 
     def download(self, name: str, target: Path) -> None:
@@ -168,7 +174,7 @@ class StoragePath:
                 self.upload(path, path.relative_to(source).as_posix())
 
     def rename(self, name: str, new_name: str) -> None:
-        """In one step, and so only on a local disk."""
+        """Rename atomically, which works only on a local disk."""
         source, target = self / name, self / new_name
 
         def move() -> None:
@@ -199,12 +205,16 @@ class StoragePath:
 
     def clear_partial_files(self, names: Iterable[str]) -> Sequence[str]:
         """Delete those of these entries that a killed `write` has left, and return them."""
-        for name in (found := list(filter(_PARTIAL.fullmatch, names))):
+        found = list(filter(_PARTIAL.fullmatch, names))
+        for name in found:
             self.delete(name)
         return found
 
     def _put(self, name: str, chunks: Callable[[], Iterable[Bytes]]) -> None:
-        """Readers see the old file or the new one. Only an upload of many chunks can fail into a part."""
+        """Write a file, so that readers see the old one or the new one.
+
+        The exception is an upload of many chunks, whose failure can leave a partial object.
+        """
         file = self / name
         send = partial(_replace, Path(file.path)) if self.is_local else file._send
         file._attempt(lambda: send(chunks()), "write")
@@ -229,7 +239,7 @@ def read_chunks(path: Path) -> Iterator[bytes]:
 
 
 def _replace(target: Path, chunks: Iterable[Bytes]) -> None:
-    """Returns once the file would outlast a power cut."""
+    """Replace a local file atomically, and return once it would outlast a power cut."""
     made = [folder for folder in target.parents if not folder.is_dir()]
     target.parent.mkdir(parents=True, exist_ok=True)
     unfinished = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.partial")
@@ -251,9 +261,11 @@ def _replace(target: Path, chunks: Iterable[Bytes]) -> None:
 
 
 def finite_json(value: Any) -> Any:
-    """With NaN and infinities as null, since JSON has no way to write them."""
+    """`value` with NaN and infinities as null, since JSON has no way to write them."""
     if isinstance(value, dict):
         return {key: finite_json(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [finite_json(item) for item in value]
-    return None if isinstance(value, float) and value - value != 0 else value
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    return value

@@ -1,4 +1,4 @@
-"""Tries a storage operation again while its error is of a kind that passes."""
+"""Retries a storage operation, with exponential backoff, while its error is transient."""
 
 import errno
 import math
@@ -13,7 +13,7 @@ T = TypeVar("T")
 BRIEF_SECONDS = 5.0  # for a command that someone is waiting on
 LONGEST_PAUSE = 5.0
 REST_SECONDS = 15.0  # after giving up, so that clean-ups do not each wait for a frozen store to time out
-_PASSING = {
+_TRANSIENT = {
     getattr(errno, name)
     for name in (
         *("EAGAIN", "EBUSY", "EINTR", "EIO", "ESTALE", "ETIMEDOUT", "EPIPE", "ENOTCONN", "ECONNABORTED"),
@@ -26,38 +26,43 @@ _REFUSED = re.compile(r"access_?denied|no_?such_?bucket|invalid_?access_?key|sig
 
 
 class RetryPolicy:
-    """How long a store may fail. The time is shared, so a store that stays down is waited for only once.
+    """How long to retry. All operations share the time, so a store that stays down is waited for only once.
 
     Attributes:
-        warn: is told of a failure, at most once a minute.
+        warn: called with a message about a failure, at most once a minute.
     """
 
     def __init__(self, seconds: float = BRIEF_SECONDS) -> None:
         self.seconds = seconds
         self.warn: Callable[[str], None] = lambda text: None
         self._down_since: float | None = None
-        self._warned = self._gave_up = -math.inf
-        self._verdict = ""
+        self._warned = -math.inf
+        self._gave_up = -math.inf
+        self._reason = ""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return RetryPolicy, (self.seconds,)  # another machine has another clock
 
     def attempt(self, operation: Callable[[], T], what: str) -> T:
         """The result of `operation`, which must be safe to repeat. `what` completes "Cannot ..."."""
-        since, pause = self._down_since, 0.1
-        while not (self.seconds and time.monotonic() - self._gave_up < REST_SECONDS):
+        since = self._down_since
+        pause = 0.1
+        while not self._gave_up_recently():
             try:
                 result = operation()
             except _ABOUT_THE_PATH:
                 self._down_since = None  # the store has answered
                 raise
             except OSError as error:
-                _raise_if_lasting(error, what)
+                _raise_if_permanent(error, what)
                 now = time.monotonic()
-                self._down_since = since = now if since is None else since
-                if (left := since + self.seconds - now) <= 0:
+                if since is None:
+                    since = now
+                self._down_since = since
+                left = since + self.seconds - now
+                if left <= 0:
                     self._gave_up = now
-                    self._verdict = f"the storage has been failing for {now - since:.0f} s ({error})"
+                    self._reason = f"the storage has been failing for {now - since:.0f} s ({error})"
                     break
                 if now - self._warned > 60:
                     self._warned = now
@@ -67,13 +72,16 @@ class RetryPolicy:
             else:
                 self._down_since = None
                 return result
-        raise StorageError(f"Cannot {what}: {self._verdict}.")
+        raise StorageError(f"Cannot {what}: {self._reason}.")
+
+    def _gave_up_recently(self) -> bool:
+        return bool(self.seconds) and time.monotonic() - self._gave_up < REST_SECONDS
 
 
-def _raise_if_lasting(error: OSError, what: str) -> None:
+def _raise_if_permanent(error: OSError, what: str) -> None:
     if error.errno in (errno.ENOSPC, errno.EDQUOT):
         raise StorageError(f"Cannot {what}: the disk is full. Free some space.") from None
     if error.errno is None and _REFUSED.search(str(error)):
         raise InputError(f"Cannot {what}. Check the bucket's name and your credentials ({error}).") from None
-    if error.errno is not None and error.errno not in _PASSING:
+    if error.errno is not None and error.errno not in _TRANSIENT:
         raise StorageError(f"Cannot {what}: {error.strerror}.") from None

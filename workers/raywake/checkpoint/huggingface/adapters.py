@@ -12,6 +12,7 @@ from raywake.errors import InputError
 
 
 def _is(module: Any, home: str, *kinds: str) -> bool:
+    """`isinstance` for the named classes of `peft.<home>`, without importing peft."""
     library = sys.modules.get(f"peft.{home}")  # whoever made such a module has imported it
     return library is not None and isinstance(module, tuple(getattr(library, kind) for kind in kinds))
 
@@ -32,7 +33,7 @@ def host_of(model: Any) -> Any:
 
 
 def learns_prompts(model: Any) -> bool:
-    """Such an adapter is outside the host's layers, and only peft itself can load it."""
+    """Whether the adapter is a learned prompt, which is outside the layers and which only peft can load."""
     return _is(model, "peft_model", "PeftModel") and model.active_peft_config.is_prompt_learning
 
 
@@ -89,7 +90,7 @@ def is_loaded(host: nn.Module, name: str, loaded: nn.Module) -> bool:
 
 
 def _scales(model: nn.Module, name: str) -> list[Any]:
-    """These are not weights, and may have been changed since the adapter's config set them."""
+    """Each layer's scale for an adapter. Scales are not weights, and may differ from the config's."""
     scalings = (getattr(layer, "scaling", None) for layer in layers_of(model))
     return [scaling.get(name) for scaling in scalings if isinstance(scaling, dict)]
 

@@ -22,7 +22,7 @@ KEYS_SHOWN = 5
 
 @torch.no_grad()
 def save_pretrained(model: nn.Module, directory: Path, warn: Warn) -> None:
-    """Writes no model card: a library's blank one would replace the user's in an earlier export."""
+    """Save the model without a model card: a blank one would replace the user's in an earlier export."""
     card = directory / "README.md"
     had_card = card.exists()
     _save(model, directory, warn)
@@ -31,7 +31,7 @@ def save_pretrained(model: nn.Module, directory: Path, warn: Warn) -> None:
 
 
 def _save(model: nn.Module, directory: Path, warn: Warn) -> None:
-    """A transformers model is written whole, with any adapter beside it or, failing that, merged into it."""
+    """Write a transformers model whole, with any adapter beside it or, failing that, merged into it."""
     bare = weight_names.unwrapped(model)
     host = adapters.host_of(bare)
     if (
@@ -51,7 +51,10 @@ def _save(model: nn.Module, directory: Path, warn: Warn) -> None:
 
 
 def _save_with_adapter(model: Any, name: str, directory: Path, warn: Warn) -> bool:
-    """Writes nothing unless it loads as it was. PiSSA, for one, changes the base again when it is loaded."""
+    """Write the base with the adapter beside it. Returns False, and writes nothing, if that loads otherwise.
+
+    PiSSA, for example, changes the base again when it is loaded.
+    """
     host = adapters.host_of(model)
     with TemporaryDirectory(prefix="raywake-") as staging:
         adapters.save(model, name, Path(staging))
@@ -69,8 +72,9 @@ def _save_with_adapter(model: Any, name: str, directory: Path, warn: Warn) -> bo
 
 
 def _save_as_built(host: Any, directory: Path, warn: Warn, merged: bool) -> None:
-    """Under the keys of a model that is built from the config alone, as `from_pretrained` builds it."""
-    if (plain := weight_names.skeleton(host)) is None:
+    """Save under the keys of a model that is built from the config alone, as `from_pretrained` builds it."""
+    plain = weight_names.skeleton(host)
+    if plain is None:
         if any(map(weight_names.is_wrapped_key, host.state_dict())):
             raise InputError(f"{type(host).__name__} has wrapped layers, and takes more than its config.")
         host.save_pretrained(directory, save_original_format=False)
@@ -102,7 +106,8 @@ def _effective(host: nn.Module, key: str, merged: bool) -> Any:
     *path, name = key.split(".")
     module: Any = host
     for part in path:
-        if (module := adapters.look_through(getattr(module, part, None), merged)) is None:
+        module = adapters.look_through(getattr(module, part, None), merged)
+        if module is None:
             return None
     for hook in module._forward_pre_hooks.values():
         if isinstance(hook, BasePruningMethod | SpectralNorm | WeightNorm):
@@ -125,8 +130,9 @@ def _differ(a: Tensor | None, b: Tensor | None) -> bool:
 
 
 def _unshared(state: dict[str, Tensor]) -> dict[str, Tensor]:
-    """The library refuses weights that are tied unless its class says that they are."""
-    seen, result = set(), {}
+    """`state` with tied weights cloned: transformers refuses ties that the class does not declare."""
+    seen = set()
+    result = {}
     for key, tensor in state.items():
         address = tensor.untyped_storage().data_ptr()
         result[key] = tensor.clone() if address in seen else tensor

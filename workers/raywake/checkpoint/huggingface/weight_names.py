@@ -31,6 +31,7 @@ _PROCESSOR_FILES = (
 
 
 def unwrapped(model: nn.Module) -> Any:
+    """The model inside any DDP or `torch.compile` wrappers."""
     return [module for module, _, prefix in walk(model) if not prefix][-1]
 
 
@@ -40,8 +41,9 @@ def is_transformers(model: nn.Module) -> bool:
 
 
 def under_own_keys(model: nn.Module, state: Mapping[str, Any]) -> Mapping[str, Any]:
-    """`save_pretrained` stores many models under other keys than theirs. The library knows the way back."""
-    if not is_transformers(bare := unwrapped(model)):
+    """`state` under the model's own keys, for the many models whose keys `save_pretrained` renames."""
+    bare = unwrapped(model)
+    if not is_transformers(bare):
         return state
     options = {"dtype": bare.dtype, "ignore_mismatched_sizes": True, "output_loading_info": True}
     try:
@@ -75,7 +77,7 @@ def write_generation_config(model: Any, directory: Path) -> None:
 
 
 def store_config(run: StoragePath, model: nn.Module) -> None:
-    """In the run, so that exporting a plain model needs neither the task's code nor transformers."""
+    """Store the model's config, so that exporting a plain model needs neither the task nor transformers."""
     bare = unwrapped(model)
     if not hasattr(bare, "save_pretrained"):
         return
@@ -98,13 +100,14 @@ def needs_model(home: StoragePath, keys: Iterable[str]) -> bool:
 
 
 def companions(home: StoragePath, assets: Path, is_described: bool = False) -> dict[str, StoragePath]:
-    """By name: the model's config, and any tokenizer among the task's assets.
+    """The files that go beside exported weights, by name: the model's config, and any tokenizer's files.
 
     Without a config there are none, unless `is_described` says that the export has one already.
     """
+    configs = home if home.has(EXPORT) else home / MODEL_CONFIG
     found = {
         name: folder / name
-        for folder in (StoragePath.at(assets), home if home.has(EXPORT) else home / MODEL_CONFIG)
+        for folder in (StoragePath.at(assets), configs)
         for name, info in folder.entries().items()
         if info.is_file and name.startswith((CONFIG, GENERATION_CONFIG, *_PROCESSOR_FILES))
     }
@@ -112,7 +115,7 @@ def companions(home: StoragePath, assets: Path, is_described: bool = False) -> d
 
 
 def _own_class(model: nn.Module) -> Any:
-    """FSDP gives a model a class of its own making."""
+    """The model's class, under the subclass that FSDP gives it."""
     return next(kind for kind in type(model).__mro__ if not kind.__name__.startswith("FSDP"))
 
 
@@ -124,7 +127,7 @@ def _config_of(model: Any) -> Any:
 
 
 def _is_plain(model: Any) -> bool:
-    """Whether it is one of the library's own classes, with just the keys that its config gives it."""
+    """Whether the model's class is transformers' own, and it has just the keys that its config gives it."""
 
     def keys(root: nn.Module) -> set[str]:
         return {  # not from state_dict(), for which the other ranks may have to join in
