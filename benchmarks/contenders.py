@@ -78,7 +78,7 @@ class Mosaic:
 
 
 def blobs_as_bytes(rows: list[Sample]) -> Sample:
-    """As the others give them. litdata gives views, which torch would collate byte by byte."""
+    """Collate blobs as bytes, as the other libraries do. Torch would take litdata's views byte by byte."""
     return {"blob": [bytes(row["blob"]) for row in rows]}
 
 
@@ -121,7 +121,7 @@ def columns(loader: Iterable[Any]) -> Iterator[Any]:
 
 
 def write(library: Any, folder: str, kind: str, count: int, compression: str | None) -> float:
-    """Samples a second."""
+    """Write the dataset, and return the samples written a second."""
     rows = samples(kind, count)
     gc.freeze()
     started = time.perf_counter()
@@ -131,10 +131,12 @@ def write(library: Any, folder: str, kind: str, count: int, compression: str | N
 
 def read(library: Any, folder: str, kind: str, count: int, cache: str | None, workers: int) -> list[float]:
     """Samples a second in each epoch. The first includes opening the dataset."""
-    started, rates = time.perf_counter(), []
+    rates = []
+    started = time.perf_counter()
     loader = library.open(folder, kind, cache, workers)
     for _ in range(1 if cache else 2):
-        if (seen := sum(map(len, columns(loader)))) < 0.99 * count:
+        seen = sum(map(len, columns(loader)))
+        if seen < 0.99 * count:
             raise SystemExit(f"An epoch had {seen} of {count} samples.")
         rates.append(seen / (time.perf_counter() - started))
         started = time.perf_counter()
@@ -186,11 +188,13 @@ def start(library: Any, folder: str, skip: int) -> dict[str, float]:
     def memory(kind: str) -> int:
         return int(Path("/proc/self/status").read_text().partition(f"{kind}:")[2].split()[0]) * 1024
 
-    resident, private, started = memory("VmRSS"), memory("RssAnon"), time.perf_counter()
+    resident, private = memory("VmRSS"), memory("RssAnon")
+    started = time.perf_counter()
     loader = library.open(folder, "small", None, 0)
     if skip:
         library.skip(loader, skip)
-    next(batches := iter(loader))
+    batches = iter(loader)
+    next(batches)
     result = {"seconds": time.perf_counter() - started, "peak": memory("VmHWM") - resident}
     for _ in range(1000):
         next(batches)

@@ -13,6 +13,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import deque
 from pathlib import Path
 from typing import Any
 
@@ -94,7 +95,7 @@ class Bench:
         )
 
     def start(self) -> None:
-        """One real shard of 58 MB, linked under many names."""
+        """Time the first batch of a huge dataset: one real shard of 58 MB, linked under many names."""
         folder = self.scratch / "huge"
         with ShardWriter(folder, {"id": "int", "text": "str"}) as writer:
             for number in range(HUGE_SHARD):
@@ -102,7 +103,8 @@ class Bench:
         index = json.loads((folder / "index.json").read_text())
         (entry,) = index["shards"]
         for number in range(1, HUGE_SHARDS):
-            os.link(folder / entry["raw_data"]["basename"], folder / (name := f"shard.{number:05}.mds"))
+            name = f"shard.{number:05}.mds"
+            os.link(folder / entry["raw_data"]["basename"], folder / name)
             index["shards"].append(entry | {"raw_data": entry["raw_data"] | {"basename": name}})
         (folder / "index.json").write_text(json.dumps(index))
         late = HUGE_SHARD * HUGE_SHARDS // BATCH * 99 // 100
@@ -138,8 +140,9 @@ class Bench:
         shutil.rmtree(folder)
 
     def mixing(self) -> None:
-        """Each shard is one class."""
-        rows, count = [], CLASSES * CLASS_SAMPLES
+        """Count the classes in a batch, where each shard holds one class."""
+        rows = []
+        count = CLASSES * CLASS_SAMPLES
         for library in LIBRARIES:
             folder = self.scratch / library
             found = self.measure("mix", library, folder=folder, count=count, shard=CLASS_SAMPLES)
@@ -160,7 +163,8 @@ class Bench:
         from raywake_service.cluster.session import Cluster
         from raywake_service.console.capture import output_to
 
-        count, folder = CASES["1024 x int32 tokens, warm"][1], self.scratch / "parquet"
+        count = CASES["1024 x int32 tokens, warm"][1]
+        folder = self.scratch / "parquet"
         folder.mkdir()
         for number in range(8):
             tokens = np.random.default_rng(number).integers(50_257, size=(count // 8, 1024), dtype=np.int32)
@@ -171,13 +175,15 @@ class Bench:
             seconds = []
             for _ in range(tries):
                 started = time.perf_counter()
-                for _ in epoch() or ():
-                    pass
+                batches = epoch()  # None where the work is writing
+                if batches is not None:
+                    deque(batches, maxlen=0)
                 seconds.append(time.perf_counter() - started)
             return f"{count / min(seconds):,.0f}"
 
         with output_to(Path(os.devnull)), Cluster(0):
-            rows, shards = read_files(folder), StoragePath.at(self.scratch / "rows")
+            rows = read_files(folder)
+            shards = StoragePath.at(self.scratch / "rows")
             source = RayDataSource(RowStream.of(rows), collate, 4096, None, keep=False)
             shuffled = {"batch_size": BATCH, "local_shuffle_buffer_size": 4096}
             rates = {

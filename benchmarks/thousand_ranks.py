@@ -13,18 +13,21 @@ SHARDS, WINDOW_SHARDS = 8192, 4
 
 
 def play(order: SampleOrder, shard_ends: np.ndarray) -> tuple[np.ndarray, float]:
-    """[node, shard]: whether the node reads it; and the seconds that each rank spends on a step's order."""
-    partitioner, nodes = even_partition(RANKS), RANKS // PER_NODE
-    seen, needs = np.zeros(order.samples, np.uint8), np.zeros((nodes, SHARDS), bool)
-    batches, spent = order.epoch(0), 0.0
+    """Return whether each [node, shard] is read, and the seconds that a rank spends on a step's order."""
+    partitioner = even_partition(RANKS)
+    seen = np.zeros(order.samples, np.uint8)
+    needs = np.zeros((RANKS // PER_NODE, SHARDS), bool)
+    batches = order.epoch(0)
+    spent = 0.0
     for _ in range(order.batches):
         began = time.perf_counter()
         batch = next(batches)  # every rank works out the whole of it
         spent += time.perf_counter() - began
         for rank in range(RANKS):
-            for cut in partitioner(len(batch), rank):
-                if not cut.is_padding:
-                    np.add.at(seen, own := cut.of(batch), 1)
+            for batch_slice in partitioner(len(batch), rank):
+                if not batch_slice.is_padding:
+                    own = batch_slice.of(batch)
+                    np.add.at(seen, own, 1)
                     needs[rank // PER_NODE, shard_ends.searchsorted(own, side="right")] = True
     if not (seen == 1).all():
         sys.exit(f"{(seen != 1).sum()} samples were not seen exactly once.")

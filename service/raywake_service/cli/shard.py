@@ -34,22 +34,21 @@ def write(
     address: Annotated[str | None, typer.Option(help="A Ray cluster to use in place of a local one.")] = None,
 ) -> None:
     """Convert JSONL, CSV, Parquet, text or image folders to shards, in parallel on Ray Data."""
-    from raywake.data.ingest.discovery import Inputs
-    from raywake.data.ingest.schema import Conversion
-    from raywake.streaming.destination import open_destination
-    from raywake.streaming.mds.packing import ShardEncoder
-    from raywake_service.cli.shard_write import convert
+    from raywake.data.ingest.convert import plan_conversion
+    from raywake_service.cli.shard_write import write_shards
 
-    folder, found = open_destination(output, overwrite), Inputs.find(inputs, format)
-    conversion = Conversion.of(found, column or [])
-    convert(
-        found,
-        conversion,
-        ShardEncoder.of(conversion.columns, compression, hashes, size_limit),
-        folder,
-        address,
+    plan = plan_conversion(
+        inputs,
+        output,
+        format=format,
+        columns=column or (),
+        compression=compression,
+        hashes=hashes,
+        size_limit=size_limit,
+        overwrite=overwrite,
     )
-    print(folder)
+    write_shards(plan, address)
+    print(plan.folder)
 
 
 @app.command()
@@ -63,11 +62,12 @@ def cat(
     ] = False,
 ) -> None:
     """Print samples as JSON lines, in stored order."""
-    from raywake_service.cli.shard_inspect import json_lines
+    from raywake.streaming.inspection import read_samples
+    from raywake_service.cli.shard_inspect import as_json_line
 
     try:
-        for line in json_lines(directory, start, limit, column, allow_pickle):
-            print(line)
+        for sample in read_samples(directory, start, limit, column, allow_pickle):
+            print(as_json_line(sample))
         sys.stdout.flush()
     except BrokenPipeError:  # as into `head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -78,7 +78,8 @@ def info(
     directory: Directory, as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False
 ) -> None:
     """Print what the index says: samples, shards, sizes and columns."""
-    from raywake_service.cli.shard_inspect import as_text, describe
+    from raywake.streaming.inspection import describe
+    from raywake_service.cli.shard_inspect import as_text
 
     facts = describe(directory)
     print(json.dumps(facts) if as_json else as_text(facts))
@@ -87,6 +88,6 @@ def info(
 @app.command()
 def verify(directory: Directory) -> None:
     """Check each shard's size and hash, and decode each sample. Nothing is unpickled."""
-    from raywake_service.cli.shard_inspect import verify
+    from raywake_service.cli.shard_inspect import verify_with_progress
 
-    print(verify(directory))
+    print(verify_with_progress(directory))

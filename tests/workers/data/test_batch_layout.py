@@ -263,7 +263,8 @@ def streamed_batches(folder):
     streams = {"train": RowStream(Blocks(RAGGED), 5), "val": RowStream(Blocks(RAGGED[1:]), 4)}
     splits = Splits(job, job.new_task(), Ranks(torch.device("cpu")), streams)
     splits.train_order()
-    val = [piece.batch["x"]["ids"] for pieces in splits.eval_rounds("val", None) for piece in pieces]
+    rounds = splits.eval_rounds("val", None)
+    val = [micro_batch.batch["x"]["ids"] for micro_batches in rounds for micro_batch in micro_batches]
     return val, next(splits.train_batches(1))[0].batch["x"]["ids"]
 
 

@@ -1,4 +1,4 @@
-"""The sample order, and the loader that deals it."""
+"""The sample order, and the loader that partitions it."""
 
 import json
 import random
@@ -41,20 +41,8 @@ def test_each_sample_comes_once_from_any_start(shards, batch, lanes, window, sta
 
 def test_orders_are_pinned_since_stored_runs_rely_on_them():
     assert flat(SampleOrder((10,), 4)) == [3, 0, 2, 4, 6, 1, 8, 9, 5, 7]
-    assert flat(SampleOrder((3, 5, 4), 4, seed=7, lanes=2, window=3), epoch=2) == [
-        5,
-        3,
-        11,
-        10,
-        4,
-        8,
-        9,
-        1,
-        6,
-        7,
-        0,
-        2,
-    ]
+    order = SampleOrder((3, 5, 4), 4, seed=7, lanes=2, window=3)
+    assert flat(order, epoch=2) == [5, 3, 11, 10, 4, 8, 9, 1, 6, 7, 0, 2]
 
 
 def test_seed_and_epoch_do_not_stand_in_for_each_other():
@@ -84,8 +72,9 @@ def test_a_huge_dataset_needs_nothing_per_sample():
 def test_lanes_keep_a_rank_to_its_own_shards():
     order, partitioner = SampleOrder((100,) * 64, 32, lanes=16, window=200), even_partition(4)
     for rank in range(4):
-        (cut,) = partitioner(32, rank)
-        assert len({index // 100 for batch in order.epoch(0) for index in batch[cut.start : cut.stop]}) == 16
+        (part,) = partitioner(32, rank)
+        shards = {index // 100 for batch in order.epoch(0) for index in part.of(batch)}
+        assert len(shards) == 16
 
 
 @given(st.integers(1, 40), st.integers(1, 12), st.integers(1, 8), st.booleans())
@@ -93,32 +82,36 @@ def test_ranks_share_the_same_global_batches(samples, batch, world, drop_last):
     data, options = list(range(samples)), {"batch_size": batch, "drop_last": drop_last}
     alone = [item.tolist() for item in Loader(data, **options)]
     loaders = [Loader(data, **options, rank=rank, world_size=world) for rank in range(world)]
-    shares = [[item.tolist()[: len(item) - loader.padding] for item in loader] for loader in loaders]
+    by_rank = [[item.tolist()[: len(item) - loader.padding] for item in loader] for loader in loaders]
     assert {len(loader) for loader in loaders} == {len(alone)}
-    for expected, parts in zip(alone, zip(*shares, strict=True), strict=True):
+    for expected, parts in zip(alone, zip(*by_rank, strict=True), strict=True):
         assert [index for part in parts for index in part] == expected
         assert max(map(len, parts)) - min(map(len, parts)) <= 1
-    assert sum(map(len, alone)) == samples - drop_last * (samples % batch)
+    assert sum(map(len, alone)) == (samples - samples % batch if drop_last else samples)
 
 
 @given(st.integers(1, 30), st.integers(1, 4), st.integers(1, 9))
-def test_micro_batches_cover_a_share_and_respect_the_limit(size, world, micro):
-    cuts = [
-        cut for rank in range(world) for cut in even_partition(world, micro)(size, rank) if not cut.is_padding
+def test_micro_batches_cover_a_batch_and_respect_the_limit(size, world, micro):
+    slices = [
+        part
+        for rank in range(world)
+        for part in even_partition(world, micro)(size, rank)
+        if not part.is_padding
     ]
-    assert [index for cut in cuts for index in range(cut.start, cut.stop)] == list(range(size))
-    assert max(cut.stop - cut.start for cut in cuts) <= micro
+    assert [index for part in slices for index in range(part.start, part.stop)] == list(range(size))
+    assert max(part.stop - part.start for part in slices) <= micro
 
 
 def test_resumes_from_every_position_with_the_same_augmentation():
     data = Jittered(points("train", 10))
-    loader, states, batches = Loader(data, 4), [], []
+    loader = Loader(data, 4)
+    states, batches = [], []
     for _ in range(3):
         for batch in loader:
             batches.append(batch["x"])
             states.append(json.dumps(loader.state_dict()))
     for done, state in enumerate(states[:6], 1):
-        resumed = Loader(data, 4, num_workers=2 * (done == 2))
+        resumed = Loader(data, 4, num_workers=2 if done == 2 else 0)
         resumed.load_state_dict(json.loads(state))
         torch.testing.assert_close(
             [batch["x"] for batch in resumed], batches[done : done // 3 * 3 + 3], rtol=0, atol=0
@@ -130,7 +123,9 @@ def test_resumes_from_every_position_with_the_same_augmentation():
 @pytest.mark.parametrize("workers", [0, 2])
 def test_loading_leaves_the_global_generators_alone(workers):
     def draws(load):
-        torch.manual_seed(1), np.random.seed(1), random.seed(1)
+        torch.manual_seed(1)
+        np.random.seed(1)
+        random.seed(1)
         if load:
             list(Loader(Jittered(points("train", 10)), 4, num_workers=workers))
         return torch.rand(1).item(), np.random.rand(), random.random()
@@ -152,7 +147,7 @@ def test_columns_stack_where_they_can():
 
 def test_nested_batches_move_to_the_device():
     pair = namedtuple("pair", "x names")
-    piece = MicroBatch({"a": [pair(torch.ones(1), ["n"])]}, BatchSlice(0, 1))
-    [[(moved, _)]] = on_device([[piece]], torch.device("meta"))
+    micro_batch = MicroBatch({"a": [pair(torch.ones(1), ["n"])]}, BatchSlice(0, 1))
+    [[(moved, _)]] = on_device([[micro_batch]], torch.device("meta"))
     assert moved["a"][0].x.is_meta
     assert moved["a"][0].names == ["n"]

@@ -65,15 +65,13 @@ def test_a_folder_of_images_streams_into_training(tmp_path):
 
 
 def test_the_pipeline_runs_once_into_shards_which_resume_exactly_in_one_order(tmp_path, cli):
-    settings = [
-        write_files(data := tmp_path / "data", "parquet", "parquet"),
-        "data.ray_data=shards",
-        *SETTINGS,
-    ]
+    data = tmp_path / "data"
+    settings = [write_files(data, "parquet", "parquet"), "data.ray_data=shards", *SETTINGS]
     run = train(config_for(tmp_path / "run", "FromFiles"), [*settings, "task.at=2"])
     assert (data / "died").exists()
     assert sorted(map(int, (data / "train-reads").read_text().split())) == list(range(37))
-    assert sorted((order := trained(data))[:37]) == list(range(37))
+    order = trained(data)
+    assert sorted(order[:37]) == list(range(37))
     assert max(order[:8]) > 16  # beyond data.shuffle_rows
     assert_exact(run, run.metrics[-1], "val", 11)
     assert json.loads(cli("eval", run.path, "--json")[1]) == pytest.approx(run.checkpoint().metrics)

@@ -33,7 +33,8 @@ def made(tmp_path_factory):
 
 
 def check_epochs(dataset, batch, world, workers=0, persistent=False, **options):
-    alone, pad = Loader(dataset, batch, **options | {"pad": False}), options["pad"]
+    alone = Loader(dataset, batch, **options | {"pad": False})
+    pad = options["pad"]
     pool = {"num_workers": workers, "persistent_workers": persistent}
     loaders = [
         Loader(dataset, batch, rank=rank, world_size=world, **pool, **options) for rank in range(world)
@@ -41,14 +42,15 @@ def check_epochs(dataset, batch, world, workers=0, persistent=False, **options):
     for _ in range(2):
         expected = batch_ids(alone)
         whole, rest = divmod(len(dataset), batch)
-        assert list(map(len, expected)) == [batch] * whole + [rest] * (rest > 0 and not options["drop_last"])
+        last = [rest] if rest and not options["drop_last"] else []
+        assert list(map(len, expected)) == [batch] * whole + last
         assert len(set(flat(expected))) == len(flat(expected))
-        shares = [[(item["id"].tolist(), loader.padding) for item in loader] for loader in loaders]
-        for wanted, parts in zip(expected, zip(*shares, strict=True), strict=True):
+        by_rank = [[(item["id"].tolist(), loader.padding) for item in loader] for loader in loaders]
+        for wanted, parts in zip(expected, zip(*by_rank, strict=True), strict=True):
             assert flat(part[: len(part) - padding] for part, padding in parts) == wanted
             sizes = [len(part) for part, _ in parts]
             assert max(sizes) == -(-len(wanted) // world)
-            assert min(sizes) >= max(1, max(sizes) - (not pad))
+            assert min(sizes) >= max(1, max(sizes) if pad else max(sizes) - 1)
 
 
 OPTIONS = {
@@ -112,7 +114,8 @@ def test_orders_and_default_settings_are_pinned_since_stored_runs_rely_on_them(m
 @pytest.mark.parametrize("weights", [None, [1, 2]])
 def test_resumes_from_every_position_at_another_world_size(made, weights):
     dataset = StreamingDataset([made(31), made(7, 3, 1000)], weights=weights)
-    loader, states, batches = Loader(dataset, 6, lanes=3, window=4), [], []
+    loader = Loader(dataset, 6, lanes=3, window=4)
+    states, batches = [], []
     for _ in range(3):
         for batch in loader:
             batches.append(batch["id"].tolist())
@@ -146,7 +149,8 @@ def test_a_plain_data_loader_gets_the_same_batches_and_resumes(made, workers, co
         return DataLoader(dataset, batch_sampler=sampler, **pool)
 
     dataset, options = StreamingDataset(made(31)), {"rank": 2, "world_size": 3, "pad": True}
-    ours, theirs = Loader(dataset, 7, **options), plain(sampler := BatchSampler(dataset, 7, **options))
+    sampler = BatchSampler(dataset, 7, **options)
+    ours, theirs = Loader(dataset, 7, **options), plain(sampler)
     for _ in range(2):
         for done, (a, b) in enumerate(zip(ours, theirs, strict=True), 1):
             assert (a["x"].tolist(), a["text"]) == (b["x"].tolist(), b["text"])
@@ -222,7 +226,8 @@ def test_streams_come_by_weight_and_each_goes_through_all_its_samples(made, weig
     )
     loader, seen = Loader(dataset, 8, shuffle, lanes=lanes), Counter()
     for _ in range(3):
-        seen.update(epoch := flat(batch_ids(loader)))
+        epoch = flat(batch_ids(loader))
+        seen.update(epoch)
         assert len(epoch) == (size or 100)
         for k, n in enumerate(sizes):
             assert abs(sum(item // 1000 == k for item in epoch) - len(epoch) * weights[k] / sum(weights)) <= 1
@@ -252,7 +257,8 @@ def test_a_billion_samples_take_no_memory(tmp_path):
     edit_index(tmp_path, lambda index: index.update(shards=index["shards"] * 5000))
     tracemalloc.start()
     try:
-        loader = Loader(dataset := StreamingDataset(tmp_path), 64)
+        dataset = StreamingDataset(tmp_path)
+        loader = Loader(dataset, 64)
         first = next(iter(loader))["id"]
         loader.load_state_dict(loader.state_dict() | {"batch": len(loader) - 2})
         assert list(map(len, batch_ids(loader))) == [64, 64]

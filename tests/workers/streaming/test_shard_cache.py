@@ -68,9 +68,9 @@ def test_any_sample_fetches_just_its_shard_and_a_local_directory_is_read_in_plac
 
 
 def test_a_directory_that_mosaic_has_unpacked_is_read(tmp_path):
-    packed = write(tmp_path / "s", 5, compression="gz") / "shard.00000.mds.gz"
-    packed.with_suffix("").write_bytes(gzip.decompress(packed.read_bytes()))
-    packed.unlink()
+    compressed = write(tmp_path / "s", 5, compression="gz") / "shard.00000.mds.gz"
+    compressed.with_suffix("").write_bytes(gzip.decompress(compressed.read_bytes()))
+    compressed.unlink()
     assert ids(StreamingDataset(tmp_path / "s")) == list(range(5))
 
 
@@ -100,7 +100,8 @@ def test_each_node_fetches_little_more_than_its_share(tmp_path, server, nodes):
 def test_processes_and_datasets_share_a_cache(tmp_path, server):
     write(tmp_path / "remote", 1000, 50, compression="gz:1")
     server.interfere = lambda handler, name: time.sleep(0.03)
-    results, place = PROCESSES.Queue(), (server.url, tmp_path / "cache", None)
+    results = PROCESSES.Queue()
+    place = server.url, tmp_path / "cache", None
     jobs = [PROCESSES.Process(target=read_all, args=(*place, results)) for _ in range(3)]
     for job in jobs:
         job.start()
@@ -119,7 +120,8 @@ def watched(tmp_path):
         while not done.wait(0.001):
             sizes.append(cached_bytes(tmp_path / "cache"))
 
-    (thread := threading.Thread(target=watch)).start()
+    thread = threading.Thread(target=watch)
+    thread.start()
     yield sizes
     done.set()
     thread.join()
@@ -176,11 +178,19 @@ def test_the_refusal_of_a_small_cache_names_what_would_fit(tmp_path):
 def test_a_reader_that_dies_or_freezes_in_mid_download_blocks_nobody(tmp_path, server, ending):
     write(tmp_path / "remote", 500, 50)
     halfway, over = threading.Event(), threading.Event()
-    server.interfere = lambda handler, name: (
-        "shard" in name and handler.send_half() and (halfway.set(), over.wait())
-    )
+
+    def stall_halfway(handler, name):
+        if "shard" not in name:
+            return False
+        handler.send_half()
+        halfway.set()
+        over.wait()
+        return True
+
+    server.interfere = stall_halfway
     place = server.url, tmp_path / "cache", 3 * SHARD
-    (victim := PROCESSES.Process(target=read_all, args=place)).start()
+    victim = PROCESSES.Process(target=read_all, args=place)
+    victim.start()
     try:
         assert halfway.wait(60)
         time.sleep(0.3)  # for each of its threads to be waiting on the network
@@ -226,6 +236,12 @@ def test_a_rewritten_remote_is_noticed(request, tmp_path, server, place, hashes)
     assert len(list(tmp_path.glob("cache/*/*.mds"))) == 2
 
 
+def test_a_server_that_allows_only_get_is_read_without_hashes(tmp_path, server, monkeypatch):
+    write(tmp_path / "remote", 15, hashes=[])
+    monkeypatch.setattr(server.RequestHandlerClass.func, "do_HEAD", lambda handler: handler.send_error(403))
+    assert ids(StreamingDataset(server.url, tmp_path / "cache")) == list(range(15))
+
+
 def test_s3_with_loader_workers_and_an_outage(tmp_path, s3):
     write(s3.uri, 200, 20, compression="zstd")
     failures = iter(range(8))
@@ -238,10 +254,17 @@ def test_s3_with_loader_workers_and_an_outage(tmp_path, s3):
 def test_a_download_is_tried_again_after_errors_cuts_and_silence(tmp_path, server):
     write(tmp_path / "remote", 10, compression="zstd")
     faults = [lambda h: h.send_error(503), lambda h: h.send_half(), lambda h: time.sleep(3), lambda h: None]
-    server.interfere = lambda handler, name: "shard" in name and faults and (faults.pop()(handler), True)
+
+    def next_fault(handler, name):
+        if "shard" not in name or not faults:
+            return False
+        faults.pop()(handler)
+        return True
+
+    server.interfere = next_fault
     assert StreamingDataset(server.url, tmp_path / "cache", timeout=1)[3]["id"] == 3
     assert not faults
-    server.interfere = lambda handler, name: "shard" in name and (handler.send_error(503), True)
+    faults += [lambda h: h.send_error(503)] * 100
     with pytest.raises(
         RaywakeError, match=r"Cannot read http://\S+/shard\.00000\.mds\.zstd: .*HTTP 503"
     ) as error:
@@ -268,7 +291,7 @@ def test_a_bad_shard_is_named(tmp_path, server, cli, way, damage):
     location = server.url if way == "http" else tmp_path / "remote"
     dataset = StreamingDataset(location)
     with pytest.raises(InputError, match=path.name):
-        list(Loader(dataset, 4, num_workers=2 * (way == "workers")))
+        list(Loader(dataset, 4, num_workers=2 if way == "workers" else 0))
     if (way, damage) == ("workers", "altered"):
         with pytest.raises(InputError, match=path.name):
             list(DataLoader(dataset, 4, num_workers=1))
@@ -315,15 +338,16 @@ def test_an_index_that_cannot_be_true_is_refused(tmp_path, key, value):
 @pytest.mark.parametrize("version", [1, 2])
 def test_any_cut_or_altered_index_is_refused_or_harmless(tmp_path, version):
     path = next(write(tmp_path, 3, version=version).glob("index.*"))
-    sound, refused = path.read_bytes(), 0
-    for at in range(len(sound)):
-        for data in (sound[:at], sound[:at] + b"\x7f" + sound[at + 1 :]):
+    valid = path.read_bytes()
+    refused = 0
+    for at in range(len(valid)):
+        for data in (valid[:at], valid[:at] + b"\x7f" + valid[at + 1 :]):
             path.write_bytes(data)
             try:
                 assert len(list(StreamingDataset(tmp_path))) == 3
             except InputError:
                 refused += 1
-    assert refused > len(sound)
+    assert refused > len(valid)
 
 
 def test_a_missing_index_is_named(tmp_path, server, s3):

@@ -20,6 +20,7 @@ from raywake import InputError, RaywakeError
 from raywake.data import Loader
 from raywake.streaming import ShardWriter, StreamingDataset
 from raywake.streaming.mds import index
+from raywake.streaming.mds.compression import compress, decompress
 from raywake.streaming.mds.hashes import HASHES
 from shards import COLUMNS, FIXTURES, ids, picture, sample, summary, write
 
@@ -59,7 +60,8 @@ def test_reads_what_the_original_writers_wrote(fixtures, tmp_path, case):
     expected = list(map(json.loads, (fixtures / case / "expected.jsonl").read_text().splitlines()))
     for cache in (None, tmp_path):
         dataset = StreamingDataset(fixtures / case, cache, allow_pickle=True)
-        assert summary(samples := list(dataset)) == comparable(expected, samples)
+        samples = list(dataset)
+        assert summary(samples) == comparable(expected, samples)
         assert summary(dataset[-1]) == summary(samples[-1])
     (batch,) = Loader(dataset, len(dataset), shuffle=False)
     for name, column in batch.items():
@@ -101,9 +103,8 @@ def test_writes_version_1_as_composer_does(fixtures, tmp_path, case):
 
     theirs, dataset = files(fixtures / case), StreamingDataset(fixtures / case)
     limit = 1 + max(len(data) for name, data in theirs.items() if name[0].isdigit())
-    with ShardWriter(
-        tmp_path, dataset.columns, "gz:1" * ("gz" in case), size_limit=limit, version=1
-    ) as writer:
+    compression = "gz:1" if "gz" in case else None
+    with ShardWriter(tmp_path, dataset.columns, compression, size_limit=limit, version=1) as writer:
         for item in dataset:
             writer.write(item)
     assert files(tmp_path) == theirs
@@ -150,13 +151,15 @@ for folder, check in json.loads(sys.argv[1]):
 
 
 def test_mosaicml_streaming_reads_what_we_write(tmp_path, need):
-    need(python := os.environ.get("PEERS_PYTHON"), "needs PEERS_PYTHON: see benchmarks/install-peers")
+    python = os.environ.get("PEERS_PYTHON")
+    need(python, "needs PEERS_PYTHON: see benchmarks/install-peers")
     codecs = [None, "zstd", "zstd:12", "gz", "gz:0", "bz2", "br:5", "snappy"]
-    samples, cases = list(map(every_encoding, range(7))), []
+    samples = list(map(every_encoding, range(7)))
+    cases = []
     for number, name in enumerate([None, *HASHES]):
         options = {
             "compression": codecs[number % len(codecs)],
-            "hashes": name and [name],
+            "hashes": [name] if name else None,
             "size_limit": "12kb",
         }
         folder = str(tmp_path / str(number))
@@ -296,3 +299,11 @@ def test_shards_need_neither_torch_nor_ray_and_the_loader_only_torch():
         "assert not {'ray', 'pydantic', 'omegaconf'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.parametrize("codec", ["zstd", "gz", "bz2", "br", "snappy"])
+@pytest.mark.parametrize("declared", [999, 1001])
+def test_a_shard_must_decompress_to_exactly_the_size_in_the_index(codec, declared):
+    compressed = bytes(compress(bytes(1000), codec))
+    with pytest.raises(ValueError, match="does not unpack"):
+        list(decompress(iter([compressed]), codec, declared))

@@ -27,8 +27,8 @@ Place = tuple[int, Field]  # which call of the default `collate` in making a bat
 
 
 @dataclass
-class Layout:
-    """What the fixed sample of rows has shown."""
+class BatchLayout:
+    """Which lists and dicts are batched part by part, as decided from the fixed sample of rows."""
 
     forms: dict[Place, Form] = field(default_factory=dict)
     whole: set[Place] = field(default_factory=set)  # the values here are not taken apart
@@ -49,7 +49,7 @@ class Collator:
 
     Args:
         rows: gives the fixed sample.
-        is_value: says of a field's lists or dicts that they stay whole, whatever the rows are like.
+        is_value: whether a field's lists or dicts stay whole, whatever the rows are like.
 
     Attributes:
         leader: gives the collator of another split. A list that stays whole there does so here too.
@@ -59,17 +59,17 @@ class Collator:
         self, function: Collate, rows: Callable[[], Iterable[Any]], is_value: Rule | None = None
     ) -> None:
         self.is_default = function is collate.collate
-        self.layout: Layout | None = None
+        self.layout: BatchLayout | None = None
         self.leader: Callable[[], Collator | None] | None = None
         self._function, self._rows, self._is_value = function, rows, is_value
 
     def __call__(self, samples: list[Any]) -> Any:
         calls = count()
-        with collate.following(lambda _: partial(self._takes_apart, self._decided, next(calls))):
+        with collate.following(lambda _: partial(self._takes_apart, self.decide_layout, next(calls))):
             return self._function(samples)
 
     def _takes_apart(
-        self, decided: Callable[[], Layout], call: int, field: Field, values: Sequence[Any]
+        self, decided: Callable[[], BatchLayout], call: int, field: Field, values: Sequence[Any]
     ) -> bool:
         if not field and all(isinstance(value, Mapping) for value in values):
             collate.check_keys(values)
@@ -89,19 +89,20 @@ class Collator:
             raise InputError(_disagreement(field, expected, (forms - {expected}).pop()))
         return True
 
-    def _decided(self) -> Layout:
+    def decide_layout(self) -> BatchLayout:
+        """The layout. The first call reads the fixed sample of rows to find it."""
         if self.layout is None:
-            layout = Layout()
+            layout = BatchLayout()
             with host_generators_kept(), collate.following(None):
                 for group in _overlapping_groups(self._rows()):
                     self._observe(layout, group)
                 leader = self.leader() if self.leader and layout.lists - layout.whole else None
                 if leader is not None:
-                    layout.whole |= layout.lists & leader._decided().whole
+                    layout.whole |= layout.lists & leader.decide_layout().whole
             self.layout = layout
         return self.layout
 
-    def _observe(self, layout: Layout, rows: list[Any]) -> None:
+    def _observe(self, layout: BatchLayout, rows: list[Any]) -> None:
         if self.is_default:
             self._record(layout, 0, (), rows)
             return
@@ -117,8 +118,9 @@ class Collator:
         with collate.following(record), suppress(Exception):
             self._function(map_leaves(rows, lambda leaf: leaf))  # copies, since it may pad in place
 
-    def _record(self, layout: Layout, call: int, field: Field, values: Sequence[Any]) -> None:
-        place, forms = (call, field), set(map(form_of, values))
+    def _record(self, layout: BatchLayout, call: int, field: Field, values: Sequence[Any]) -> None:
+        place = call, field
+        forms = set(map(form_of, values))
         layout.forms.setdefault(place, form_of(values[0]))
         if forms == {None}:
             return

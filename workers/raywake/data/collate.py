@@ -80,12 +80,13 @@ def _by_this_batch(field: Field, values: Sequence[Any]) -> bool:
 
 
 def _assemble(field: Field, values: Sequence[Any], rule: Rule) -> Any:
-    kinds, first = set(map(type, values)), values[0]
+    kinds = set(map(type, values))
     if not any(map(is_container, kinds)):
         return _stack(values, kinds)
     if not rule(field, values):
         return list(values)
     parts = {key: _assemble((*field, key), column, rule) for key, column in parts_of(values).items()}
+    first = values[0]
     if isinstance(first, Mapping):
         return parts
     return type(first)(*parts.values()) if hasattr(first, "_fields") else list(parts.values())

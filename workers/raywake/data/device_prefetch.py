@@ -13,14 +13,14 @@ from raywake.modules import is_dense
 
 
 def on_device(steps: Iterable[list[MicroBatch]], device: torch.device) -> Iterator[list[MicroBatch]]:
-    """Each step's pieces on the device. For a GPU, the next step's are sent before these are given."""
+    """Yield each step's micro-batches on the device. For a GPU, the next step's copy has begun by then."""
     if device.type == "cpu":
         yield from steps
     elif device.type == "cuda":
         yield from _prefetched(iter(steps), device)
     else:
         for micro_batches in steps:
-            yield _map_pieces(micro_batches, lambda item: _moved(item, device))
+            yield _map_micro_batches(micro_batches, lambda item: _moved(item, device))
 
 
 def _prefetched(steps: Iterator[list[MicroBatch]], device: torch.device) -> Iterator[list[MicroBatch]]:
@@ -41,7 +41,7 @@ def _prefetched(steps: Iterator[list[MicroBatch]], device: torch.device) -> Iter
 
     def send(micro_batches: list[MicroBatch]) -> tuple[list[MicroBatch], Any]:
         with torch.cuda.stream(side):
-            return _map_pieces(micro_batches, upload), side.record_event()
+            return _map_micro_batches(micro_batches, upload), side.record_event()
 
     def receive(item: Any) -> Any:
         if _is_dense(item) and item.device == device:
@@ -59,12 +59,12 @@ def _prefetched(steps: Iterator[list[MicroBatch]], device: torch.device) -> Iter
         while sending is not None:
             micro_batches, arrived = sending.result()
             torch.cuda.current_stream(device).wait_event(arrived)
-            micro_batches = _map_pieces(micro_batches, receive)
+            micro_batches = _map_micro_batches(micro_batches, receive)
             sending = start_next()  # only now, since a dataset may reuse the memory of its last batch
             yield micro_batches
 
 
-def _map_pieces(micro_batches: list[MicroBatch], change: Callable[[Any], Any]) -> list[MicroBatch]:
+def _map_micro_batches(micro_batches: list[MicroBatch], change: Callable[[Any], Any]) -> list[MicroBatch]:
     return [
         MicroBatch(map_leaves(micro_batch.batch, change), micro_batch.batch_slice)
         for micro_batch in micro_batches

@@ -16,7 +16,7 @@ from raywake.data.sources.streaming import ShardSource, open_source, ranks_on_no
 from raywake.errors import InputError
 
 
-def _place(rank: int | None, world_size: int | None) -> tuple[int, int]:
+def _rank_and_world_size(rank: int | None, world_size: int | None) -> tuple[int, int]:
     in_group = dist.is_available() and dist.is_initialized()
     if rank is None:
         rank = dist.get_rank() if in_group else 0
@@ -33,8 +33,10 @@ class _Epochs:
     def __init__(
         self, source: MapStyleSource, rank: int, world_size: int, pad: bool, **settings: Any
     ) -> None:
-        self._source, self._settings, self._sharers = source, settings, ranks_on_node(rank, world_size)
-        self._deal = (equal_partition if pad else even_partition)(world_size)
+        self._source = source
+        self._settings = settings
+        self._cache_ranks = ranks_on_node(rank, world_size)
+        self._partitioner = equal_partition(world_size) if pad else even_partition(world_size)
         self._use(source.order(**settings))
         self._epoch = self._batch = 0
 
@@ -47,14 +49,16 @@ class _Epochs:
             self._epoch, self._batch = epoch, 0
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Lanes and a window that were not given are taken from the state."""
-        epoch, batch, order = state.get("epoch"), state.get("batch"), self._order
+        """Go to a saved position. `lanes` and `window` are taken from the state, unless they were given."""
+        epoch, batch = state.get("epoch"), state.get("batch")
+        order = self._order
         if "shards" in state and isinstance(self._source, ShardSource):
             stored: dict[str, Any] = {
                 name: state.get(name) for name in ("lanes", "window") if self._settings[name] is None
             }
             order = self._source.order(**{**self._settings, **stored})
-        for name, (before, now) in order.changes(state).items():
+        if changes := order.changes(state):
+            name, (before, now) = next(iter(changes.items()))
             raise InputError(f"This position was saved with {name}={before}, not {now}.")
         if not (isinstance(epoch, int) and isinstance(batch, int) and 0 <= batch < max(1, len(self))):
             raise InputError(f"There is no batch {batch} of epoch {epoch}: an epoch has {len(self)}.")
@@ -63,7 +67,7 @@ class _Epochs:
 
     def _use(self, order: SampleOrder) -> None:
         if isinstance(self._source, ShardSource):
-            self._source.claim_cache(order, self._deal, self._sharers)
+            self._source.claim_cache(order, self._partitioner, self._cache_ranks)
         self._order = order
 
     def _state(self, epoch: int, batch: int) -> dict[str, Any]:
@@ -76,18 +80,20 @@ class _Epochs:
 
 
 class Loader(_Epochs):
-    """This rank's share of each global batch of an indexable dataset.
+    """Yields this rank's part of each global batch of an indexable dataset.
 
     `batch_size` is global. Each `for` goes on from the loader's position to the end of that epoch.
     `rank` and `world_size` default to those of torch's process group, if there is one.
 
     Args:
-        pad: whether to pad each share to the size of the largest.
-        lanes, window: how a `StreamingDataset` is shuffled; see docs/data.md.
+        pad: whether to pad each rank's part to the size of the largest.
+        lanes: for a `StreamingDataset`, into how many parts an epoch's shuffled shards are cut. Each batch
+            draws on all of them. mosaicml-streaming calls them canonical nodes; see docs/data.md.
+        window: how many samples of a lane are shuffled together: mosaicml-streaming's shuffle block.
         device: where batches go. To a GPU, that is through pinned memory, one batch ahead.
 
     Attributes:
-        padding: how many samples at the end of the last batch yielded are fillers, which belong in
+        padding: how many samples at the end of the last batch yielded are padding. They belong in
             neither loss nor metrics. Without `pad`, only a rank that would get no sample gets one.
         wait_seconds: the time that the loop has waited for batches.
     """
@@ -110,16 +116,17 @@ class Loader(_Epochs):
         window: int | None = None,
         device: torch.device | str = "cpu",
     ) -> None:
-        rank, world_size = _place(rank, world_size)
+        rank, world_size = _rank_and_world_size(rank, world_size)
         source = open_source(dataset, collate_fn, rank, num_workers, persistent_workers)
         settings = {"batch_size": batch_size, "seed": seed, "shuffle": shuffle, "drop_last": drop_last}
         super().__init__(source, rank, world_size, pad, lanes=lanes, window=window, **settings)
         self._device = torch.device(device)
-        self.padding, self.wait_seconds = 0, 0.0
+        self.padding = 0
+        self.wait_seconds = 0.0
 
     def __iter__(self) -> Iterator[Any]:
         asked = time.perf_counter()
-        steps = self._source.read(self._order, self._deal, [self._epoch], self._batch)
+        steps = self._source.read(self._order, self._partitioner, [self._epoch], self._batch)
         for (micro_batch,) in on_device(steps, self._device):
             self._advance()
             self.padding = micro_batch.batch_slice.padding
@@ -158,7 +165,7 @@ class BatchSampler(_Epochs):
         lanes: int | None = None,
         window: int | None = None,
     ) -> None:
-        self._rank, world_size = _place(rank, world_size)
+        self._rank, world_size = _rank_and_world_size(rank, world_size)
         source = open_source(dataset, collate, self._rank)
         settings = {"batch_size": batch_size, "seed": seed, "shuffle": shuffle, "drop_last": drop_last}
         super().__init__(source, self._rank, world_size, pad, lanes=lanes, window=window, **settings)
@@ -166,16 +173,16 @@ class BatchSampler(_Epochs):
 
     def __iter__(self) -> Iterator[list[int]]:
         self._began = self._epoch, self._batch
-        for request in self._source.requests(self._order, self._deal, [self._epoch], self._batch):
+        for request in self._source.requests(self._order, self._partitioner, [self._epoch], self._batch):
             self._advance()
             yield request.parts[0][1].tolist()
 
     def padding(self, done: int) -> int:
-        """How many samples at the end of the last of those batches are fillers."""
-        (batch_slice,) = self._deal(self._order.size_of(self._began[1] + done - 1), self._rank)
+        """How many samples at the end of the last of those batches are padding."""
+        (batch_slice,) = self._partitioner(self._order.size_of(self._began[1] + done - 1), self._rank)
         return batch_slice.padding
 
     def state_dict(self, done: int | None = None) -> dict[str, Any]:
-        """As `Loader`'s. Without `done`, it is the position after all that the sampler has given out."""
+        """The position after `done` batches, or else after all that the sampler has given out."""
         epoch, batch = (self._epoch, self._batch) if done is None else self._began
         return self._state(epoch, batch + (done or 0))

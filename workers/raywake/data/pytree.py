@@ -9,7 +9,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 
 def map_leaves(batch: Any, change: Callable[[Any], Any]) -> Any:
-    """A batch of the same form, in which `change` has replaced whatever is no container."""
+    """A batch of the same form, in which `change` has replaced each value that is not a container."""
     if isinstance(batch, PackedSequence):  # a tuple, but its `batch_sizes` must stay on the host
         return change(batch)
     if isinstance(batch, Mapping):

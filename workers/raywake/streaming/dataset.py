@@ -1,21 +1,15 @@
 """MDS shards as a sized, indexable dataset."""
 
 import copy
-import hashlib
 import math
 import operator
 import os
-from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from fractions import Fraction
-from itertools import accumulate
 from numbers import Real
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
-import numpy as np
-
-from raywake.errors import DamageError, InputError
+from raywake.errors import InputError
 from raywake.sizes import format_size, parse_size
 from raywake.storage.path import StoragePath
 from raywake.storage.retry import BRIEF_SECONDS, RetryPolicy
@@ -25,12 +19,12 @@ from raywake.streaming.cache.open_shards import OpenShards
 from raywake.streaming.cache.prefetch import Prefetcher
 from raywake.streaming.defaults import current_defaults
 from raywake.streaming.mds.columns import Columns
-from raywake.streaming.mds.decoding import UNDECODABLE, Decoder, Decoders
+from raywake.streaming.mds.decoding import Decoder, Decoders
 from raywake.streaming.mds.index import Shard, read_index
 from raywake.streaming.remote import Location, open_remote
-from raywake.streaming.selection import Selection
+from raywake.streaming.selection import SampleSubset
+from raywake.streaming.shard_reader import ShardReader
 
-T = TypeVar("T")
 SHARDS_AHEAD = 4  # when iterating in stored order
 
 
@@ -82,159 +76,121 @@ class StreamingDataset:
         if not (timeout > 0 and retry_seconds >= 0):
             raise InputError("timeout must be above 0, and retry_seconds at least 0.")
         limit = None if cache_limit is None else parse_size(cache_limit, "cache_limit")
-        self._cache = Cache(cache_dir or default_directory(), limit, 2 * timeout)
-        self._weights, self._epoch_size, self._transform = weights, epoch_size, transform
-        self._has_own_code = transform is not None or any(map(callable, (decoders or {}).values()))
+        cache = Cache(cache_dir or default_directory(), limit, 2 * timeout)
+        overrides = decoders or {}
 
         shards: list[Shard] = []
         fetchers: list[Fetcher] = []
-        self._streams: list[range] = []  # the shards of each location
-        self._decoders: dict[Columns, Decoder] = {}
+        streams: list[range] = []
+        by_layout: dict[Columns, Decoder] = {}
         self.metadata: dict[str, Any] = {}
-        for remote in (open_remote(item, timeout) for item in locations):
+        for item in locations:
+            remote = open_remote(item, timeout)
             index = read_index(remote, RetryPolicy(min(retry_seconds, BRIEF_SECONDS)))
             filled = [shard for shard in index.shards if shard.samples]
-            self._add_decoders(filled, remote.where(index.name), columns, decoders or {}, allow_pickle)
-            self.metadata = self.metadata if self._streams else index.metadata
-            self._streams.append(range(len(shards), len(shards) + len(filled)))
+            try:
+                _add_decoders(by_layout, filled, columns, overrides, allow_pickle)
+            except InputError as error:
+                raise InputError(f"{remote.where(index.name)}: {error}") from None
+            if not streams:
+                self.metadata = index.metadata
+            streams.append(range(len(shards), len(shards) + len(filled)))
             in_place = remote.directory is not None and not cache_dir
-            fetchers += [Fetcher(remote, self._cache, in_place, verify, retry_seconds)] * len(filled)
+            fetchers += [Fetcher(remote, cache, in_place, verify, retry_seconds)] * len(filled)
             shards += filled
-        self._open_shards, self.nbytes = OpenShards(shards, fetchers), sum(shard.size for shard in shards)
-        stored = {
+
+        self.nbytes = sum(shard.size for shard in shards)
+        self.columns = {
             name: encoding
-            for layout in self._decoders
+            for layout in by_layout
             for name, encoding in zip(layout.names, layout.encodings, strict=True)
         }
-        if stored and (unknown := (decoders or {}).keys() - stored.keys()):
-            raise InputError(f"decoders: there is no column {min(unknown)}. There are: {', '.join(stored)}.")
-        self.columns = stored
-        self._starts = list(accumulate((shard.samples for shard in shards), initial=0))
-        self._start_array = np.array(self._starts)
-        self._selection = Selection()
-        self._check_cache()
+        unknown = overrides.keys() - self.columns.keys()
+        if self.columns and unknown:
+            known = ", ".join(self.columns)
+            raise InputError(f"decoders: there is no column {min(unknown)}. There are: {known}.")
+        runs_user_code = (
+            transform is not None
+            or any(map(callable, overrides.values()))
+            or type(self).__getitem__ is not StreamingDataset.__getitem__
+        )
+        self._transform = transform
+        self._shard_reader = ShardReader(
+            OpenShards(shards, fetchers),
+            by_layout,
+            streams,
+            cache_limit=limit,
+            weights=weights,
+            epoch_size=epoch_size,
+            is_plain=not runs_user_code,
+        )
+        _prepare_cache(cache, self._shard_reader)
 
     def __len__(self) -> int:
-        return self._selection.count(self._starts[-1])
+        return self._shard_reader.size
 
     def __getitem__(self, index: int) -> Any:
-        if not -(size := len(self)) <= (index := operator.index(index)) < size:
+        size = len(self)
+        index = operator.index(index)
+        if not -size <= index < size:
             raise IndexError(f"The dataset has {size} samples, and so no sample {index}.")
-        stored = self._selection.stored(index % size)
-        number = bisect_right(self._starts, stored) - 1
-        sample = self._sample(number, stored - self._starts[number])
+        sample = self._shard_reader.read_sample(index % size)
         return sample if self._transform is None else self._transform(sample)
 
     def __iter__(self) -> Iterator[Any]:
-        """In stored order."""
-        bounds = self._selection.count(self._start_array).tolist()
+        """Yield the samples in stored order, while the next shards are fetched."""
+        reader = self._shard_reader
+        bounds = reader.shard_bounds().tolist()
         numbers = (number for number in range(len(bounds) - 1) if bounds[number] < bounds[number + 1])
-        for number in Prefetcher(self._open_shards, SHARDS_AHEAD, 0, self._cache.limit).follow(numbers, list):
+        prefetcher = Prefetcher(reader.open_shards, SHARDS_AHEAD, 0, reader.cache_limit)
+        for number in prefetcher.follow(numbers, list):
             yield from map(self.__getitem__, range(bounds[number], bounds[number + 1]))
 
     def split(self, fraction: float) -> tuple[Self, Self]:
-        """Two datasets: the rest, and this share of the samples, taken at even distances."""
-        share = Fraction(fraction).limit_denominator(10**6) if 0 < fraction < 1 else 0
-        if not 0 < share < 1 or self._selection.held:
+        """Two datasets: the rest, and this fraction of the samples, taken at even distances."""
+        ratio = Fraction(fraction).limit_denominator(10**6) if 0 < fraction < 1 else 0
+        if not 0 < ratio < 1 or self._shard_reader.subset.held:
             raise InputError(f"A dataset splits once, by a fraction between 0 and 1; got {fraction}.")
         rest, held = copy.copy(self), copy.copy(self)
-        held._weights = held._epoch_size = None  # each of its samples counts once
         for part in (rest, held):
-            part._selection = Selection(share.numerator, share.denominator, part is held)
+            subset = SampleSubset(ratio.numerator, ratio.denominator, shows_held=part is held)
+            part._shard_reader = self._shard_reader.restricted_to(subset)
         return rest, held
 
-    def _add_decoders(
-        self, shards: list[Shard], where: str, wanted: Sequence[str] | None, own: Decoders, pickles: bool
-    ) -> None:
-        wanted = [wanted] if isinstance(wanted, str) else wanted
-        try:
-            for layout in dict.fromkeys(shard.columns for shard in shards):
-                twins = (other for other in self._decoders if layout.is_like(other))
-                twin = next(twins, None)
-                self._decoders[layout] = (
-                    self._decoders[twin] if twin else Decoder(layout, wanted, own, pickles)
-                )
-        except InputError as error:
-            raise InputError(f"{where}: {error}") from None
 
-    def _check_cache(self) -> None:
-        if not (sizes := self._cached_bytes()).any():
-            return
-        if self._cache.limit is not None and self._cache.limit < (needed := int(sizes.max())):
-            raise InputError(
-                f"cache_limit is {self._cache.limit} bytes, but {self._open_shards.where(int(sizes.argmax()))} "
-                f"alone takes {needed}. Raise it to at least {format_size(needed)}."
-            )
-        self._cache.prepare()
+def reader_of(dataset: StreamingDataset) -> ShardReader:
+    """The dataset's internals, for `raywake.data`, which orders and batches its samples."""
+    return dataset._shard_reader
 
-    def _sample(self, number: int, row: int) -> dict[str, Any]:
-        data, offsets, _ = self._open_shards[number]
-        decoder = self._decoders[self._open_shards.shards[number].columns]
-        try:
-            return decoder.sample(data[offsets[row] : offsets[row + 1]])
-        except ValueError as error:
-            if not self._open_shards.shards[number].raw.digest:  # only a hash could clear the cache of blame
-                self._open_shards.distrust(number)
-            problem = f"Cannot read sample {row} of {self._open_shards.where(number)}: {error}"
-            raise DamageError(f"{problem}. Check that file, and any decoder that you gave.") from None
 
-    # The rest is for raywake.data, which orders and batches the samples.
+def _add_decoders(
+    by_layout: dict[Columns, Decoder],
+    shards: list[Shard],
+    wanted: Sequence[str] | None,
+    overrides: Decoders,
+    allow_pickle: bool,
+) -> None:
+    """Equal layouts share one decoder, so that a batch from several locations is decoded together."""
+    if isinstance(wanted, str):
+        wanted = [wanted]
+    for layout in dict.fromkeys(shard.columns for shard in shards):
+        shared = next((decoder for other, decoder in by_layout.items() if layout.is_like(other)), None)
+        by_layout[layout] = shared or Decoder(layout, wanted, overrides, allow_pickle)
 
-    _has_columns = True  # false where a whole sample is packed into one value
 
-    @property
-    def _is_plain(self) -> bool:
-        """Whether a sample is what its record decodes to, so that no code of the user's runs on it."""
-        return not self._has_own_code and type(self).__getitem__ is StreamingDataset.__getitem__
-
-    def _shard_sizes(self) -> np.ndarray:
-        return np.diff(self._selection.count(self._start_array))
-
-    def _cached_bytes(self) -> np.ndarray:
-        return np.fromiter(
-            map(self._open_shards.cached_bytes, range(len(self._open_shards.shards))), np.int64
+def _prepare_cache(cache: Cache, reader: ShardReader) -> None:
+    """If any shard goes through the cache, check that it is usable and can hold the largest one."""
+    sizes = reader.cached_bytes()
+    if not sizes.any():
+        return
+    needed = int(sizes.max())
+    if cache.limit is not None and cache.limit < needed:
+        largest = reader.open_shards.where(int(sizes.argmax()))
+        raise InputError(
+            f"cache_limit is {cache.limit} bytes, but {largest} alone takes {needed}. "
+            f"Raise it to at least {format_size(needed)}."
         )
-
-    def _fingerprint(self) -> str:
-        """Of the shards' sizes and contents, as far as the index knows them, and not of their place."""
-        facts = [(shard.samples, shard.size, shard.raw.digest) for shard in self._open_shards.shards]
-        return hashlib.sha256(repr((facts, tuple(self._selection))).encode()).hexdigest()[:16]
-
-    def _locate(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Each sample's shard, and its row there."""
-        stored = self._selection.stored(indices)
-        numbers = self._start_array.searchsorted(stored, "right") - 1
-        return numbers, stored - self._start_array[numbers]
-
-    def _batch(self, indices: np.ndarray) -> dict[str, Any] | None:
-        """The samples by column. None if they do not all have the same columns."""
-        if (columns := self._decode_together(indices, Decoder.batch)) is not None:
-            return columns
-        samples = list(map(self.__getitem__, indices.tolist()))
-        if any(sample.keys() != samples[0].keys() for sample in samples):
-            return None
-        return {name: [sample[name] for sample in samples] for name in samples[0]}
-
-    def _samples(self, indices: np.ndarray) -> list[Any]:
-        """The samples of a plain dataset, faster than one by one."""
-        samples = self._decode_together(indices, Decoder.samples) if self._has_columns else None
-        return samples or list(map(self.__getitem__, indices.tolist()))
-
-    def _decode_together(self, indices: np.ndarray, decode: Callable[[Decoder, Any], T]) -> T | None:
-        """None where the records must be decoded one by one: they differ in columns, or one is damaged."""
-        numbers, rows = (array.tolist() for array in self._locate(indices))
-        shards, decoders = self._open_shards.shards, self._decoders
-        decoder = decoders[shards[numbers[0]].columns]
-        if len(decoders) == 1 or all(decoders[shards[number].columns] is decoder for number in numbers):
-            records = [
-                data[offsets[row] : offsets[row + 1]]
-                for (data, offsets, _), row in zip(
-                    map(self._open_shards.__getitem__, numbers), rows, strict=True
-                )
-            ]
-            with suppress(*UNDECODABLE):  # one by one, the error names its sample
-                return decode(decoder, records)
-        return None
+    cache.prepare()
 
 
 def _check_mixing(streams: int, weights: Sequence[float] | None, epoch_size: int | None) -> None:

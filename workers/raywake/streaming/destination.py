@@ -1,4 +1,4 @@
-"""The folder that a dataset is written to. It has an index only while the dataset in it is whole."""
+"""The folder that a dataset is written to. It has an index only while the dataset is complete."""
 
 import os
 import re
@@ -16,7 +16,7 @@ _SHARD = re.compile(r"(shard\.\d{5,}|\d{6,})\.mds(\.(zstd|gz|bz2|br|snappy))?|co
 
 
 def open_destination(location: str | os.PathLike[str], overwrite: bool) -> StoragePath:
-    """Changes nothing yet."""
+    """Check that shards may be written there. Nothing is changed yet."""
     if not os.fspath(location) or is_url(location):
         raise InputError(f"Cannot write shards to {location!r}. Give a directory, or a URI such as s3://...")
     folder = StoragePath.at(location)
@@ -32,7 +32,9 @@ def open_destination(location: str | os.PathLike[str], overwrite: bool) -> Stora
 def clear(folder: StoragePath) -> None:
     """Remove an earlier dataset, or what a writer left that did not finish. Other files stay."""
     names = folder.entries()
-    for name in (*filter(names.__contains__, INDEXES), *filter(_SHARD.fullmatch, names)):
+    indexes = [name for name in INDEXES if name in names]
+    shards = [name for name in names if _SHARD.fullmatch(name)]
+    for name in indexes + shards:  # an index must not outlive its shards
         folder.delete(name)
     folder.clear_partial_files(names)
 

@@ -24,8 +24,8 @@ class Readable(Protocol):
     def read(self, size: int, /) -> bytes: ...
 
 
-class Refused(InputError):
-    """The server will not give the file. Some answer so for one that is missing."""
+class HttpRefusedError(InputError):
+    """The server will not give the file. Some servers also answer so when a file is missing."""
 
 
 def is_url(location: str | os.PathLike[str]) -> bool:
@@ -35,26 +35,29 @@ def is_url(location: str | os.PathLike[str]) -> bool:
 def open_remote(location: Location, timeout: float) -> "Remote":
     if isinstance(location, StoragePath):
         return FolderRemote(location, timeout)
-    return (
-        HttpRemote(str(location), timeout)
-        if is_url(location)
-        else FolderRemote(StoragePath.at(location), timeout)
-    )
+    if is_url(location):
+        return HttpRemote(str(location), timeout)
+    return FolderRemote(StoragePath.at(location), timeout)
 
 
 class FolderRemote:
-    """An error that may pass is an OSError. `timeout` is for a connection that has gone silent.
+    """The files of a directory or an object store. An error that is worth a retry is an OSError.
+
+    Args:
+        timeout: how many seconds a connection may stay silent.
 
     Attributes:
-        address: without any secret that the location holds.
-        directory: on a local disk; else None.
+        address: the location, without any secret that it holds.
+        directory: its path if it is on a local disk; else None.
     """
 
     def __init__(self, folder: StoragePath, timeout: float) -> None:
-        self.address, self.directory = str(folder), folder.path if folder.is_local else None
-        self._path, self._stored = folder.path, folder.filesystem.__reduce__()
+        self.address = str(folder)
+        self.directory = folder.path if folder.is_local else None
+        self._path = folder.path
+        self._make_filesystem, self._filesystem_arguments = folder.filesystem.__reduce__()
         if isinstance(folder.filesystem, fs.S3FileSystem):
-            self._stored[1][0].update(connect_timeout=timeout, request_timeout=timeout)
+            self._filesystem_arguments[0].update(connect_timeout=timeout, request_timeout=timeout)
         self._filesystems: dict[int, fs.FileSystem] = {}
 
     def where(self, name: str) -> str:
@@ -76,14 +79,14 @@ class FolderRemote:
         return str(self._filesystem().get_file_info(f"{self._path}/{name}").mtime_ns)
 
     def _filesystem(self) -> fs.FileSystem:
-        """One for each process: a forked one must not use, or close, its parent's connections."""
+        """This process's own file system: a forked child must not use or close its parent's connections."""
         if os.getpid() not in self._filesystems:
-            self._filesystems[os.getpid()] = self._stored[0](*self._stored[1])
+            self._filesystems[os.getpid()] = self._make_filesystem(*self._filesystem_arguments)
         return self._filesystems[os.getpid()]
 
 
 class HttpRemote:
-    """The same for a URL. Its query, such as a signature, goes with each request."""
+    """As `FolderRemote`, for files under a URL. Its query, such as a signature, goes with each request."""
 
     directory = None
 
@@ -95,7 +98,8 @@ class HttpRemote:
         except ValueError as error:
             raise InputError(f"Cannot use the URL ...{location.rpartition('@')[2]}: {error}.") from None
         path = quote(url.path.rstrip("/"), safe="%/:=@+,;!$*()&~")
-        self.address, self._query = f"{url.scheme}://{url.netloc}{path}", url.query and f"?{url.query}"
+        self.address = f"{url.scheme}://{url.netloc}{path}"
+        self._query = f"?{url.query}" if url.query else ""
         self._timeout = timeout
 
     def where(self, name: str) -> str:
@@ -117,12 +121,13 @@ class HttpRemote:
         try:
             with self._request("HEAD", name) as response:
                 return response.headers
-        except Refused:
+        except HttpRefusedError:  # a signed URL may allow GET alone
             with self._request("GET", name) as response:
                 return response.headers
 
     @contextmanager
     def _request(self, method: str, name: str) -> Iterator[Any]:
+        # Unlike `requests`, urllib trusts the system's certificates, and keeps the query out of its errors.
         request = urllib.request.Request(self.where(name) + self._query, method=method)
         try:
             with urllib.request.urlopen(request, timeout=self._timeout) as response:
@@ -134,12 +139,14 @@ class HttpRemote:
             if error.code in (408, 429) or (error.code >= 500 and error.code != 501):
                 raise ConnectionError(f"HTTP {error.code}") from None
             problem = f"the server answers {error.code}, {error.reason}"
-            raise Refused(f"Cannot read {self.where(name)}: {problem}. Check the URL.") from None
+            raise HttpRefusedError(f"Cannot read {self.where(name)}: {problem}. Check the URL.") from None
         except (urllib.error.URLError, http.client.HTTPException) as error:
             raise ConnectionError(str(getattr(error, "reason", repr(error)))) from None
 
 
 class _Body:
+    """A response's body. One that is cut off raises ConnectionError, so that it is fetched again."""
+
     def __init__(self, response: http.client.HTTPResponse) -> None:
         self._response = response
 

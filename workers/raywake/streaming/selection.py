@@ -3,20 +3,23 @@
 from typing import Any, NamedTuple
 
 
-class Selection(NamedTuple):
-    """Of each `period` samples, `held` are held out, at even distances. Methods take ints or arrays."""
+class SampleSubset(NamedTuple):
+    """Of each `period` samples, `held` are held out, at even distances.
+
+    The subset is those if `shows_held`, and else the rest. Its methods take ints or arrays.
+    """
 
     held: int = 0
     period: int = 1
     shows_held: bool = False
 
     def count(self, stored: Any) -> Any:
-        """How many it shows of so many first samples."""
+        """How many of the first `stored` samples are in the subset."""
         held = stored * self.held // self.period
         return held if self.shows_held else stored - held
 
     def stored(self, index: Any) -> Any:
-        """Where the sample with this index is stored."""
+        """Where the subset's sample with this index is stored."""
         if self.shows_held:
             return ((index + 1) * self.period - 1) // self.held
         return index * self.period // (self.period - self.held) if self.held else index

@@ -14,9 +14,10 @@ IN_FLIGHT = 2  # shards that are being compressed and stored while the next one 
 
 
 class ShardWriter:
-    """Use it in a `with` block. Each shard is stored once it is full, and the index when the block ends.
+    """Writes samples as MDS shards. Use it in a `with` block.
 
-    After an exception there is no index, so no reader takes the part for the whole.
+    Each shard is stored once it is full, and the index when the block ends. After an exception there is
+    no index, so no reader mistakes the shards for a complete dataset.
 
     Args:
         location: a directory, or a URI such as s3://bucket/shards.
@@ -26,7 +27,7 @@ class ShardWriter:
         size_limit: of a shard before compression, in bytes or as text. None allows almost 4 GiB.
         version: of MDS; 2, or 1 for Composer's old reader.
         metadata: JSON values that `StreamingDataset.metadata` gives back. Not in version 1.
-        overwrite: whether to replace a dataset that is there. It goes when the first shard is full.
+        overwrite: whether to replace a dataset that is there. It is deleted when the first shard is full.
     """
 
     def __init__(
@@ -65,7 +66,7 @@ class ShardWriter:
             self._abandon()
 
     def write(self, sample: Mapping[str, Any]) -> None:
-        """A sample that is refused leaves the writer as it was."""
+        """Add a sample. One that is refused leaves the writer as it was."""
         if self._state != "open":
             raise self._unusable()
         try:
@@ -91,13 +92,14 @@ class ShardWriter:
             self._state = "closed"
 
     def _flush(self, in_flight: int) -> None:
-        """Start storing the records, and wait until no more than so many shards are unfinished."""
+        """Start storing the records, and wait until at most `in_flight` shards are unfinished."""
         try:
             if not self._shards:
                 clear(self._folder)
             if self._records:
                 self._shards.append(self._pool.submit(self._store, len(self._shards), self._records))
-            self._records, self._used = [], 0
+            self._records = []
+            self._used = 0
             for shard in self._shards[-IN_FLIGHT - 1 : -in_flight or None]:
                 shard.result()
         except BaseException:

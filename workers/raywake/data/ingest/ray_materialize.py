@@ -14,7 +14,7 @@ import pyarrow as pa
 from raywake.data.ingest.ray_write import record_table, write_records
 from raywake.errors import InputError
 from raywake.storage.path import StoragePath
-from raywake.streaming import StreamingDataset
+from raywake.streaming.dataset import StreamingDataset, reader_of
 from raywake.streaming.mds.index import INDEX
 from raywake.streaming.mds.packing import ShardEncoder
 
@@ -33,13 +33,15 @@ def write_rows(dataset: Any, folder: StoragePath, counted: Callable[[int], None]
 
 
 class StoredRows(StreamingDataset):
-    _has_columns = False
+    """The rows that `write_rows` has stored."""
 
     def __init__(self, folder: StoragePath) -> None:
         super().__init__(folder, columns=[COLUMN])
+        reader_of(self).unpack = _unpack_row
 
-    def _sample(self, number: int, row: int) -> dict[str, Any]:
-        return _unpack(super()._sample(number, row)[COLUMN])
+
+def _unpack_row(sample: dict[str, Any]) -> dict[str, Any]:
+    return _unpack(sample[COLUMN])
 
 
 def _records(encoder: ShardEncoder, batch: Mapping[str, np.ndarray]) -> Iterator[pa.Table]:

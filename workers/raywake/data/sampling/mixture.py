@@ -16,8 +16,9 @@ LONGEST_LANE = 3 * 10**9  # whose square still fits 63 bits
 
 def apportion(total: int, weights: Sequence[float]) -> tuple[int, ...]:
     """Whole numbers in these proportions that add up to `total`."""
-    marks = list(accumulate((Fraction(float(weight)) for weight in weights), initial=Fraction(0)))
-    return tuple(stop - start for start, stop in pairwise(round(total * mark / marks[-1]) for mark in marks))
+    totals = list(accumulate((Fraction(float(weight)) for weight in weights), initial=Fraction(0)))
+    bounds = (round(total * running / totals[-1]) for running in totals)
+    return tuple(stop - start for start, stop in pairwise(bounds))
 
 
 @dataclass(frozen=True)
@@ -37,16 +38,18 @@ class MixedOrder(SampleOrder):
         return super().settings() | {"streams": [[count, stream.window] for count, stream in pairs]}
 
     def at(self, epoch: int, positions: np.ndarray) -> np.ndarray:
-        indices, todo = np.empty_like(positions), np.arange(len(positions))
+        indices = np.empty_like(positions)
+        todo = np.arange(len(positions))
         depth, lane = np.divmod(positions, self.lanes)
         if self.samples > LONGEST_LANE * self.lanes:
             depth = depth.astype(object)
-        dealt = first = 0
+        assigned = first = 0
         for number, (count, stream) in enumerate(zip(self.counts, self.streams, strict=True)):
-            # The streams' counts, end to end, are dealt round the lanes. This one then takes its places
-            # in each lane at even distances, from a phase of that lane's own, and leaves the others.
-            own_lane = (lane - dealt) % self.lanes
-            own, left = (-((own_lane - total) // self.lanes) for total in (count, self.samples - dealt))
+            # The streams' counts, end to end, go to the lanes round-robin. In each lane this stream takes
+            # `own` of the `left` free places, evenly spaced from a random phase. Later streams get the rest.
+            own_lane = (lane - assigned) % self.lanes
+            own = -((own_lane - count) // self.lanes)
+            left = -((own_lane - (self.samples - assigned)) // self.lanes)
             phase = derive(self.seed, SeedDomain.MIXTURE, epoch, number, lane.astype(np.uint64))
             progress = depth * own + (phase % left.astype(np.uint64)).astype(np.int64)
             before = progress // left
@@ -54,7 +57,8 @@ class MixedOrder(SampleOrder):
             turns = epoch * count + (before * self.lanes + own_lane)[taken].astype(np.int64)
             indices[todo[taken]] = first + _endless(stream, turns)
             todo, depth, lane = todo[~taken], (depth - before)[~taken], lane[~taken]
-            dealt, first = dealt + count, first + stream.samples
+            assigned += count
+            first += stream.samples
         return indices
 
 

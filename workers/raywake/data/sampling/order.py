@@ -17,12 +17,15 @@ BLOCK = 8192  # positions worked out at once, which spreads numpy's overhead ove
 
 @dataclass(frozen=True)
 class SampleOrder:
-    """Each epoch shuffles the shards, lays them end to end, and cuts that line into `lanes` equal parts.
+    """The order of a dataset's samples in each epoch, as a pure function of these settings.
 
+    Each epoch shuffles the shards, lays them end to end, and cuts that line into `lanes` equal parts.
     Each lane is shuffled within windows of at most `window` samples, and a batch takes from the lanes in
     turn. A batch lists its samples lane by lane, so a rank that takes a slice of each batch stays in the
     same few lanes and needs only their shards. A dataset without shards is one shard; with the default
     of one lane and no window it gets a full shuffle. Without `shuffle`, the order is the stored one.
+
+    In mosaicml-streaming's terms, a lane is a canonical node, and a window is a shuffle block.
     """
 
     shard_sizes: tuple[int, ...]
@@ -37,7 +40,8 @@ class SampleOrder:
 
     def __post_init__(self) -> None:
         for name in ("batch_size", "lanes", "window", "limit"):
-            if (value := getattr(self, name)) is not None and not (isinstance(value, int) and value > 0):
+            value = getattr(self, name)
+            if value is not None and not (isinstance(value, int) and value > 0):
                 raise InputError(f"{name} must be a whole number above 0; got {value!r}.")
 
     def __getstate__(self) -> dict[str, Any]:
@@ -56,7 +60,7 @@ class SampleOrder:
         return min(self.batch_size, self.samples - batch * self.batch_size)
 
     def settings(self) -> dict[str, Any]:
-        """What must be the same for a stored position to mean the same."""
+        """The settings that a stored position depends on."""
         names = "samples", "batch_size", "seed", "shuffle", "drop_last", "lanes", "window", "limit"
         shards = {"shards": self.fingerprint} if self.fingerprint else {}
         return {"version": VERSION} | {name: getattr(self, name) for name in names} | shards
@@ -90,7 +94,8 @@ class SampleOrder:
     @cached_property
     def _line(self) -> Callable[[int], tuple[np.ndarray, np.ndarray]]:
         """For an epoch: where each shard ends on its line, and the step from there to a sample's index."""
-        sizes, seed = np.asarray(self.shard_sizes, np.int64), self.seed
+        sizes = np.asarray(self.shard_sizes, np.int64)
+        seed = self.seed  # so that the cached function does not refer to `self`
 
         @lru_cache(2)
         def line(epoch: int) -> tuple[np.ndarray, np.ndarray]:
@@ -101,6 +106,7 @@ class SampleOrder:
         return line
 
     def _places(self, epoch: int, positions: np.ndarray) -> np.ndarray:
+        """Where each position lies on the epoch's line of shards, after the shuffle within its window."""
         depth, lane = np.divmod(positions, self.lanes)
         shortest, longer = divmod(self.samples, self.lanes)
         lane_size = shortest + (lane < longer)
@@ -113,7 +119,7 @@ class SampleOrder:
 
 
 def without_lanes(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """For a dataset that has no shards."""
+    """The settings for a dataset that has no shards. Refuses `lanes` and `window`, which need shards."""
     for name in ("lanes", "window"):
         if settings.get(name) is not None:
             raise InputError(f"The setting {name} is only for a dataset of shards. Leave it out.")

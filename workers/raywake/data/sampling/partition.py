@@ -1,4 +1,4 @@
-"""How a global batch is dealt to ranks, and cut into the pieces that each passes through the model."""
+"""How a global batch is partitioned among the ranks, and each rank's part into micro-batches."""
 
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
@@ -12,7 +12,10 @@ if TYPE_CHECKING:
 
 
 class BatchSlice(NamedTuple):
-    """Samples [start, stop) of a global batch. A filler repeats some that are in another cut."""
+    """Samples [start, stop) of a global batch, which make one micro-batch.
+
+    With `is_padding` they are padding samples: another slice has them too, and only there do they count.
+    """
 
     start: int
     stop: int
@@ -21,7 +24,7 @@ class BatchSlice(NamedTuple):
 
     @property
     def padding(self) -> int:
-        return self.is_padding + self.repeats
+        return int(self.is_padding) + self.repeats
 
     def of(self, indices: np.ndarray) -> np.ndarray:
         part = indices[self.start : self.stop]
@@ -29,7 +32,7 @@ class BatchSlice(NamedTuple):
 
 
 class MicroBatch(NamedTuple):
-    """A cut with its collated samples."""
+    """A `BatchSlice` with its collated samples."""
 
     batch: Any
     batch_slice: BatchSlice
@@ -40,11 +43,11 @@ class MicroBatch(NamedTuple):
 
 
 Partitioner = Callable[[int, int], list[BatchSlice]]
-"""From the size of a global batch and a rank to that rank's cuts."""
+"""From the size of a global batch and a rank to that rank's slices, one for each micro-batch."""
 
 
 class BatchSource(Protocol):
-    """A split's samples."""
+    """Orders and reads the samples of one split."""
 
     samples: int
     collator: "Collator"
@@ -53,7 +56,7 @@ class BatchSource(Protocol):
         """The order to train in. Only shards have `lanes` and `window`."""
 
     def stored_order(self, batch_size: int, seed: int) -> SampleOrder:
-        """Each sample once, as it is stored."""
+        """The order that gives each sample once, unshuffled."""
 
     def prefetch_depth(self) -> int | None:
         """How many of the next batches are on this machine; None if they are not fetched ahead."""
@@ -61,17 +64,20 @@ class BatchSource(Protocol):
     def read(
         self, order: SampleOrder, partitioner: Partitioner, epochs: Iterable[int], start: int
     ) -> Iterator[list[MicroBatch]]:
-        """This rank's pieces of each global batch of `epochs`, the first of them from batch `start` on."""
+        """Yield this rank's micro-batches of each global batch. The first epoch begins at batch `start`."""
 
 
 def even_partition(world_size: int, micro_batch_size: int | None = None) -> Partitioner:
-    """Shares that differ by at most one sample. Rank 0's is never empty; a rank with none gets a filler."""
+    """Gives the ranks parts that differ by at most one sample.
+
+    Rank 0's part is never empty. A rank whose part would be empty gets one padding sample.
+    """
 
     def partitioner(size: int, rank: int) -> list[BatchSlice]:
         start, stop = _part(size, world_size, rank)
         if start == stop:
             return [BatchSlice(0, 1, is_padding=True)]
-        # Equal pieces: a remainder of one sample would upset BatchNorm.
+        # Equal micro-batches: a remainder of one sample would upset BatchNorm.
         count = -(-(stop - start) // (micro_batch_size or size))
         parts = (_part(stop - start, count, index) for index in range(count))
         return [BatchSlice(start + first, start + last) for first, last in parts]
@@ -80,18 +86,19 @@ def even_partition(world_size: int, micro_batch_size: int | None = None) -> Part
 
 
 def equal_partition(world_size: int) -> Partitioner:
-    """The same shares, each padded to the size of the largest."""
+    """As `even_partition`, with each rank's part padded to the size of the largest."""
     uneven = even_partition(world_size)
 
     def partitioner(size: int, rank: int) -> list[BatchSlice]:
         (batch_slice,) = uneven(size, rank)
-        return [batch_slice._replace(repeats=-(-size // world_size) - (batch_slice.stop - batch_slice.start))]
+        largest = -(-size // world_size)
+        return [batch_slice._replace(repeats=largest - (batch_slice.stop - batch_slice.start))]
 
     return partitioner
 
 
 def whole_batches(batch_size: int) -> Partitioner:
-    """`batch_size` samples to each rank while they last, so the pieces are the same at any world size."""
+    """Gives each rank `batch_size` samples while they last: the same micro-batches at any world size."""
 
     def partitioner(size: int, rank: int) -> list[BatchSlice]:
         start = rank * batch_size
@@ -101,18 +108,19 @@ def whole_batches(batch_size: int) -> Partitioner:
 
 
 def with_padding(partitioner: Partitioner) -> Partitioner:
-    """With fillers, so that every rank has as many pieces as rank 0, which has the most."""
+    """Adds micro-batches of padding, so that every rank has as many as rank 0, which has the most."""
 
-    def with_fillers(size: int, rank: int) -> list[BatchSlice]:
-        batch_slices, first = partitioner(size, rank), partitioner(size, 0)
-        return batch_slices + [(batch_slices or first)[-1]._replace(is_padding=True)] * (
-            len(first) - len(batch_slices)
-        )
+    def padded(size: int, rank: int) -> list[BatchSlice]:
+        own, longest = partitioner(size, rank), partitioner(size, 0)
+        padding = (own or longest)[-1]._replace(is_padding=True)
+        return own + [padding] * (len(longest) - len(own))
 
-    return with_fillers
+    return padded
 
 
 def _part(size: int, parts: int, index: int) -> tuple[int, int]:
+    """The start and stop of one of `parts` near-equal parts of `size` samples. The longer ones come first."""
     shortest, longer = divmod(size, parts)
     start = index * shortest + min(index, longer)
-    return start, start + shortest + (index < longer)
+    length = shortest + 1 if index < longer else shortest
+    return start, start + length

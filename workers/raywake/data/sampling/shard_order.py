@@ -1,4 +1,8 @@
-"""Chooses the lanes and the window for a dataset of shards, and works out the cache that they need."""
+"""Chooses the lanes and the window for a dataset of shards, and works out the cache that they need.
+
+A lane is a contiguous part of an epoch's shuffled shards: mosaicml-streaming's canonical node. The window
+is how many samples of a lane are shuffled together: its shuffle block. `SampleOrder` defines both.
+"""
 
 import math
 from collections.abc import Sequence
@@ -13,12 +17,14 @@ from raywake.data.sampling.partition import Partitioner
 from raywake.errors import InputError
 from raywake.seeds import SeedDomain, derive
 from raywake.sizes import format_size
-from raywake.streaming import StreamingDataset
+from raywake.streaming.shard_reader import ShardReader
 
 # A run that names neither setting is resumed with these again, so they must stay as they are.
 LANES = 16
-WINDOW_BYTES, WINDOW_SHARDS = 2**28, (4, 16)
+WINDOW_BYTES = 2**28
+WINDOW_SHARDS = 4, 16  # the fewest and the most
 SAMPLES_AHEAD, BATCHES_AHEAD = 2**18, 64  # the most that is looked ahead: whichever is more
+UNSHUFFLED_SHARDS_AHEAD = 4
 
 
 def default_lanes(batch_size: int) -> int:
@@ -28,8 +34,8 @@ def default_lanes(batch_size: int) -> int:
 
 
 @dataclass(frozen=True)
-class _Shards:
-    """Those of one stream: the samples in each, its bytes, and its bytes in the cache."""
+class _Stream:
+    """The shards of one stream: for each, its samples, its bytes, and its bytes in the cache."""
 
     samples: np.ndarray
     sizes: np.ndarray
@@ -37,53 +43,58 @@ class _Shards:
 
     @property
     def usual_samples(self) -> int:
-        """In a shard. Unlike the mean, a short last one does not move it."""
-        return max(1, int(np.sort(self.samples)[len(self.samples) // 2])) if len(self.samples) else 1
+        """The median number of samples in a shard. Unlike the mean, a short last shard does not move it."""
+        if not len(self.samples):
+            return 1
+        return max(1, int(np.sort(self.samples)[len(self.samples) // 2]))
 
-    def default_window(self, share: float) -> int:
+    def default_window(self, fraction: float) -> int:
         shards = np.clip(WINDOW_BYTES * len(self.sizes) // max(1, self.sizes.sum()), *WINDOW_SHARDS)
-        return self.usual_samples * max(1, round(int(shards) * share))
+        return self.usual_samples * max(1, round(int(shards) * fraction))
 
     def cache_needed(self, lanes: int, of_lanes: int, extent: float) -> int:
-        """For so many samples in a row in each of some lanes. Such a stretch need not start with a shard."""
-        if not (total := int(self.cached.sum())) or not (samples := int(self.samples.sum())):
+        """The bytes for `extent` samples in a row, in each of `lanes` of the order's `of_lanes` lanes."""
+        total = int(self.cached.sum())
+        samples = int(self.samples.sum())
+        if not total or not samples:
             return 0
-        largest, shards = (
-            int(self.cached.max()),
-            math.ceil(min(extent, samples / of_lanes) / self.usual_samples),
-        )
-        return min(total, lanes * (shards * min(largest, self.usual_samples * total // samples) + largest))
+        largest = int(self.cached.max())
+        usual = min(largest, self.usual_samples * total // samples)
+        shards = math.ceil(min(extent, samples / of_lanes) / self.usual_samples)
+        return min(total, lanes * (shards * usual + largest))  # one more, as a stretch may start mid-shard
 
 
-class Lanes:
-    def __init__(self, dataset: StreamingDataset) -> None:
-        self._limit, self._fingerprint = dataset._cache.limit, dataset._fingerprint()
-        stored = np.array([shard.size for shard in dataset._open_shards.shards], np.int64)
-        arrays = dataset._shard_sizes(), stored, dataset._cached_bytes()
-        self._is_mixture = dataset._weights is not None or dataset._epoch_size is not None
-        parts = dataset._streams if self._is_mixture else [range(len(stored))]
-        self._streams = [_Shards(*(array[part.start : part.stop] for array in arrays)) for part in parts]
+class ShufflePlanner:
+    """Makes the sample orders of one dataset of shards, and says how much look-ahead and cache they need."""
+
+    def __init__(self, reader: ShardReader) -> None:
+        self._limit = reader.cache_limit
+        self._fingerprint = reader.fingerprint()
+        self._is_mixture = reader.weights is not None or reader.epoch_size is not None
+        arrays = reader.shard_samples(), reader.shard_bytes(), reader.cached_bytes()
+        parts = reader.streams if self._is_mixture else [range(len(reader.open_shards.shards))]
+        self._streams = [_Stream(*(array[part.start : part.stop] for array in arrays)) for part in parts]
         sizes = [int(stream.samples.sum()) for stream in self._streams]
-        weights = sizes if dataset._weights is None else dataset._weights
-        self._counts = (
-            apportion(dataset._epoch_size or len(dataset), weights) if any(weights) else (0,) * len(sizes)
-        )
+        weights = sizes if reader.weights is None else reader.weights
+        epoch_size = reader.epoch_size or reader.size
+        self._counts = apportion(epoch_size, weights) if any(weights) else (0,) * len(sizes)
         for number, (weight, count) in enumerate(zip(weights, self._counts, strict=True), 1):
-            if weight and not count and len(dataset) and dataset._weights is not None:
+            if weight and not count and reader.size and reader.weights is not None:
                 raise InputError(
                     f"weights: location {number} would never be read: its share is under one of an epoch's "
                     f"{sum(self._counts)} samples. Raise its weight or epoch_size, or give it the weight 0."
                 )
-        self._shares = [count / max(1, sum(self._counts)) for count in self._counts]
+        self._fractions = [count / max(1, sum(self._counts)) for count in self._counts]
 
     def order(
         self, batch_size: int, lanes: int | None = None, window: int | None = None, **settings: Any
     ) -> SampleOrder:
+        # An empty order checks the settings, and fills in their defaults.
         plain = SampleOrder((), batch_size, lanes=1 if lanes is None else lanes, window=window, **settings)
         lanes = (lanes or default_lanes(batch_size)) if plain.shuffle else 1
 
-        def order_of(stream: _Shards, share: float, **own: Any) -> SampleOrder:
-            width = (window or stream.default_window(share)) if plain.shuffle else None
+        def order_of(stream: _Stream, fraction: float, **own: Any) -> SampleOrder:
+            width = (window or stream.default_window(fraction)) if plain.shuffle else None
             return SampleOrder(
                 tuple(stream.samples.tolist()), batch_size, lanes=lanes, window=width, **settings | own
             )
@@ -95,17 +106,18 @@ class Lanes:
                 raise InputError(f"weights: location {number} has no samples. Give it the weight 0.")
         streams = tuple(
             order_of(*pair, seed=derive(plain.seed, SeedDomain.MIXTURE, number))
-            for number, pair in enumerate(zip(self._streams, self._shares, strict=True))
+            for number, pair in enumerate(zip(self._streams, self._fractions, strict=True))
         )
         own: dict[str, Any] = {"lanes": lanes, "window": window, "fingerprint": self._fingerprint} | settings
         return MixedOrder((sum(self._counts),), batch_size, streams=streams, counts=self._counts, **own)
 
     def batches_ahead(self, order: SampleOrder) -> int:
-        """As far as the next window of each lane, or the next shard."""
+        """How many batches to look ahead: as far as each lane's next window, or its next shard."""
+        lanes = order.lanes if order.shuffle else max(order.lanes, UNSHUFFLED_SHARDS_AHEAD)
         reach = min(
             (
-                max(window, stream.usual_samples) * max(order.lanes, 4 * (not order.shuffle)) / share
-                for stream, window, share in self._parts(order)
+                max(window, stream.usual_samples) * lanes / fraction
+                for stream, window, fraction in self._active_streams(order)
             ),
             default=0,
         )
@@ -122,15 +134,19 @@ class Lanes:
         """Refuse a cache in which these ranks would evict shards that they still need."""
 
         def needed(order: SampleOrder) -> int:
-            lanes, moving = lanes_taken(order, partitioner, ranks), in_flight * order.batch_size / order.lanes
+            lanes = lanes_taken(order, partitioner, ranks)
+            moving = in_flight * order.batch_size / order.lanes  # samples of a lane that are being read
             return sum(
-                stream.cache_needed(lanes, order.lanes, window + max(window, moving * share))
-                for stream, window, share in self._parts(order)
+                stream.cache_needed(lanes, order.lanes, window + max(window, moving * fraction))
+                for stream, window, fraction in self._active_streams(order)
             )
 
-        if self._limit is None or not order.shuffle or (size := needed(order)) <= self._limit:
+        if self._limit is None or not order.shuffle:
             return
-        widest = max(window for _, window, _ in self._parts(order))
+        size = needed(order)
+        if size <= self._limit:
+            return
+        widest = max(window for _, window, _ in self._active_streams(order))
         options = [
             (lanes * window, lanes, window)
             for lanes in range(1, order.lanes + 1)
@@ -149,16 +165,17 @@ class Lanes:
             f"{next(fitting, unshuffled)}."
         )
 
-    def _parts(self, order: SampleOrder) -> list[tuple[_Shards, int, float]]:
-        """Each stream that the order draws on, with its window and its share of the samples."""
+    def _active_streams(self, order: SampleOrder) -> list[tuple[_Stream, int, float]]:
+        """Each stream that the order draws on, with its window and its fraction of the samples."""
         orders = order.streams if isinstance(order, MixedOrder) else [order] * len(self._streams)
-        triples = zip(self._streams, orders, self._shares, strict=True)
-        return [(stream, own.window or 1, share) for stream, own, share in triples if share]
+        triples = zip(self._streams, orders, self._fractions, strict=True)
+        return [(stream, own.window or 1, fraction) for stream, own, fraction in triples if fraction]
 
 
 def lanes_taken(order: SampleOrder, partitioner: Partitioner, ranks: Sequence[int]) -> int:
     """How many lanes these ranks draw on. Where lanes do not divide a batch, that varies between batches."""
-    size, taken = min(order.batch_size, max(order.samples, 1)), set[int]()
+    size = min(order.batch_size, max(order.samples, 1))
+    taken = set[int]()
     batch_slices = [batch_slice for rank in ranks for batch_slice in partitioner(size, rank)]
     for first in range(0, order.lanes, math.gcd(size, order.lanes)):
         lanes = np.sort(np.arange(first, first + size) % order.lanes)

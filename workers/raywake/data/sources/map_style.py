@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from raywake.data.batch_layout import PROBE_ROWS, Collator, Layout
+from raywake.data.batch_layout import PROBE_ROWS, BatchLayout, Collator
 from raywake.data.collate import Collate
 from raywake.data.sampling.order import SampleOrder, without_lanes
 from raywake.data.sampling.partition import BatchSlice, MicroBatch, Partitioner
@@ -30,12 +30,15 @@ class BatchRequest(NamedTuple):
     parts: list[tuple[BatchSlice, np.ndarray]]
 
 
-class Batcher(Dataset):
+class BatchBuilder(Dataset):
+    """Loads and collates the samples of a request, in this process or in a loader worker."""
+
     def __init__(self, dataset: Any, collate: Collator) -> None:
         self.dataset, self.collate = dataset, collate
 
     def batch(self, request: BatchRequest, indices: np.ndarray) -> Any:
-        seeds, samples = derive(request.seed, SeedDomain.SAMPLE, request.epoch, indices.astype(np.uint64)), []
+        seeds = derive(request.seed, SeedDomain.SAMPLE, request.epoch, indices.astype(np.uint64))
+        samples = []
         with host_generators_kept():
             for index, seed in zip(indices.tolist(), seeds.tolist(), strict=True):
                 seed_host(seed)  # a sample's augmentation is then the same whoever loads it
@@ -47,8 +50,10 @@ class Batcher(Dataset):
             MicroBatch(self.batch(request, indices), batch_slice) for batch_slice, indices in request.parts
         ]
 
-    def __getitem__(self, request: BatchRequest) -> tuple[list[MicroBatch], Layout | None] | CarriedError:
-        """A loader worker also returns a layout that it has just decided, for the next pass's workers."""
+    def __getitem__(
+        self, request: BatchRequest
+    ) -> tuple[list[MicroBatch], BatchLayout | None] | CarriedError:
+        """The micro-batches, and any layout that this worker has just decided, for later workers."""
         known = self.collate.layout is not None
         try:
             return self.micro_batches(request), None if known else self.collate.layout
@@ -70,7 +75,7 @@ def _unchanged(item: Any) -> Any:
 
 
 def _start_worker(number: int) -> None:
-    """A forked worker inherits the parent's garbage. If it collected a GPU tensor, CUDA would abort it."""
+    """Keep a forked worker from collecting its parent's garbage: freeing a GPU tensor would abort it."""
     gc.freeze()
 
 
@@ -86,7 +91,7 @@ def spread_indices(samples: int) -> list[int]:
 
 
 def probe_rows(dataset: Any, indices: Iterable[int]) -> Iterator[Any]:
-    """The rows are seeded alike in every process. One that fails is left for its own batch to report."""
+    """Yield these rows, seeded alike in every process. One that fails is left for its batch to report."""
     for index in indices:
         seed_host(derive(SeedDomain.SAMPLE, index))
         try:
@@ -99,7 +104,9 @@ def probe_rows(dataset: Any, indices: Iterable[int]) -> Iterator[Any]:
 
 
 class MapStyleSource:
-    batcher = Batcher
+    """The `BatchSource` of a dataset with `__len__` and `__getitem__`."""
+
+    builder_class = BatchBuilder
 
     def __init__(
         self, dataset: Any, collate: Collate, rank: int, workers: int = 0, persistent: bool = False
@@ -108,11 +115,14 @@ class MapStyleSource:
             raise InputError(
                 f"A dataset needs __len__ and __getitem__, which {type(dataset).__name__} lacks."
             )
-        self.samples, self._rank, self._workers = len(dataset), rank, workers
+        self.samples = len(dataset)
+        self._rank = rank
+        self._workers = workers
         self.collator = self._new_collator(dataset, collate)
-        self._batcher, self._feed = self.batcher(dataset, self.collator), _Feed()
+        self._builder = self.builder_class(dataset, self.collator)
+        self._feed = _Feed()
         self._pool = DataLoader(
-            self._batcher,
+            self._builder,
             batch_size=None,
             sampler=self._feed,
             num_workers=workers,
@@ -140,7 +150,7 @@ class MapStyleSource:
     ) -> Iterator[list[MicroBatch]]:
         with closing(self.requests(order, partitioner, epochs, start)) as requests:
             if not self._workers:
-                yield from map(self._batcher.micro_batches, requests)
+                yield from map(self._builder.micro_batches, requests)
                 return
             self._feed.requests = requests
             for result in self._pool:
@@ -153,15 +163,11 @@ class MapStyleSource:
     def requests(
         self, order: SampleOrder, partitioner: Partitioner, epochs: Iterable[int], start: int
     ) -> Generator[BatchRequest, None, None]:
-        whole = partitioner(order.batch_size, self._rank)
+        usual = partitioner(order.batch_size, self._rank)
         for epoch in epochs:
             for indices in order.epoch(epoch, start):
-                batch_slices = (
-                    whole if len(indices) == order.batch_size else partitioner(len(indices), self._rank)
-                )
-                yield BatchRequest(
-                    order.seed,
-                    epoch,
-                    [(batch_slice, batch_slice.of(indices)) for batch_slice in batch_slices],
-                )
+                is_full = len(indices) == order.batch_size
+                batch_slices = usual if is_full else partitioner(len(indices), self._rank)
+                parts = [(batch_slice, batch_slice.of(indices)) for batch_slice in batch_slices]
+                yield BatchRequest(order.seed, epoch, parts)
             start = 0

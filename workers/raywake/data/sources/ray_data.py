@@ -1,6 +1,6 @@
-"""Reads a Ray Data dataset as one ordered stream, which rank 0 cuts into global batches and deals out.
+"""Reads a Ray Data dataset as one ordered stream, which rank 0 cuts into global batches and scatters.
 
-Ray's own split deals blocks as they arrive and drops rows to even the shares. One stream instead gives
+Ray's own split hands out blocks as they arrive, and drops rows to even out the ranks. One stream gives
 each row once, the same batches at any worker count, and a position that is a plain count.
 """
 
@@ -22,8 +22,9 @@ from raywake.data.sampling.permutation import permute
 from raywake.errors import InputError
 from raywake.seeds import SeedDomain, derive, host_generators_kept, seed_host
 
-Rows = list[dict[str, Any]]
-Share = list[list[tuple[BatchSlice, Rows]]]  # one rank's part of each batch of a window
+Sample = dict[str, Any]
+RankBatch = list[tuple[BatchSlice, list[Sample]]]  # one rank's micro-batches of a global batch, uncollated
+RankWindow = list[RankBatch]  # the same for each global batch of a window
 
 
 def is_ray_dataset(dataset: Any) -> bool:
@@ -45,17 +46,24 @@ class RowStream:
 
 
 class RayDataSource:
-    """`window` rows are shuffled together. With `keep`, a stream no longer than that is read only once."""
+    """The `BatchSource` of a Ray dataset.
+
+    Args:
+        window: how many rows are shuffled together.
+        keep: whether a stream that fits one window stays in memory, so that it is read only once.
+    """
 
     def __init__(
         self, stream: RowStream, collate: Collate, window: int, group: dist.ProcessGroup | None, keep: bool
     ) -> None:
-        self._stream, self._window, self._group = stream, window, group
+        self._stream = stream
+        self._window = window
+        self._group = group
         self._rank, self._world_size = (0, 1) if group is None else (group.rank(), group.size())
         self.samples = stream.rows
         self._keep = keep and stream.rows <= window
         self._kept: list[dict[str, np.ndarray]] | None = None
-        self._head: Rows = []  # the stream's first rows, which decide the layout of its batches
+        self._head: list[Sample] = []  # the stream's first rows, which decide the layout of its batches
         self.collator = Collator(collate, self._head.copy)
 
     def order(self, batch_size: int, **settings: Any) -> SampleOrder:
@@ -78,14 +86,8 @@ class RayDataSource:
                     micro_batches = []
                     with host_generators_kept():
                         for batch_slice, rows in parts:
-                            seed_host(
-                                derive(
-                                    order.seed,
-                                    SeedDomain.SAMPLE,
-                                    epoch,
-                                    start * order.batch_size + batch_slice.start,
-                                )
-                            )
+                            position = start * order.batch_size + batch_slice.start
+                            seed_host(derive(order.seed, SeedDomain.SAMPLE, epoch, position))
                             micro_batches.append(MicroBatch(self.collator(rows), batch_slice))
                     start += 1
                     yield micro_batches
@@ -95,8 +97,8 @@ class RayDataSource:
         """Make `collator` usable before the stream is read. All ranks call this together."""
         self._with_head_shared(self._rows())
 
-    def _with_head_shared(self, rows: Iterator[dict[str, Any]]) -> Iterator[dict[str, Any]]:
-        """The same rows. The first time, every rank gets a copy of the first ones from rank 0."""
+    def _with_head_shared(self, rows: Iterator[Sample]) -> Iterator[Sample]:
+        """Return the same rows. The first call also gives every rank a copy of rank 0's first rows."""
         if self._head:
             return rows
         head = list(islice(rows, PROBE_ROWS)) if self._rank == 0 else []
@@ -106,29 +108,30 @@ class RayDataSource:
         self._head += box[0]
         return chain(head, rows)
 
-    def _scatter(self, shares: list[Share] | None) -> Share:
+    def _scatter(self, by_rank: list[RankWindow] | None) -> RankWindow:
         if self._group is None:
-            assert shares is not None
-            return shares[0]
+            assert by_rank is not None
+            return by_rank[0]
         received: list[Any] = [None]
-        dist.scatter_object_list(received, shares, src=0, group=self._group)
+        dist.scatter_object_list(received, by_rank, src=0, group=self._group)
         return received[0]
 
     def _windows(
         self,
-        stream: Iterator[dict[str, Any]],
+        stream: Iterator[Sample],
         order: SampleOrder,
         partitioner: Partitioner,
         epoch: int,
         start: int,
-    ) -> Iterator[list[Share]]:
-        """Every rank's share of each window that has batches from `start` on."""
+    ) -> Iterator[list[RankWindow]]:
+        """Yield every rank's part of each window that has batches from `start` on."""
         assert order.window is not None
-        size, stop = order.batch_size, min(order.samples, order.batches * order.batch_size)
+        size = order.batch_size
+        stop = min(order.samples, order.batches * size)
         for number, first in enumerate(range(0, stop, order.window)):
             expected = min(order.window, (order.samples if order.shuffle else stop) - first)
-            last = first + expected == order.samples
-            rows = list(islice(stream, expected + last))  # asks for one more, to see that there is none
+            is_last = first + expected == order.samples
+            rows = list(islice(stream, expected + 1 if is_last else expected))  # to see that no row follows
             if len(rows) != expected:
                 raise InputError(
                     f"A Ray dataset had {order.samples} rows when counted, and another number when read. "
@@ -140,20 +143,18 @@ class RayDataSource:
             starts = range(max(0, start * size - first), min(expected, stop - first), size)
             if batches := [rows[at : at + size] for at in starts]:
                 yield [
-                    [
-                        [
-                            (batch_slice, batch[batch_slice.start : batch_slice.stop])
-                            for batch_slice in partitioner(len(batch), rank)
-                        ]
-                        for batch in batches
-                    ]
+                    [_rank_batch(batch, partitioner, rank) for batch in batches]
                     for rank in range(self._world_size)
                 ]
 
-    def _rows(self) -> Iterator[dict[str, Any]]:
+    def _rows(self) -> Iterator[Sample]:
         blocks = self._kept or self._stream.iterator.iter_batches(batch_size=None, batch_format="numpy")
         if self._keep:
             blocks = self._kept = list(blocks)
         for block in blocks:
             for values in zip(*block.values(), strict=True):
                 yield dict(zip(block, values, strict=True))
+
+
+def _rank_batch(batch: list[Sample], partitioner: Partitioner, rank: int) -> RankBatch:
+    return [(part, batch[part.start : part.stop]) for part in partitioner(len(batch), rank)]

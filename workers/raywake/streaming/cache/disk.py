@@ -1,8 +1,8 @@
-"""A directory of unpacked shards, which any number of processes share through file locks alone.
+"""A directory of decompressed shards, which any number of processes share through file locks alone.
 
-A shard is `ADDRESS-VERSION.mds` once it is whole and checked. Until then it is a `.part` of its full size,
-which is how its room is reserved. Whoever writes or needs a file holds a shared lock on it, so a part
-without one is from a process that died. Files come and go only under the directory's own lock.
+A shard is `ADDRESS-VERSION.mds` once it is complete and checked. Until then it is a `.part` of its full
+size, which reserves its space. Whoever writes or needs a file holds a shared lock on it, so a part
+without one is from a process that died. Files are added and removed only under the directory's own lock.
 """
 
 import errno
@@ -33,37 +33,41 @@ def entry_name(address: str, version: str) -> str:
 
 
 class Cache:
-    """Another process's download is taken over once it has made no progress for `stall_seconds`."""
+    """The shards in `directory`, kept within `limit` bytes by evicting the least recently used.
+
+    Another process's download is taken over once it has made no progress for `stall_seconds`.
+    """
 
     def __init__(self, directory: str | os.PathLike[str], limit: int | None, stall_seconds: float) -> None:
         self.directory = os.path.join(os.path.abspath(os.path.expanduser(directory)), FOLDER)
-        self.limit, self._stall_seconds = limit, stall_seconds
+        self.limit = limit
+        self._stall_seconds = stall_seconds
 
     def prepare(self) -> None:
-        """See that the directory can be used, and bring it within the limit."""
+        """Check that the directory can be used, and bring it within the limit."""
         with self._disk_errors(), self._exclusive():
             self._make_room("", 0, blocking=False)
 
     def hold(self, name: str, size: int, chunks: Callable[[], Chunks], blocking: bool) -> Lock | None:
-        """The entry's file, made of `chunks` if it is missing. While it is locked, others are evicted first.
+        """Lock the entry's file, and write it from `chunks` if it is missing. Locked files are evicted last.
 
-        An urgent call waits for another's download, and evicts locked files if there is no other room.
-        Any other returns None then: by the time it could go on, the entry may have been used and evicted.
+        A blocking call waits for another process's download, and evicts locked files if it must. A call
+        that does not block returns None instead: after a wait, the entry may no longer be needed.
         """
-        whole, part = self.path(name), os.path.join(self.directory, f"{name}.part")
+        complete, part = self.path(name), os.path.join(self.directory, f"{name}.part")
         while True:
             with self._disk_errors():
-                if held := self._find(whole, size):
+                if held := self._find(complete, size):
                     return held
                 # Waiting takes no lock, which a process that is then suspended would keep.
-                if not self._is_coming(part):
+                if not self._is_downloading(part):
                     with self._exclusive():
-                        coming = self._is_coming(part) or os.path.exists(whole)
+                        taken = self._is_downloading(part) or os.path.exists(complete)
                         # Another waiter's look at a dead part can make it seem alive for a moment.
-                        if not coming and self._make_room(name, size, blocking) and not os.path.exists(part):
+                        if not taken and self._make_room(name, size, blocking) and not os.path.exists(part):
                             held = Lock(part, flags=os.O_RDWR | os.O_CREAT | os.O_EXCL)
                             os.ftruncate(held.descriptor, size)
-            if held and self._fill(held, chunks, whole):
+            if held and self._fill(held, chunks, complete):
                 return held
             if not blocking:
                 return None
@@ -78,20 +82,21 @@ class Cache:
 
     def _find(self, path: str, size: int) -> Lock | None:
         with suppress(FileNotFoundError):
-            if (held := Lock(path)).is_there():
+            held = Lock(path)
+            if held.is_there():
                 if os.fstat(held.descriptor).st_size == size:
                     held.touch()
                     return held
                 self.discard(path)  # cut short by a loss of power
         return None
 
-    def _is_coming(self, part: str) -> bool:
+    def _is_downloading(self, part: str) -> bool:
         with suppress(FileNotFoundError):
             return is_locked(part) and time.time() - os.stat(part).st_mtime <= self._stall_seconds
         return False
 
-    def _fill(self, held: Lock, chunks: Callable[[], Chunks], whole: str) -> bool:
-        """False if another process has taken over."""
+    def _fill(self, held: Lock, chunks: Callable[[], Chunks], complete: str) -> bool:
+        """Write the part, and rename it. Returns False if another process has taken the download over."""
         try:
             for chunk in chunks():
                 held.touch()
@@ -100,24 +105,27 @@ class Cache:
                         chunk = chunk[os.write(held.descriptor, chunk) :]
             with self._disk_errors(), self._exclusive():
                 if held.is_there():
-                    os.rename(held.path, whole)
-                    held.path = whole
+                    os.rename(held.path, complete)
+                    held.path = complete
         finally:
-            if held.path != whole:
+            if held.path != complete:
                 held.close()
                 with self._disk_errors(), self._exclusive():
                     delete_unless_locked(held.path)
-        return held.path == whole
+        return held.path == complete
 
     def _make_room(self, name: str, size: int, blocking: bool) -> bool:
-        """Removes what is of no use, then, while the limit asks for it, what was used longest ago."""
-        address, kept = f"{name.partition('-')[0]}-", []
-        for entry in (entry for entry in os.scandir(self.directory) if _OURS.fullmatch(entry.name)):
-            if entry.name.endswith(".part") and not self._is_coming(entry.path):
+        """Delete stale files, then the least recently used ones. Returns whether `size` more bytes fit."""
+        same_address = f"{name.partition('-')[0]}-"
+        kept = []
+        for entry in os.scandir(self.directory):
+            if not _OURS.fullmatch(entry.name):
+                continue
+            if entry.name.endswith(".part") and not self._is_downloading(entry.path):
                 os.unlink(entry.path)
-            elif not (
-                entry.name.startswith(address) and delete_unless_locked(entry.path)
-            ):  # an older version
+                continue
+            is_older_version = entry.name.startswith(same_address)
+            if not (is_older_version and delete_unless_locked(entry.path)):
                 kept.append(entry)
         if self.limit is None:
             return True
@@ -134,7 +142,8 @@ class Cache:
         # Whoever has one of these mapped can still read it, and anyone else fetches it again.
         if blocking and excess <= sum(entry.stat().st_size for entry in locked):
             while excess > 0:
-                os.unlink((entry := locked.pop(0)).path)
+                entry = locked.pop(0)
+                os.unlink(entry.path)
                 excess -= entry.stat().st_size
         return excess <= 0
 

@@ -1,4 +1,4 @@
-"""Gets one shard's file onto this machine, checked: where it lies, or by way of the cache."""
+"""Makes a shard's file readable on this machine, in place or through the cache, and checks it."""
 
 import os
 import threading
@@ -14,7 +14,7 @@ from raywake.streaming.cache.disk import Cache, entry_name
 from raywake.streaming.cache.locks import Lock
 from raywake.streaming.mds.compression import CHUNK_BYTES, decompress
 from raywake.streaming.mds.hashes import checked
-from raywake.streaming.mds.index import File, Shard
+from raywake.streaming.mds.index import Shard, ShardFile
 from raywake.streaming.mds.mapped_shard import MappedShard, map_shard
 from raywake.streaming.remote import Remote
 
@@ -26,7 +26,7 @@ HASH_BYTES = 2**19  # a chunk that stays in the processor's cache
 
 @dataclass(frozen=True)
 class Fetcher:
-    """For the shards of one remote. With `in_place`, only compressed ones go through the cache."""
+    """Fetches the shards of one remote. With `in_place`, only compressed ones go through the cache."""
 
     remote: Remote
     cache: Cache
@@ -35,13 +35,13 @@ class Fetcher:
     retry_seconds: float
 
     def uses_cache(self, shard: Shard) -> bool:
-        return not self.in_place or shard.packed is not None
+        return not self.in_place or shard.compressed is not None
 
     def where(self, shard: Shard) -> str:
         return self.remote.where(self._stored(shard).name)
 
     def entry(self, shard: Shard) -> str:
-        """Its name in the cache; or, once it has been checked in place, an empty one."""
+        """The shard's name in the cache. A shard that is read in place is checked, and has an empty name."""
         if not self.uses_cache(shard):
             with self._errors(shard):
                 self._check(self.where(shard), shard)
@@ -50,7 +50,7 @@ class Fetcher:
         with self._errors(shard):
             version = shard.raw.digest or stored.digest
             # Without a hash in the index, the remote is asked which version it has.
-            version = version or self._patiently(partial(self.remote.stamp, stored.name), shard)
+            version = version or self._with_retries(partial(self.remote.stamp, stored.name), shard)
         entry = entry_name(self.remote.where(shard.raw.name), f"{version} {shard.size} {self.verify}")
         try:
             self._check(self.cache.path(entry), shard)  # a loss of power can leave holes in an earlier copy
@@ -61,15 +61,15 @@ class Fetcher:
         return entry
 
     def hold(self, shard: Shard, entry: str, blocking: bool) -> Lock | None:
-        """As `Cache.hold`."""
+        """Download the shard unless it is cached, and lock it, as `Cache.hold` does."""
         attempt = partial(self.cache.hold, entry, shard.size, partial(self._chunks, shard), blocking)
         with self._errors(shard):
             try:
-                return self._patiently(attempt, shard)
+                return self._with_retries(attempt, shard)
             except ValueError as error:
                 if self.remote.directory or isinstance(error, InputError):
                     raise
-                return self._patiently(attempt, shard)  # it may have been spoiled on the way
+                return self._with_retries(attempt, shard)  # it may have been corrupted on the way
 
     def map(self, shard: Shard, entry: str) -> MappedShard:
         if not entry:
@@ -82,7 +82,7 @@ class Fetcher:
                 try:
                     return map_shard(held.path, shard)
                 except FileNotFoundError:
-                    continue  # another process needed the room at once
+                    continue  # another process has just evicted it
                 except ValueError:
                     self.cache.discard(held.path)
                     raise
@@ -95,31 +95,36 @@ class Fetcher:
                 for _ in checked(chunks, shard.size, shard.raw.digest):
                     pass
 
-    def _stored(self, shard: Shard) -> File:
-        """mosaicml-streaming unpacks the shards of a local directory there, and deletes the packed ones."""
-        if shard.packed and self.remote.directory:
-            packed, raw = (os.path.exists(self.remote.where(file.name)) for file in (shard.packed, shard.raw))
-            return shard.raw if raw and not packed else shard.packed
-        return shard.packed or shard.raw
+    def _stored(self, shard: Shard) -> ShardFile:
+        """The file to read. mosaicml-streaming replaces a local directory's compressed shards by raw ones."""
+        if shard.compressed is None:
+            return shard.raw
+        if self.remote.directory:
+            has_compressed = os.path.exists(self.remote.where(shard.compressed.name))
+            if not has_compressed and os.path.exists(self.remote.where(shard.raw.name)):
+                return shard.raw
+        return shard.compressed
 
     def _chunks(self, shard: Shard) -> Iterator[bytes | memoryview]:
-        """The uncompressed bytes."""
-        stored, digest = self._stored(shard), shard.raw.digest if self.verify else None
+        """The shard's uncompressed bytes, checked against the index."""
+        stored = self._stored(shard)
+        digest = shard.raw.digest if self.verify else None
         with self.remote.open(stored.name) as file:
             size = CHUNK_BYTES if self.remote.directory else REQUEST_BYTES
             chunks: Iterator[Any] = iter(partial(file.read, size), b"")
             if stored is not shard.raw and shard.compression:
                 if stored.size is not None:
-                    chunks = checked(
-                        chunks, stored.size, stored.digest if self.verify and not digest else None
-                    )
+                    stored_digest = (
+                        stored.digest if self.verify and not digest else None
+                    )  # one hash is enough
+                    chunks = checked(chunks, stored.size, stored_digest)
                 chunks = decompress(chunks, shard.compression, shard.size)
             for chunk in checked(chunks, shard.size, digest):
                 if EXITING.is_set():
                     raise RaywakeError("Python is exiting.")
                 yield chunk
 
-    def _patiently(self, operation: Callable[[], T], shard: Shard) -> T:
+    def _with_retries(self, operation: Callable[[], T], shard: Shard) -> T:
         return RetryPolicy(self.retry_seconds).attempt(operation, f"read {self.where(shard)}")
 
     @contextmanager

@@ -10,12 +10,13 @@ _held: "weakref.WeakSet[Lock]" = weakref.WeakSet()
 
 
 class Lock:
-    """Held from its making until `close`. `kind` is as for `flock`, and `flags` as for `os.open`."""
+    """A lock on a file, held until `close`. `kind` is as for `flock`, and `flags` as for `os.open`."""
 
     descriptor = -1
 
     def __init__(self, path: str, kind: int = fcntl.LOCK_SH, flags: int = os.O_RDONLY) -> None:
-        self.path, self.descriptor = path, os.open(path, flags | os.O_NOFOLLOW, 0o666)
+        self.path = path
+        self.descriptor = os.open(path, flags | os.O_NOFOLLOW, 0o666)
         _held.add(self)
         try:
             fcntl.flock(self.descriptor, kind)
@@ -30,7 +31,7 @@ class Lock:
         self.close()
 
     def is_there(self) -> bool:
-        """False once the file has been deleted."""
+        """Whether the file still exists."""
         return os.fstat(self.descriptor).st_nlink > 0
 
     def touch(self) -> None:
@@ -56,7 +57,7 @@ def is_locked(path: str) -> bool:
 
 
 def delete_unless_locked(path: str) -> bool:
-    """Whether the file is gone."""
+    """Delete the file unless someone holds a lock on it. Returns whether it is gone."""
     try:
         with Lock(path, fcntl.LOCK_EX | fcntl.LOCK_NB):
             os.unlink(path)
@@ -67,10 +68,10 @@ def delete_unless_locked(path: str) -> bool:
     return True
 
 
-def _leave_to_parent() -> None:
-    """Or a forked child would keep a lock alive after its parent's death."""
+def _close_inherited_locks() -> None:
+    """Close a forked child's copies, which would otherwise keep the locks after its parent's death."""
     for lock in list(_held):
         lock.close(unlock=False)
 
 
-os.register_at_fork(after_in_child=_leave_to_parent)
+os.register_at_fork(after_in_child=_close_inherited_locks)

@@ -13,14 +13,14 @@ from raywake.streaming.mds.index import Shard
 from raywake.streaming.mds.mapped_shard import MappedShard
 
 MOST_OPEN = 4096
-# Linux may map megabytes around each byte that is read. So a shard stays mapped only once more than so many
-# samples have been asked of it, and a look at a few samples of many shards leaves little resident.
+# Linux may map megabytes around each byte that is read. So a shard stays mapped only after this many
+# reads, and a look at a few samples of many shards leaves little resident.
 READS_BEFORE_MMAP = 8
-_shelves: "weakref.WeakSet[OpenShards]" = weakref.WeakSet()
+_instances: "weakref.WeakSet[OpenShards]" = weakref.WeakSet()
 
 
 class _Copies:
-    """Slices that do not keep the mapping alive."""
+    """Stands in for a mapping's memory. Its slices are copies, which do not keep the mapping alive."""
 
     def __init__(self, data: memoryview) -> None:
         self._data = data
@@ -30,7 +30,7 @@ class _Copies:
 
 
 class OpenShards(dict[int, MappedShard]):
-    """`shelf[number]` maps a shard when it is first asked for. Threads may share one."""
+    """`open_shards[number]` maps a shard when it is first asked for. Threads may share one."""
 
     __hash__ = object.__hash__  # type: ignore[assignment]
     __eq__ = object.__eq__
@@ -39,9 +39,9 @@ class OpenShards(dict[int, MappedShard]):
         """There is a fetcher for each shard."""
         self.shards, self.fetchers = shards, fetchers
         self._entries: dict[int, str] = {}
-        self._turns: dict[int, threading.Lock] = {}
-        self._asked = Counter[int]()
-        _shelves.add(self)
+        self._entry_locks: dict[int, threading.Lock] = {}
+        self._reads = Counter[int]()
+        _instances.add(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return OpenShards, (self.shards, self.fetchers)
@@ -49,9 +49,9 @@ class OpenShards(dict[int, MappedShard]):
     def __missing__(self, number: int) -> MappedShard:
         shard, fetcher = self.shards[number], self.fetchers[number]
         mapped = fetcher.map(shard, self._entry(number))
-        self._asked[number] += 1
+        self._reads[number] += 1
         if (
-            self._asked[number] <= READS_BEFORE_MMAP
+            self._reads[number] <= READS_BEFORE_MMAP
             and shard.columns.version == 2
             and fetcher.cache.limit is None
         ):
@@ -59,34 +59,40 @@ class OpenShards(dict[int, MappedShard]):
         to_prune = len(self) + 1 - MOST_OPEN
         if to_prune > 0 or fetcher.cache.limit is not None:
             for age, (other, earlier) in enumerate(self.copy().items()):
-                # An evicted file keeps its room on the disk for as long as it is mapped.
+                # An evicted file keeps its space on the disk for as long as it is mapped.
                 if age < to_prune or not os.path.exists(earlier.path):
                     self.close(other)
         self[number] = mapped
         return mapped
 
     def cached_bytes(self, number: int) -> int:
-        return self.shards[number].size * self.fetchers[number].uses_cache(self.shards[number])
+        shard = self.shards[number]
+        return shard.size if self.fetchers[number].uses_cache(shard) else 0
 
     def needs_work(self, number: int) -> bool:
-        """Whether there is anything to do for a shard before it can be mapped."""
+        """Whether a shard must be fetched or checked before it can be mapped."""
         shard, fetcher = self.shards[number], self.fetchers[number]
         return fetcher.uses_cache(shard) or bool(
             fetcher.verify and shard.raw.digest and number not in self._entries
         )
 
     def prepare(self, number: int) -> tuple[bool, Lock | None]:
-        """Do that work, unless it means waiting. Gives a lock that keeps the shard there, if need be."""
+        """Fetch or check a shard, unless that means waiting for another process.
+
+        Returns whether it is ready and, if the cache has a limit, a lock that keeps it from eviction.
+        """
         fetcher = self.fetchers[number]
         if not (entry := self._entry(number)):
             return True, None
         held = fetcher.hold(self.shards[number], entry, blocking=False)
-        return held is not None, None if fetcher.cache.limit is None else held
+        if held is None:
+            return False, None
+        return True, (None if fetcher.cache.limit is None else held)
 
     def close(self, number: int) -> None:
         self.pop(number, None)
 
-    def distrust(self, number: int) -> None:
+    def discard_cached(self, number: int) -> None:
         """Drop any cached copy, so that the next reader fetches the shard again."""
         self.close(number)
         if entry := self._entries.get(number):
@@ -96,17 +102,20 @@ class OpenShards(dict[int, MappedShard]):
     def where(self, number: int) -> str:
         return self.fetchers[number].where(self.shards[number])
 
+    def reset_locks(self) -> None:
+        """Call this in a forked child, which lacks the threads that may hold the locks."""
+        self._entry_locks = {}
+
     def _entry(self, number: int) -> str:
-        with self._turns.setdefault(number, threading.Lock()):
+        with self._entry_locks.setdefault(number, threading.Lock()):
             if number not in self._entries:
                 self._entries[number] = self.fetchers[number].entry(self.shards[number])
         return self._entries[number]
 
 
-def _forget_turns() -> None:
-    """The threads that hold them are not forked."""
-    for open_shards in _shelves:
-        open_shards._turns = {}
+def _after_fork() -> None:
+    for open_shards in _instances:
+        open_shards.reset_locks()
 
 
-os.register_at_fork(after_in_child=_forget_turns)
+os.register_at_fork(after_in_child=_after_fork)

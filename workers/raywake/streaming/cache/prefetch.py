@@ -17,26 +17,32 @@ from raywake.streaming.cache.open_shards import OpenShards
 T = TypeVar("T")
 THREADS, THREAD_NAME = 4, "raywake-prefetch"
 MOST_HELD = 512  # each takes a file descriptor
-GROUPS = 8  # in the look-ahead. Batches are looked at in groups, which spreads the cost.
+GROUPS = 8  # The look-ahead takes batches in this many groups, which spreads its cost.
 LARGEST_GROUP = 64
 PAUSE_SECONDS = 0.05
 EXIT_SECONDS = 2.0
 
 
 class Prefetcher:
-    """For one pass. It sees `ahead` batches ahead, and keeps a shard for `behind` batches after its last use.
+    """Fetches the shards of one pass over the data in the background.
 
-    It keeps no more than `budget` bytes from eviction. It is only a help: a reader fetches what it finds
-    missing, and it is the reader that reports errors.
+    It only saves time: a reader fetches what it finds missing, and it is the reader that reports errors.
+
+    Args:
+        ahead: how many batches to look ahead.
+        behind: for how many batches to keep a shard after its last use.
+        budget: the most bytes to keep from eviction.
     """
 
     def __init__(self, open_shards: OpenShards, ahead: int, behind: int, budget: int | None) -> None:
-        self._open_shards, self._ahead, self._behind, self._budget = open_shards, ahead, behind, budget
+        self._open_shards = open_shards
+        self._ahead, self._behind = ahead, behind
+        self._budget = budget
         self._group = min(max(1, ahead // GROUPS), LARGEST_GROUP)
         self._lock = threading.RLock()  # the garbage collector may end a pass in any thread
         self._last_use: dict[int, int] = {}  # of each shard that is wanted, as a batch's number
-        self._first_use: dict[int, int] = {}  # of those that are not ready yet, in order
-        self._taken: set[int] = set()  # by a thread
+        self._first_use: dict[int, int] = {}  # of each shard that is not ready yet, in order
+        self._taken: set[int] = set()  # the shards that threads are working on
         self._held: dict[int, Lock] = {}
         self._seen = self._given = self._threads = 0
 
@@ -49,13 +55,15 @@ class Prefetcher:
     def follow(
         self, batches: Iterable[T], shards_of: Callable[[Sequence[T]], Iterable[int]]
     ) -> Generator[T, None, None]:
-        batches, coming = iter(batches), deque[list[T]]()
+        """Yield the batches unchanged. `shards_of` names the shards that some of them need."""
+        batches = iter(batches)
+        coming = deque[list[T]]()
         try:
             while True:
                 for _ in range(2):  # the look-ahead grows as it goes, and so does not hold up the start
-                    if self._seen - self._given + self._group <= self._ahead and (
-                        group := list(islice(batches, self._group))
-                    ):
+                    if self._seen - self._given + self._group > self._ahead:
+                        break
+                    if group := list(islice(batches, self._group)):
                         self._want(shards_of(group), len(group))
                         coming.append(group)
                 if not coming:
@@ -98,7 +106,7 @@ class Prefetcher:
             with suppress(RaywakeError):
                 done, held = self._open_shards.prepare(number)
             if not done:
-                time.sleep(PAUSE_SECONDS)  # for room, or for another's download of it
+                time.sleep(PAUSE_SECONDS)  # for space in the cache, or for another process's download
             with self._lock:
                 self._taken.remove(number)
                 wanted = done and self._first_use.pop(number, None) is not None
@@ -108,16 +116,17 @@ class Prefetcher:
                     held.close()
 
     def _take(self) -> int | None:
-        """With nothing to take, the thread ends."""
+        """Claim the next shard for this thread. Returns None if there is none, and the thread must end."""
         with self._lock:
-            if (number := None if EXITING.is_set() else self._next()) is None:
+            number = None if EXITING.is_set() else self._next()
+            if number is None:
                 self._threads -= 1
             else:
                 self._taken.add(number)
             return number
 
     def _next(self) -> int | None:
-        """The shard that is needed soonest, if the budget has room for it."""
+        """The shard that is needed soonest, if it fits the budget."""
         number = next((number for number in self._first_use if number not in self._taken), None)
         if number is None or self._budget is None:
             return number
@@ -127,7 +136,7 @@ class Prefetcher:
 
 @atexit.register
 def _end_threads() -> None:
-    """One that Python's exit found inside Arrow could abort the process."""
+    """Wait for the threads: one that is inside Arrow when Python exits could abort the process."""
     EXITING.set()
     give_up = time.monotonic() + EXIT_SECONDS
     for thread in threading.enumerate():

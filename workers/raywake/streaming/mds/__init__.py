@@ -1,1 +1,1 @@
-"""The MDS file format: its index, columns and encodings, and how a shard is packed and read."""
+"""The MDS file format: its index, columns and encodings, and how a shard is written and read."""

@@ -12,7 +12,7 @@ from raywake.streaming.mds.encodings import Encoding, find_encoding
 
 @dataclass(frozen=True, eq=False)
 class Columns:
-    """`sizes` has None for each column whose size is in the header. In version 1 that is all of them."""
+    """A shard's columns. `sizes` has None where the size is in a record's header: always, in version 1."""
 
     names: tuple[str, ...]
     encodings: tuple[str, ...]
@@ -21,7 +21,7 @@ class Columns:
 
     @classmethod
     def of(cls, encodings: Mapping[str, str], version: int = 2) -> "Columns":
-        """From the encodings that a user gives by name."""
+        """The columns for the encodings that a user gives by name."""
         if not (isinstance(encodings, Mapping) and encodings):
             raise InputError(f"columns must map each name to its encoding; got {encodings!r}.")
         sizes = {}
@@ -33,7 +33,7 @@ class Columns:
         return cls(names, tuple(encodings[name] for name in names), tuple(map(sizes.get, names)), version)
 
     def is_like(self, other: "Columns") -> bool:
-        """Equality goes by identity, which is quicker to look up."""
+        """Whether both describe the same columns. `==` goes by identity, which is quicker to look up."""
         return self.__reduce__() == other.__reduce__()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -53,7 +53,7 @@ class Columns:
         return list(zip(self.names, encoders, self.sizes, strict=True))
 
     def record(self, sample: Mapping[str, Any]) -> bytes:
-        """A value that is bytes already is stored as it is. Raises ValueError for one that does not fit."""
+        """Encode a sample. Bytes are stored as they are. Raises ValueError for a value that does not fit."""
         if len(sample) != len(self.names):
             raise self._wrong_keys(sample)
         values, lengths = [], []
@@ -80,7 +80,9 @@ class Columns:
         """Each column's bytes."""
         if len(record) < self.least_bytes:
             raise ValueError("its sizes do not add up")
-        lengths, start, values = iter(self.header.unpack_from(record)), self.header.size, []
+        lengths = iter(self.header.unpack_from(record))
+        start = self.header.size
+        values = []
         for size in self.sizes:
             stop = start + (next(lengths) if size is None else size)
             values.append(record[start:stop])
@@ -90,15 +92,16 @@ class Columns:
         return values
 
     def split_all(self, records: Sequence[memoryview]) -> Sequence[Sequence[memoryview]]:
-        """The same by column, for many records, and faster where no more than one size varies."""
+        """Each column's bytes in many records. Faster than `split` where at most one size varies."""
         if self._places is None:
             return list(zip(*map(self.split, records), strict=True))
-        least, unpack = self.least_bytes, self.header.unpack_from
+        least = self.least_bytes
+        unpack = self.header.unpack_from
         if self.header.size:
-            sound = [unpack(record)[0] + least for record in records] == list(map(len, records))
+            valid = [unpack(record)[0] + least for record in records] == list(map(len, records))
         else:
-            sound = set(map(len, records)) == {least}
-        if not sound:
+            valid = set(map(len, records)) == {least}
+        if not valid:
             raise ValueError("its sizes do not add up")
         if self._places == [slice(0, None)]:
             return [records]
@@ -106,10 +109,14 @@ class Columns:
 
     @cached_property
     def _places(self) -> list[slice] | None:
-        """Columns after the one that varies are found from the record's end."""
+        """Each column's slice of any record, or None if several columns vary in size.
+
+        Columns after the one that varies are found from the record's end.
+        """
         if self.sizes.count(None) > 1:
             return None
-        places, start = [], self.header.size
+        places = []
+        start = self.header.size
         for size in self.sizes:
             stop = start - self.least_bytes if size is None else start + size
             places.append(slice(start, stop))

@@ -1,4 +1,4 @@
-"""Compressing and unpacking whole shard files."""
+"""Compressing and decompressing whole shard files."""
 
 import bz2
 import gzip
@@ -41,33 +41,45 @@ def compress(data: bytes, compression: str) -> bytes | memoryview:
 
 
 def decompress(chunks: Iterator[bytes], compression: str, size: int) -> Iterator[memoryview]:
-    """Chunks, each valid until the next. Raises ValueError unless they come to exactly `size` bytes."""
-    codec, source, total = _CODECS[parse_compression(compression)[0]][0], _Source(chunks), 0
+    """Yield decompressed chunks, each valid until the next. Raises ValueError unless they total `size`."""
+    name, _ = parse_compression(compression)
+    file = _ChunkFile(chunks)
+    output = _snappy_block(file, size) if name == "snappy" else _stream(file, _CODECS[name][0], size)
+    total = 0
     try:
-        for chunk in _snappy(source, size) if codec == "snappy" else _stream(source, codec, size):
-            if (total := total + len(chunk)) > size:
+        for chunk in output:
+            total += len(chunk)
+            if total > size:
                 break
             yield chunk
     except (OSError, pa.ArrowException) as error:
-        raise source.error or ValueError(f"it does not unpack ({error})") from None
-    if source.error or total != size:
-        raise source.error or ValueError(f"it does not unpack to the {size} bytes that the index gives")
+        raise file.error or ValueError(f"it does not unpack ({error})") from None
+    if file.error:
+        raise file.error
+    if total != size:
+        raise ValueError(f"it does not unpack to the {size} bytes that the index gives")
 
 
-class _Source:
-    """Chunks as a file. It keeps an error of theirs, which would else be mistaken for one of unpacking."""
+class _ChunkFile:
+    """Chunks as a file for Arrow to read.
+
+    An error in getting a chunk ends the file and is kept in `error`. Arrow raises OSError for corrupt
+    data too, and a failed download must be told from that, since it is tried again.
+    """
 
     closed = False
 
     def __init__(self, chunks: Iterator[bytes]) -> None:
-        self._chunks, self._rest = chunks, memoryview(b"")
+        self._chunks = chunks
+        self._rest = memoryview(b"")
         self.error: Exception | None = None
 
     def read(self, size: int) -> memoryview:
-        try:
-            self._rest = self._rest or memoryview(next(self._chunks, b""))
-        except Exception as error:
-            self.error = error
+        if not self._rest:
+            try:
+                self._rest = memoryview(next(self._chunks, b""))
+            except Exception as error:
+                self.error = error
         part, self._rest = self._rest[:size], self._rest[size:]
         return part
 
@@ -75,21 +87,28 @@ class _Source:
         pass
 
 
-def _stream(source: _Source, codec: str, size: int) -> Iterator[memoryview]:
+def _stream(file: _ChunkFile, codec: str, size: int) -> Iterator[memoryview]:
     chunk = memoryview(bytearray(min(CHUNK_BYTES, size + 1)))
     # Buffered, or Arrow would come back to Python, and wait for its lock, for every 64 KB.
-    buffered = pa.BufferedInputStream(pa.PythonFile(source, "r"), len(chunk))
+    buffered = pa.BufferedInputStream(pa.PythonFile(file, "r"), len(chunk))
     with pa.CompressedInputStream(buffered, codec) as stream:
         while count := stream.readinto(chunk):
             yield chunk[:count]
 
 
-def _snappy(source: _Source, size: int) -> Iterator[memoryview]:
-    """A raw block, which starts with its unpacked size in groups of seven bits."""
-    data, declared = b"".join(iter(partial(source.read, size + 1), b"")), 0
+def _snappy_block(file: _ChunkFile, size: int) -> Iterator[memoryview]:
+    """Yield the one block of a snappy file, which cannot be streamed; or nothing if its size is wrong."""
+    data = b"".join(iter(partial(file.read, size + 1), b""))
+    # Arrow returns `size` bytes even for a shorter block, with uninitialized memory as the rest.
+    if _leading_varint(data) == size:
+        yield memoryview(pa.decompress(data, size, "snappy")).cast("B")
+
+
+def _leading_varint(data: bytes) -> int:
+    """The decompressed size that a snappy block starts with, in groups of seven bits."""
+    value = 0
     for place, byte in enumerate(data[:5]):
-        declared |= (byte & 127) << 7 * place
+        value |= (byte & 127) << 7 * place
         if byte < 128:
             break
-    if declared == size:
-        yield memoryview(pa.decompress(data, size, "snappy")).cast("B")
+    return value

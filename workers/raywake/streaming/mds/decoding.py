@@ -20,12 +20,13 @@ UNDECODABLE = (
 
 
 class Decoder:
-    """For one set of columns. `wanted` picks some of them, and `decoders` replaces their encodings."""
+    """Decodes records of one layout. `wanted` picks columns, and `decoders` replaces their encodings."""
 
     def __init__(
         self, columns: Columns, wanted: Sequence[str] | None, decoders: Decoders, allow_pickle: bool
     ) -> None:
-        self._arguments, self._columns = (columns, wanted, decoders, allow_pickle), columns
+        self._arguments = columns, wanted, decoders, allow_pickle
+        self._columns = columns
         self._parts: list[tuple[int, str, Encoding]] = []
         for name in columns.names if wanted is None else wanted:
             if name not in columns.names:
@@ -37,15 +38,16 @@ class Decoder:
                     f"The column {name} is pickled, and unpickling can run any code. If you trust the data, "
                     "pass allow_pickle=True; or choose the other columns."
                 )
-            encoding = encoding_of(name, how) if isinstance(how, str) else _own(how)
+            encoding = encoding_of(name, how) if isinstance(how, str) else _user_encoding(how)
             self._parts.append((place, name, encoding))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Decoder, self._arguments
 
     def sample(self, record: memoryview) -> dict[str, Any]:
-        """Raises ValueError, which names the column."""
-        values, sample = self._columns.split(record), {}
+        """Decode one record. Raises ValueError, which names the column."""
+        values = self._columns.split(record)
+        sample = {}
         for place, name, encoding in self._parts:
             try:
                 if encoding.dtype is not None and len(values[place]) != encoding.size:
@@ -56,7 +58,7 @@ class Decoder:
         return sample
 
     def batch(self, records: Sequence[memoryview]) -> dict[str, Any]:
-        """An array for each column of a fixed size, and else a list. Raises one of `UNDECODABLE`."""
+        """Decode by column: to an array if its size is fixed, else a list. Raises one of `UNDECODABLE`."""
         columns = self._columns.split_all(records)
         batch: dict[str, Any] = {}
         for place, name, encoding in self._parts:
@@ -80,5 +82,5 @@ class Decoder:
         return [dict(zip(columns, row, strict=True)) for row in rows]
 
 
-def _own(decode: Callable[[bytes], Any]) -> Encoding:
+def _user_encoding(decode: Callable[[bytes], Any]) -> Encoding:
     return Encoding(bytes, lambda data: decode(data.tobytes()))

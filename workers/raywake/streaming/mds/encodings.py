@@ -34,7 +34,7 @@ _ARRAY = re.compile(
 
 @dataclass(frozen=True)
 class Encoding:
-    """`dtype` and `shape` are set where all values are arrays or numbers of one size."""
+    """How a column's values are stored. `dtype` and `shape` are set for arrays or numbers of one size."""
 
     encode: Callable[[Any], bytes]
     decode: Callable[[memoryview], Any]
@@ -62,7 +62,7 @@ def find_encoding(name: str) -> Encoding:
 
 
 def _as_array(value: Any, dtype: np.dtype | None) -> np.ndarray:
-    """Floats may be rounded to the type. Any other change of value is an error."""
+    """Cast to `dtype`. Floats may be rounded, but any other change of value is an error."""
     array = np.asarray(value)
     if array.dtype is dtype:
         return array
@@ -70,14 +70,16 @@ def _as_array(value: Any, dtype: np.dtype | None) -> np.ndarray:
         raise TypeError(f"expected numbers of one of the types {', '.join(DTYPES)}; got {value!r:.60}")
     with np.errstate(all="ignore"):
         cast = array.astype(dtype or array.dtype)
-    if (np.isfinite(cast) != np.isfinite(array) if cast.dtype.kind == "f" else cast != array).any():
+    changed = np.isfinite(cast) != np.isfinite(array) if cast.dtype.kind == "f" else cast != array
+    if changed.any():
         raise ValueError(f"{value!r:.60} does not fit {dtype}")
     return cast
 
 
 def _fixed(dtype: np.dtype, shape: tuple[int, ...]) -> Encoding:
     def encode(value: Any) -> bytes:
-        if (array := _as_array(value, dtype)).shape != shape:
+        array = _as_array(value, dtype)
+        if array.shape != shape:
             raise ValueError(f"expected the shape {shape}; got {array.shape}")
         return array.tobytes()
 

@@ -26,16 +26,18 @@ def digests(data: bytes | memoryview, names: Iterable[str]) -> dict[str, str]:
 
 
 def fastest(hashes: Mapping[str, Any]) -> str | None:
-    """One of an index's hashes, as NAME:DIGEST."""
+    """Of the hashes that an index gives for a file, the fastest to check, as NAME:DIGEST."""
     return next((f"{name}:{hashes[name]}".lower() for name in HASHES if name in hashes), None)
 
 
 def checked(chunks: Iterable[Chunk], size: int, digest: str | None) -> Iterator[Chunk]:
-    """The chunks, but no more than `size` bytes. Raises ValueError unless size and digest are theirs."""
+    """Yield the chunks, up to `size` bytes. Raises ValueError unless they have this size and digest."""
     name, _, expected = (digest or "").partition(":")
-    state, total = _new(name) if name else None, 0
+    state = _new(name) if name else None
+    total = 0
     for chunk in chunks:
-        if (total := total + len(chunk)) > size:
+        total += len(chunk)
+        if total > size:
             raise ValueError(f"it has more than the {size} bytes that the index gives")
         if state:
             state.update(chunk)

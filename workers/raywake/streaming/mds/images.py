@@ -33,7 +33,8 @@ def decode_pixels(data: memoryview) -> Image.Image:
 
 
 def encode_file(value: Any, **options: Any) -> bytes:
-    _checked(value).save(file := io.BytesIO(), **options)
+    file = io.BytesIO()
+    _checked(value).save(file, **options)
     return file.getvalue()
 
 

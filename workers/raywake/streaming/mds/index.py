@@ -16,7 +16,7 @@ from raywake.streaming.mds.columns import Columns
 from raywake.streaming.mds.compression import CHUNK_BYTES, parse_compression
 from raywake.streaming.mds.encodings import find_encoding
 from raywake.streaming.mds.hashes import fastest
-from raywake.streaming.remote import Readable, Refused, Remote, is_url
+from raywake.streaming.remote import HttpRefusedError, Readable, Remote, is_url
 
 INDEX, V1_INDEX, V1_GZIP_INDEX = INDEXES = "index.json", "index.mds", "index.mds.gz"
 V1_MAGIC = 0xDA7AD06E
@@ -26,19 +26,19 @@ V1_MOST_BYTES = 2**40
 METADATA, METADATA_VERSION = "raywake", 1  # our key at the top of index.json, which other readers ignore
 
 
-class File(NamedTuple):
+class ShardFile(NamedTuple):
     name: str
     size: int | None  # version 1 does not give a compressed file's
     digest: str | None = None
 
 
 class Shard(NamedTuple):
-    """`raw` is the uncompressed file. If there is a `packed` one, only that is stored."""
+    """A shard's entry. `raw` is the uncompressed file. Only the `compressed` one, if any, is stored."""
 
     samples: int
     columns: Columns
-    raw: File
-    packed: File | None = None
+    raw: ShardFile
+    compressed: ShardFile | None = None
     compression: str | None = None
 
     @property
@@ -59,7 +59,7 @@ def read_index(remote: Remote, retry: RetryPolicy) -> Index:
             return retry.attempt(partial(_read, remote, name), f"read {remote.where(name)}")
         except (FileNotFoundError, NotADirectoryError):
             continue
-        except Refused as error:
+        except HttpRefusedError as error:
             refusal = refusal or error
         except (PermissionError, IsADirectoryError) as error:
             raise InputError(f"Cannot read {remote.where(name)}: {error.strerror or error}.") from None
@@ -70,12 +70,14 @@ def read_index(remote: Remote, retry: RetryPolicy) -> Index:
 
 
 def has_index(location: str | os.PathLike[str]) -> bool:
-    """Whether a directory or URI holds shards. A URL is taken to, since nothing else is read from one."""
+    """Whether a directory or URI holds shards. Always true of a URL: only shards are read from one."""
     if is_url(location):
         return True
     folder = StoragePath.at(location)
-    found = None if folder.info().is_file else next(filter(folder.has, INDEXES), None)
-    if found == INDEX:  # a common name
+    if folder.info().is_file:
+        return False
+    found = next(filter(folder.has, INDEXES), None)
+    if found == INDEX:  # other tools name their files index.json too
         return folder.consume(INDEX, lambda chunks: b'"shards"' in next(chunks, b""))
     return found is not None
 
@@ -85,9 +87,9 @@ def _read(remote: Remote, name: str) -> Index:
         try:
             if name == INDEX:
                 return _parse_v2(json.loads(b"".join(iter(partial(file.read, CHUNK_BYTES), b""))))
-            packed = name == V1_GZIP_INDEX
-            unpacked = gzip.GzipFile(fileobj=file, mode="rb") if packed else file  # type: ignore[call-overload]
-            return Index(name, _parse_v1(unpacked, packed), {})
+            compressed = name == V1_GZIP_INDEX
+            plain = gzip.GzipFile(fileobj=file, mode="rb") if compressed else file  # type: ignore[call-overload]
+            return Index(name, _parse_v1(plain, compressed), {})
         except KeyError as error:
             problem = f"the key {error} is missing"
         except (ValueError, TypeError, EOFError, RecursionError, zlib.error, gzip.BadGzipFile) as error:
@@ -106,15 +108,20 @@ def _parse_v2(index: Any) -> Index:
         layout = tuple(tuple(entry[f"column_{key}"]) for key in ("names", "encodings", "sizes"))
         if layout not in layouts:
             layouts[layout] = _columns(*layout)
-        raw, compression, packed = _file(entry["raw_data"], MOST_BYTES), entry["compression"] or None, None
+        raw = _file(entry["raw_data"], MOST_BYTES)
+        compression = entry["compression"] or None
+        compressed = None
         if compression:
             parse_compression(str(compression))
-            packed = _file(entry["zip_data"], 2 * MOST_BYTES)
-        return _plausible(Shard(entry["samples"], layouts[layout], raw, packed, compression), 4, MOST_BYTES)
+            compressed = _file(entry["zip_data"], 2 * MOST_BYTES)
+        parsed = Shard(entry["samples"], layouts[layout], raw, compressed, compression)
+        return _plausible(parsed, 4, MOST_BYTES)
 
+    shards = list(map(shard, index["shards"]))
     ours = index.get(METADATA)
-    known = isinstance(ours, dict) and ours.get("version") == METADATA_VERSION
-    return Index(INDEX, list(map(shard, index["shards"])), dict(ours["metadata"]) if known else {})  # type: ignore[index]
+    if isinstance(ours, dict) and ours.get("version") == METADATA_VERSION:
+        return Index(INDEX, shards, dict(ours["metadata"]))
+    return Index(INDEX, shards, {})
 
 
 def _columns(names: Any, encodings: Any, sizes: Any) -> Columns:
@@ -123,22 +130,25 @@ def _columns(names: Any, encodings: Any, sizes: Any) -> Columns:
     for name, encoding, size in zip(names, encodings, sizes, strict=True):
         if not (isinstance(name, str) and isinstance(encoding, str)):
             raise ValueError("its columns' names and encodings are not text")
-        if type(size) is not type(expected := find_encoding(encoding).size) or size != expected:
+        expected = find_encoding(encoding).size
+        if type(size) is not type(expected) or size != expected:
             raise ValueError(f"the column {name} is {encoding}, and so cannot have the size {size}")
     return Columns(names, encodings, sizes)
 
 
-def _file(fields: Any, most: int) -> File:
+def _file(fields: Any, most: int) -> ShardFile:
     name, size = fields["basename"], fields["bytes"]
     if not isinstance(name, str) or {"", ".."} & set(name.split("/")) or {"\\", "\0"} & set(name):
         raise ValueError(f"the name {name!r:.200} is not a path inside the dataset's directory")
     if type(size) is not int or not 0 < size <= most:
         raise ValueError(f"{name} cannot have {size!r:.40} bytes")
-    return File(name, size, fastest(fields["hashes"]))
+    return ShardFile(name, size, fastest(fields["hashes"]))
 
 
 def _plausible(shard: Shard, overhead: int, most: int) -> Shard:
-    samples, each = shard.samples, shard.columns.least_bytes + overhead
+    """Return the shard if its size can hold its samples, each with `overhead` more bytes."""
+    samples = shard.samples
+    each = shard.columns.least_bytes + overhead
     if type(samples) is not int or not 0 <= samples * each <= shard.size <= most:
         raise ValueError(f"{shard.raw.name} cannot have {samples!r:.40} samples in {shard.size} bytes")
     return shard
@@ -148,8 +158,8 @@ def v1_name(number: int) -> str:
     return f"{number:06}.mds"
 
 
-def _parse_v1(file: Readable, packed: bool) -> list[Shard]:
-    """The size of each sample is skipped: a shard's records give it too, and it grows with the dataset."""
+def _parse_v1(file: Readable, compressed: bool) -> list[Shard]:
+    """Read a version 1 index, but skip its long list of sample sizes: a shard's records give those too."""
     magic, version, count, samples, total = V1_HEADER.unpack(_take(file, V1_HEADER.size))
     if (magic, version) != (V1_MAGIC, 1):
         raise ValueError("it does not start as one of version 1 does")
@@ -158,24 +168,28 @@ def _parse_v1(file: Readable, packed: bool) -> list[Shard]:
         data = _take(file, count * struct.calcsize(code))
         return struct.unpack(f"<{count}{code}", data)
 
-    counts, sizes, (width,) = numbers("q", count), numbers("q", count), numbers("I", 1)
+    counts = numbers("q", count)
+    sizes = numbers("q", count)
+    (width,) = numbers("I", 1)
     if (sum(counts), sum(sizes)) != (samples, total) or width not in (0, 1, 2, 4, 8):
         raise ValueError("its totals do not add up")
     _consume(file, samples * width if width else 8, len)
-    names = tuple(_take(file, length).decode() for length in numbers("I", *numbers("I", 1)))
+    (fields,) = numbers("I", 1)
+    names = tuple(_take(file, length).decode() for length in numbers("I", fields))
     if file.read(1) or not names:
         raise ValueError("it does not end with the names of the fields")
-    columns, shards = Columns(names, ("bytes",) * len(names), (None,) * len(names), 1), []
+    columns = Columns(names, ("bytes",) * len(names), (None,) * len(names), 1)
+    shards = []
     for number, (held, size) in enumerate(zip(counts, sizes, strict=True)):
-        shard = _plausible(Shard(held, columns, File(v1_name(number), size)), 0, V1_MOST_BYTES)
-        shards.append(
-            shard._replace(packed=File(f"{shard.raw.name}.gz", None), compression="gz") if packed else shard
-        )
+        shard = _plausible(Shard(held, columns, ShardFile(v1_name(number), size)), 0, V1_MOST_BYTES)
+        if compressed:
+            shard = shard._replace(compressed=ShardFile(f"{shard.raw.name}.gz", None), compression="gz")
+        shards.append(shard)
     return shards
 
 
 def _consume(file: Readable, size: int, use: Callable[[bytes], object]) -> None:
-    """In chunks, since the size may be absurd."""
+    """Pass the next `size` bytes to `use` in chunks, since a corrupt index may give an absurd size."""
     while size > 0:
         if not (chunk := file.read(min(size, CHUNK_BYTES))):
             raise ValueError("it ends early")

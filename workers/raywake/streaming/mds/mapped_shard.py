@@ -19,7 +19,7 @@ class MappedShard(NamedTuple):
 
 
 def map_shard(path: str, shard: Shard) -> MappedShard:
-    """Raises ValueError if it is not the index's. Each record's own sizes are checked when it is read."""
+    """Map a shard's file. Raises ValueError if it does not match the index. Records are checked later."""
     with pa.memory_map(path) as file:  # unlike Python's mmap, this keeps no descriptor open
         data = memoryview(file.read_buffer()).cast("B")
     if len(data) != shard.size:
@@ -31,16 +31,22 @@ def map_shard(path: str, shard: Shard) -> MappedShard:
 
 
 def _table(data: memoryview, samples: int) -> Sequence[int]:
-    if len(data) < 8 + 4 * samples or (words := data[: 8 + 4 * samples].cast("I"))[0] != samples:
+    """A version 2 shard starts with the number of its samples, and their offsets."""
+    size = 8 + 4 * samples
+    if len(data) < size or data[:4].cast("I")[0] != samples:
         raise ValueError(f"it does not hold the {samples} samples that the index gives")
-    return words[1:]
+    return data[4:size].cast("I")
 
 
 def _walk(data: memoryview, shard: Shard) -> Sequence[int]:
-    header, offsets = shard.columns.header, array("Q", [end := 0])
+    """A version 1 shard has no table of offsets, so they are added up from the records' headers."""
+    header = shard.columns.header
+    offsets = array("Q", [0])
+    end = 0
     try:
         for _ in range(shard.samples):
-            offsets.append(end := end + header.size + sum(header.unpack_from(data, end)))
+            end += header.size + sum(header.unpack_from(data, end))
+            offsets.append(end)
     except (struct.error, OverflowError):
         raise ValueError("its samples run past its end") from None
     return offsets

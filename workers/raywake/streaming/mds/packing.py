@@ -11,6 +11,7 @@ import numpy as np
 
 from raywake.errors import InputError, suggest
 from raywake.sizes import parse_size
+from raywake.storage.path import Bytes
 from raywake.streaming.mds import index
 from raywake.streaming.mds.columns import Columns
 from raywake.streaming.mds.compression import compress, parse_compression
@@ -18,7 +19,6 @@ from raywake.streaming.mds.hashes import HASHES, digests
 
 DEFAULT_HASHES = ("xxh3_64",)
 V1_LEVEL = 6
-Bytes = bytes | memoryview
 
 
 class EncodedShard(NamedTuple):
@@ -45,7 +45,7 @@ class ShardEncoder:
         size_limit: int | str | None = "64MB",
         version: int = 2,
     ) -> "ShardEncoder":
-        """From a user's arguments."""
+        """Check a user's arguments, which are those of `ShardWriter`, and make their encoder."""
         if version not in (1, 2):
             raise InputError(f"version must be 1 or 2; got {version!r}.")
         try:
@@ -54,8 +54,11 @@ class ShardEncoder:
             raise InputError(f"compression: {error}") from None
         if version == 1 and (hashes or codec not in (None, "gz")):
             raise InputError("MDS version 1 has no hashes, and no compression but gz. Use version 2.")
-        names = [hashes] if isinstance(hashes, str) else DEFAULT_HASHES if hashes is None else hashes
-        for name in set(names) - set(HASHES):
+        if hashes is None:
+            hashes = DEFAULT_HASHES
+        names = {hashes} if isinstance(hashes, str) else set(hashes)
+        if unknown := names - set(HASHES):
+            name = unknown.pop()
             raise InputError(f"hashes: there is no hash {name}. {suggest(name, HASHES)}")
         limit = None if size_limit is None else parse_size(size_limit, "size_limit")
         if (limit or 0) > index.MOST_BYTES:
@@ -64,7 +67,7 @@ class ShardEncoder:
             )
         if version == 1 and compression == "gz":
             compression = f"gz:{V1_LEVEL}"
-        return cls(Columns.of(columns, version), compression or None, tuple(sorted(set(names))), limit)
+        return cls(Columns.of(columns, version), compression or None, tuple(sorted(names)), limit)
 
     @cached_property
     def overhead(self) -> int:
@@ -73,21 +76,21 @@ class ShardEncoder:
 
     @cached_property
     def room(self) -> int:
-        """For the records of a shard, with their overhead. A larger record gets a shard to itself."""
+        """The bytes that a shard has for records and their overhead. A larger record gets its own shard."""
         return (self.size_limit or index.MOST_BYTES) - self._lead
 
     def record(self, sample: Mapping[str, Any]) -> bytes:
-        """Raises ValueError."""
-        if len(record := self.columns.record(sample)) + self.overhead + self._lead > index.MOST_BYTES:
+        """Encode a sample. Raises ValueError if it does not fit the columns, or any shard."""
+        record = self.columns.record(sample)
+        if len(record) + self.overhead + self._lead > index.MOST_BYTES:
             raise ValueError("it is too large, since an MDS shard must stay under 4 GiB")
         return record
 
     def pack(self, number: int, records: Sequence[bytes]) -> EncodedShard:
         sizes = np.fromiter(map(len, records), np.int64, len(records))
         if self.columns.version == 1:
-            return EncodedShard(
-                *self._stored(index.v1_name(number), b"".join(records)), sizes.astype(np.uint32)
-            )
+            name, data = self._stored(index.v1_name(number), b"".join(records))
+            return EncodedShard(name, data, sizes.astype(np.uint32))
         offsets = np.cumsum(np.concatenate([[self._lead + 4 * len(records)], sizes]))
         head = struct.pack("<I", len(records)), offsets.astype("<u4").tobytes(), self._settings_json
         raw = f"shard.{number:05}.mds", b"".join([*head, *records])
@@ -100,10 +103,11 @@ class ShardEncoder:
         return EncodedShard(*stored, self._settings | entry)
 
     def index_files(self, entries: Sequence[Any], metadata: Mapping[str, Any]) -> Iterator[tuple[str, Bytes]]:
-        """By name. The index itself comes last."""
+        """Yield the name and bytes of each file that completes a dataset. The index itself comes last."""
         if self.columns.version == 2:
-            ours = {index.METADATA: {"version": index.METADATA_VERSION, "metadata": metadata}}
-            fields = {"shards": entries, "version": 2, **(ours if metadata else {})}
+            fields: dict[str, Any] = {"shards": entries, "version": 2}
+            if metadata:
+                fields[index.METADATA] = {"version": index.METADATA_VERSION, "metadata": metadata}
             yield index.INDEX, json.dumps(fields, sort_keys=True).encode()
             return
         if self.compression:
@@ -114,7 +118,8 @@ class ShardEncoder:
         sizes = np.concatenate([*shards, np.empty(0, np.uint32)])
         totals = [int(shard.sum(dtype=np.int64)) for shard in shards]
         if len(sizes) and sizes.min() == sizes.max():
-            width, listed = 0, sizes[:1].astype("<i8")
+            width = 0  # one size stands for all
+            listed = sizes[:1].astype("<i8")
         else:  # Composer reads the sizes as signed
             width = next(width for width in (1, 2, 4, 8) if int(sizes.max(initial=0)) < 2 ** (8 * width - 1))
             listed = sizes.astype(f"<i{width}")
