@@ -16,7 +16,7 @@ import torch
 import torchcrf
 
 from raywake.recipes.tagging.crf import CRF
-from raywake.recipes.tagging.lexicon import Source
+from raywake.recipes.tagging.lexicon import LexiconFiles
 
 BATCH, LENGTH, TAGS, ROUNDS = 32, 128, 28, 30
 WORDS, WIDTH, SENTENCES = 2_000_000, 200, 20_000
@@ -51,7 +51,7 @@ def crf() -> None:
 
 def lexicon(path: str, corpus: list[list[str]]) -> None:
     began = time.perf_counter()
-    found = Source(None, path, None, False, "").build(corpus)
+    found = LexiconFiles(None, path, None, False, "").build(corpus)
     peak = int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) / 1e3
     seconds = time.perf_counter() - began
     print(

@@ -19,8 +19,8 @@ from raywake import InputError
 from raywake.checkpoint import save_load
 from raywake.recipes.retrieval import captions
 from raywake.recipes.retrieval.regions import read_regions
-from raywake.recipes.tagging.corpus import Reader
-from raywake.recipes.tagging.lexicon import Source
+from raywake.recipes.tagging.corpus import CorpusReader
+from raywake.recipes.tagging.lexicon import LexiconFiles
 from raywake.recipes.tagging.tags import TagSet
 from raywake.streaming import ShardWriter, StreamingDataset
 from raywake_service import Run
@@ -165,13 +165,13 @@ def test_runs(tmp_path, name):
 
 
 def read_tagged(path):
-    sentences = Reader().tagged(str(path))
+    sentences = CorpusReader().tagged(str(path))
     TagSet.of(str(path), sentences, None).check(str(path), sentences)
-    Reader().to_tag(str(path), "auto", "words", ["O"])
+    CorpusReader().to_tag(str(path), "auto", "words", ["O"])
 
 
 def read_vectors(path):
-    Source(None, str(path), None, True, "").build([list("abcd")])
+    LexiconFiles(None, str(path), None, True, "").build([list("abcd")])
 
 
 def read_features(path):
@@ -183,7 +183,7 @@ def read_captions(path):
         return {"input_ids": [list(text.encode()) for text in texts]}
 
     tokenizer.decode = lambda ids, **options: ""
-    captions.Reader(
+    captions.CaptionReader(
         SimpleNamespace(vocab_size=99, type_vocab_size=2, max_position_embeddings=9), tokenizer, 8
     ).read(str(path))
 

@@ -6,16 +6,17 @@ from typing import TYPE_CHECKING, Any
 from raywake.errors import InputError, RaywakeError
 
 if TYPE_CHECKING:
-    from raywake.config.input_path import InputPath
+    from raywake.config.input_path import InputPath, ModelName
     from raywake.ema import EMA
     from raywake.task import Context, Loss, Sum, Task
 
-__all__ = ["EMA", "Context", "InputError", "InputPath", "Loss", "RaywakeError", "Sum", "Task"]
+__all__ = ["EMA", "Context", "InputError", "InputPath", "Loss", "ModelName", "RaywakeError", "Sum", "Task"]
 
 # Imported on first use, so that importing one part of the package does not load torch or pydantic.
 _HOMES = {
     "EMA": "ema",
     "InputPath": "config.input_path",
+    "ModelName": "config.input_path",
     "Context": "task",
     "Loss": "task",
     "Sum": "task",

@@ -1,6 +1,5 @@
 """Composes a config from a file, what it extends, and `key=value` overrides; then validates it."""
 
-import codecs
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -16,6 +15,7 @@ from omegaconf.errors import OmegaConfBaseException
 from raywake.config.schema import Config
 from raywake.config.validation import validate
 from raywake.errors import InputError, suggest
+from raywake.files.text import decode_text
 from raywake_service.config.redaction import register_secret
 
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
@@ -28,20 +28,31 @@ def ready_configs() -> dict[str, Path]:
     return {path.stem: path for path in sorted(_READY.glob("*.yaml"))}
 
 
+def ready_task(name: str) -> dict[Any, Any]:
+    """The `task` section of a ready config, with what it extends. Values that it leaves open stay so."""
+    keys = OmegaConf.to_container(_read(ready_configs()[name], []).task)
+    assert isinstance(keys, dict)
+    return keys
+
+
 def load_config(source: ConfigSource, overrides: Sequence[str] = ()) -> Config:
     return _validated(*compose(source, overrides))
 
 
 def compose(source: ConfigSource, overrides: Sequence[str]) -> tuple[dict[Any, Any], str]:
     """The keys, not yet validated, and what to call their origin in an error."""
-    overrides = [overrides] if isinstance(overrides, str) and overrides else overrides
+    if isinstance(overrides, str) and overrides:
+        overrides = [overrides]
     if isinstance(source, Mapping):
-        name, default_dir = "the config", {}
+        name = "the config"
+        default_dir = {}
         with reported(name):
             tree = _extended(OmegaConf.create(dict(source)), Path.cwd(), [])
     else:
         path = _find(os.fspath(source), Path.cwd())
-        name, tree, default_dir = str(path), _read(path, []), {"run": {"dir": f"runs/{path.stem}"}}
+        name = str(path)
+        default_dir = {"run": {"dir": f"runs/{path.stem}"}}
+        tree = _read(path, [])
     with reported(name):
         tree = _merged(OmegaConf.create(default_dir), tree)
     return _resolved(tree, overrides, name)
@@ -76,7 +87,7 @@ def _resolved(tree: DictConfig, overrides: Sequence[str], name: str) -> tuple[di
     assert isinstance(keys, dict)
     # A section whose keys are all commented out reads as null. Only for the EMA does that mean "off".
     keys = {key: {} if value is None and key != "ema" else value for key, value in keys.items()}
-    return keys, f"{name}{' with its overrides' * bool(overrides)}"
+    return keys, f"{name} with its overrides" if overrides else name
 
 
 def _validated(keys: dict[Any, Any], origin: str) -> Config:
@@ -98,7 +109,8 @@ def _value(key: str, text: str) -> Any:
 
 
 def _find(name: str, folder: Path) -> Path:
-    if (path := folder / os.path.expanduser(name)).exists() and not path.is_dir():
+    path = folder / os.path.expanduser(name)
+    if path.exists() and not path.is_dir():
         return Path(os.path.abspath(path))
     ready = ready_configs()
     if (stem := name.removesuffix(".yaml")) in ready:
@@ -117,9 +129,7 @@ def _read(path: Path, chain: list[Path]) -> DictConfig:
             data = file.read(MAX_BYTES + 1)
         if len(data) > MAX_BYTES:
             raise InputError(f"{path} is over {MAX_BYTES:,} bytes, which is too large for a config.")
-        text = data.decode(
-            "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
-        )
+        text = decode_text([data], str(path))
         if spacing := re.search(r"^[^#\n'\"]*?(^ *|:)\xa0", text, re.MULTILINE):
             line = text.count("\n", 0, spacing.end()) + 1
             raise InputError(f"{path}, line {line}: a no-break space. Replace it with an ordinary one.")
@@ -132,11 +142,14 @@ def _read(path: Path, chain: list[Path]) -> DictConfig:
 
 def _extended(tree: DictConfig, folder: Path, chain: list[Path]) -> DictConfig:
     parents = tree.pop("extends", None) or []
+    if parents and not OmegaConf.is_list(parents):
+        parents = [parents]
     trees = []
-    for parent in parents if OmegaConf.is_list(parents) or parents == [] else [parents]:
+    for parent in parents:
         path = _find(str(parent), folder)
         # A digits.yaml of the user's own can extend the ready one.
-        trees.append(_read(ready_configs().get(path.stem, path) if chain[-1:] == [path] else path, chain))
+        extends_itself = chain[-1:] == [path]
+        trees.append(_read(ready_configs().get(path.stem, path) if extends_itself else path, chain))
         if path.parent == _READY and chain:
             del trees[-1]["run"]["dir"]  # or the run would land on top of the ready job's
     return _merged(*trees, tree)
@@ -162,12 +175,7 @@ def reported(name: str) -> Iterator[None]:
     except OmegaConfBaseException as error:
         key = f"{error.full_key}: " if error.full_key else ""
         raise InputError(f"In {name}:\n{key}{str(error).splitlines()[0]}") from None
-    except UnicodeError as error:
-        line = (
-            f", line {error.object[: error.start].count(10) + 1}"
-            if isinstance(error, UnicodeDecodeError)
-            else ""
-        )
-        raise InputError(f"{name}{line}: not UTF-8 text. Save the file as UTF-8.") from None
+    except UnicodeError:
+        raise InputError(f"{name}: not UTF-8 text. Save the file as UTF-8.") from None
     except (OSError, yaml.YAMLError, RecursionError, ValueError, TypeError) as error:
         raise InputError(f"Cannot read {name}: {str(error).splitlines()[0]}") from None

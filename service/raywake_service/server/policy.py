@@ -3,28 +3,30 @@
 import glob
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from functools import cache
+from functools import cache, partial
+from pkgutil import resolve_name
 from typing import Any
 
 import torch
-from omegaconf import OmegaConf
 
 from raywake.config.input_path import PathContext
 from raywake.config.schema import Config
+from raywake.config.validation import validate
 from raywake.errors import InputError
 from raywake.job import RECIPES, Job
 from raywake.storage.path import StoragePath
-from raywake_service.config.compose import ready_configs
-from raywake_service.launch import preflight
+from raywake.tracebacks import task_errors
+from raywake.training.preflight import check_job
+from raywake_service.config.compose import ready_configs, ready_task
 from raywake_service.server.errors import Forbidden
 
 MOST_LOADER_WORKERS = 32
-HUB_KEYS = "model", "encoder", "tokenizer"  # of the recipes: a Hugging Face name, or a folder
 COMPILE_KEYS = "mode", "dynamic", "fullgraph"  # the others can name code or a compiler
-# Others name files to write and libraries to load.
+# NCCL's other settings name files to write and libraries to load.
 NCCL_SETTINGS = re.compile(
     r"NCCL_(DEBUG|DEBUG_SUBSYS|ALGO|PROTO|BUFFSIZE|M(IN|AX)_NCHANNELS|(P2P|SHM|IB)_DISABLE)"
 )
@@ -42,27 +44,37 @@ class Policy:
 
     def check(self, config: Config) -> Job:
         """Raises unless the job may run and is valid. Nothing that it names is imported or opened before."""
-        for key, problem in self._problems(config):
+        if found := next(self._problems(config), None):
+            key, problem = found
             raise Forbidden(f"{key}: {problem}.")
-        refused = list[str]()
+        refused: list[str] = []
 
-        def confine(path: str) -> None:
-            if problem := self._outside(path):
-                refused.append(path)
+        def refuse(problem_of: Callable[[str], str | None], value: str) -> None:
+            if problem := problem_of(value):
+                refused.append(value)
                 raise ValueError(problem)
 
-        job = Job(
-            config, PathContext(self.code, elsewhere=True, confine=confine), StoragePath.at(config.run.dir)
+        # The task's `InputPath` and `ModelName` fields call these while its keys are validated.
+        paths = PathContext(
+            self.code,
+            elsewhere=True,
+            confine=partial(refuse, self._path_problem),
+            confine_model=partial(refuse, self._model_problem),
         )
+        job = Job(config, paths, StoragePath.at(config.run.dir))
         try:
-            with preflight.task_errors("while starting"):
-                preflight.check_job(job)
+            with task_errors("while starting"):
+                check_job(job)
         except InputError as error:
-            raise (Forbidden(str(error)) if refused else error) from None
+            if refused:
+                raise Forbidden(str(error)) from None
+            raise
         return job
 
     def _problems(self, config: Config) -> Iterator[tuple[str, str]]:
-        workers, optim, tasks = config.workers, config.optim, [*RECIPES, *self.tasks]
+        """Each key that is refused on sight, before the task is imported, with the reason."""
+        workers, optim = config.workers, config.optim
+        tasks = [*RECIPES, *self.tasks]
         if config.task.name not in tasks:
             yield "task.name", f"{config.task.name} is not allowed here. Choose from: {', '.join(tasks)}"
         if workers.most > self.max_workers:
@@ -81,39 +93,40 @@ class Policy:
         if not all(re.fullmatch(r"[\w-]+", name) for name in config.eval.splits):
             yield "eval.splits", "a split's name has only letters, digits, _ and -"
         for key, path in self._paths(config):
-            if problem := self._outside(path):
+            if problem := self._path_problem(path):
                 yield key, problem
-        for key, name in _hub_keys(config).items():
-            allowed = [*_known_models(), *self.models]
-            if not (_LIKE_A_PATH.search(name) or any(fnmatchcase(name, item) for item in allowed)):
-                yield (
-                    f"task.{key}",
-                    f"{name} is not allowed here. Give a folder, or one of: {', '.join(allowed)}",
-                )
 
     def _paths(self, config: Config) -> Iterator[tuple[str, str]]:
-        """Beside the task's `InputPath` fields: a task may take a path as plain text."""
+        """The keys that hold paths. That is any text that looks like one, whatever type the task gives it."""
         yield from _texts([config.init.checkpoint], "init.checkpoint")
         yield from _texts([config.init.weights], "init.weights")
         texts = _texts(config.task.model_extra, "task")
         yield from ((key, text) for key, text in texts if _LIKE_A_PATH.search(text))
 
-    def _outside(self, path: str) -> str | None:
-        """What is wrong with it, if anything."""
-        roots = [*self.data_roots, str(self.store)]
-        if ".." in path.split("/"):
-            allowed = False
-        elif "://" in path:  # a query could name another server, and an escape could hide a step up
-            allowed = not re.search(r"[?#%@\\]", path) and _is_inside(path, roots)
-        else:
-            real = [os.path.realpath(root) for root in roots if "://" not in root]
-            if allowed := os.path.isabs(path) and _is_inside(os.path.realpath(path), real):
-                matches = map(os.path.realpath, glob.iglob(path, recursive=True))
-                if not all(_is_inside(match, real) for match in matches):
-                    return f"{path} matches a link that leads out of the data roots. Narrow the pattern"
-        if allowed:
+    def _model_problem(self, name: str) -> str | None:
+        """Why a task may not load this model, or None if it may."""
+        if _LIKE_A_PATH.search(name):
+            return self._path_problem(name)
+        allowed = [*_ready_models(), *self.models]
+        if any(fnmatchcase(name, pattern) for pattern in allowed):
             return None
-        return f"{path} is not a place that this service reads. Give a full path in {' or '.join(roots)}"
+        return f"{name} is not allowed here. Give a folder, or one of: {', '.join(allowed)}"
+
+    def _path_problem(self, path: str) -> str | None:
+        """Why a task may not read this path, or None if it may."""
+        roots = [*self.data_roots, str(self.store)]
+        outside = f"{path} is not a place that this service reads. Give a full path in {' or '.join(roots)}"
+        if ".." in path.split("/"):
+            return outside
+        if "://" in path:  # a query could name another server, and an escape could hide a step up
+            return outside if re.search(r"[?#%@\\]", path) or not _is_inside(path, roots) else None
+        real = [os.path.realpath(root) for root in roots if "://" not in root]
+        if not (os.path.isabs(path) and _is_inside(os.path.realpath(path), real)):
+            return outside
+        matches = map(os.path.realpath, glob.iglob(path, recursive=True))
+        if not all(_is_inside(match, real) for match in matches):
+            return f"{path} matches a link that leads out of the data roots. Narrow the pattern"
+        return None
 
 
 def _is_inside(path: str, roots: Sequence[str]) -> bool:
@@ -131,18 +144,19 @@ def _texts(value: Any, key: str) -> Iterator[tuple[str, str]]:
             yield from _texts(item, key)
 
 
-def _hub_keys(config: Config) -> dict[str, str]:
-    keys = (config.task.model_extra or {}) if config.task.name in RECIPES else {}
-    folders = ["encoder"] if config.task.name == "tagging" else HUB_KEYS  # its `model` is one of three words
-    return {key: str(keys[key]) for key in folders if keys.get(key) not in (None, "transformer", "convnet")}
-
-
 @cache
-def _known_models() -> list[str]:
-    names = (OmegaConf.select(OmegaConf.load(path), "task.encoder") for path in ready_configs().values())
-    return sorted(set(filter(None, names)))
+def _ready_models() -> list[str]:
+    """What the ready configs give in their recipes' `ModelName` fields."""
+    names: set[str] = set()
+    collecting = PathContext("", must_exist=False, confine_model=names.add)
+    for name in ready_configs():
+        keys = ready_task(name)
+        recipe = resolve_name(RECIPES[keys.pop("name")])
+        with suppress(InputError):  # a ready config may leave its data for the user to give
+            validate(recipe.Config, keys, "task", collecting)
+    return sorted(names)
 
 
 def _torch_optimizers() -> set[str]:
-    """Whether a name is an optimizer at all is checked later."""
+    """The names in `torch.optim`, in both spellings. Whether one is an optimizer is checked later."""
     return {f"torch.optim{mark}{name}" for name in torch.optim.__all__ for mark in ".:"}

@@ -16,6 +16,7 @@ from harness import contents
 from raywake import InputError
 from raywake.data import read_files
 from raywake.data.ingest import discovery
+from raywake.data.ingest.convert import plan_conversion
 from raywake.data.ingest.schema import Conversion
 from raywake.streaming import ShardWriter, StreamingDataset
 from raywake.streaming.mds.decoding import Decoder
@@ -111,7 +112,7 @@ def test_large_files_are_cut_without_losing_or_repeating_a_row(tmp_path, monkeyp
         ("a.csv", b"a\n1\n2\nn/a\n", "line 4: the column a has 'n/a'"),
         ("a.csv", b"a;b\r1;1,5\r", "line 2: the column b has '1,5'"),
         ("a.csv", b"a,a\n1,2\n", "a name of its own"),
-        ("a.txt", b"fine\ncaf\xe9\n", "a.txt, line 2: this is not a line of UTF-8"),
+        ("a.txt", b"fine\ncaf\xe9\n", "a.txt, line 2: not UTF-8"),
         ("a.txt", b"", "a.txt has no rows"),
         ("a.parquet", b"PAR1", "Cannot read"),
         ("a.png", b"text", "Cannot read the image"),
@@ -197,3 +198,22 @@ class TestOnRay:
 def test_a_csv_file_as_people_save_it_gives_the_same_rows(tmp_path, text):
     (tmp_path / "a.csv").write_bytes(text)
     assert converted(tmp_path / "a.csv")[1] == [{"a": 1, "b": "x y"}, {"a": 2, "b": "z"}]
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        "é\nb\rc\n".encode("utf-16"),
+        "é\n".encode("utf-8-sig") + "b\rc\n".encode("utf-8-sig"),  # two files, joined
+    ],
+)
+def test_byte_order_marks_are_honoured_and_a_stray_carriage_return_ends_no_line(tmp_path, data):
+    (tmp_path / "a.txt").write_bytes(data)
+    assert converted(tmp_path / "a.txt")[1] == [{"text": "é"}, {"text": "b\rc"}]
+
+
+def test_a_conversion_is_planned_without_ray_and_writes_nothing(tmp_path):
+    (tmp_path / "a.csv").write_text("id,note\n1,x\n")
+    plan = plan_conversion([str(tmp_path / "a.csv")], str(tmp_path / "out"), columns=["note=skip"])
+    assert (plan.columns, str(plan.folder)) == ({"id": "int"}, str(tmp_path / "out"))
+    assert not (tmp_path / "out").exists()

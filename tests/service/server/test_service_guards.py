@@ -9,12 +9,14 @@ from serving import TOKEN, serving
 
 SECRET = "only-the-server-knows"
 OWN_TASK = """
-import pydantic, raywake
+import typing, pydantic, raywake
 
 class Mine(raywake.Task):
     class Config(pydantic.BaseModel):
         table: str = ""
         more: dict = {}
+        backbone: typing.Literal["tiny"] | raywake.ModelName = "tiny"
+        teachers: list[raywake.ModelName] = []
 
     build_model = dataset = loss = print
 """
@@ -51,6 +53,17 @@ def check(service, place, config, *overrides):
     [
         ["lm-tiny"],
         ["lm-tiny", "task.files=HERE/data/*.txt", "task.model=our-team/gpt", "run.dir=HERE/store/mine"],
+        ["lm-tiny", "task.model=transformer"],
+        ["digits", "task.model=convnet"],
+        [
+            "lebert-weibo",
+            "task.train=HERE/data/text.txt",
+            "task.model=bert",
+            "task.val=null",
+            "task.test=null",
+        ],
+        [{"task": {"name": "allowed:Mine", "backbone": "tiny", "teachers": ["our-team/a", "HERE/data/b"]}}],
+        [{"task": {"name": "allowed:Mine", "backbone": "FacebookAI/roberta-base"}}],
         ["digits", "task.train=s3://data/open/x", "optim.name=torch.optim.RMSprop", "workers.count=[2,4]"],
         [
             "lebert-small",
@@ -115,6 +128,14 @@ def test_what_stays_in_bounds_is_valid_and_goes_to_the_store(service, place, giv
         (["lm-tiny", "task.tokenizer=HERE/data-private"], "task.tokenizer"),
         (["lm-tiny", "task.model=strangers/gpt"], "task.model"),
         (["lm-tiny", "task.model=our-team/../../x"], "task.model"),
+        (["lm-tiny", "task.tokenizer=strangers/gpt"], "task.tokenizer"),
+        (["lm-tiny", "task.model=convnet"], "task.model"),
+        (["digits", "task.model=strangers/vit"], "task.model"),
+        (["lebert-small", "task.train=HERE/data/text.txt", "task.encoder=bert"], "task.encoder"),
+        (["unimo-small", "task.data=HERE/data", "task.encoder=strangers/bert"], "task.encoder"),
+        ([{"task": {"name": "allowed:Mine", "backbone": "strangers/vit"}}], "task.backbone"),
+        ([{"task": {"name": "allowed:Mine", "backbone": "HERE/data-private"}}], "task.backbone"),
+        ([{"task": {"name": "allowed:Mine", "teachers": ["our-team/a", "tiny"]}}], "task.teachers.1"),
         ([{"task": {"name": "allowed:Mine", "more": {"a": ["HERE/data-private"]}}}], "task.more.a"),
     ],
 )
@@ -124,6 +145,14 @@ def test_no_config_reaches_other_code_files_or_variables(service, place, given, 
         response.text
     )
     assert not (place / "imported").exists()
+
+
+def test_the_models_that_are_allowed_are_the_ready_configs_and_the_operators(service, place):
+    allowed = (
+        "FacebookAI/roberta-base, google-bert/bert-base-chinese, sentence-transformers/all-MiniLM-L6-v2, "
+        "our-team/*."
+    )
+    assert f"one of: {allowed}" in check(service, place, "digits", "task.model=strangers/vit").text
 
 
 def test_a_pattern_that_meets_a_link_is_told_so(service, place):

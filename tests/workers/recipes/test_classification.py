@@ -13,7 +13,7 @@ from harness import column, make_job, train, weights
 from raywake import InputError
 from raywake.recipes.classification.images import ImageFormat
 from raywake.recipes.classification.task import Classification
-from raywake_service.launch import preflight
+from raywake.training import preflight
 
 COLOURS = {"blue": (0, 0, 200), "red": (200, 0, 0)}
 BRIEF = "train.max_steps=2", "train.batch_size=4"

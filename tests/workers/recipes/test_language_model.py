@@ -8,7 +8,7 @@ from harness import column, train
 from raywake import InputError
 from raywake.recipes.language_model.model import Transformer
 from raywake.recipes.language_model.task import LanguageModel
-from raywake.recipes.language_model.text import IGNORED, Windows, find_files, hold_out, read_text
+from raywake.recipes.language_model.text import IGNORED, Windows, hold_out, text_bytes, text_files
 
 TEXT = "the quick brown fox jumps over the lazy dog. \n"
 
@@ -35,7 +35,7 @@ def test_files_are_held_out_whole_if_there_are_enough(tmp_path):
     for index in range(20):
         (tmp_path / f"{index:02}.txt").write_bytes(bytes([65 + index]) * 10)
     (tmp_path / ".hidden").write_bytes(b"\0")
-    files = find_files([str(tmp_path)])
+    files = text_files([str(tmp_path)])
     assert hold_out(files, 0.1, "val") == b"J" * 10 + b"T" * 10
     assert len(train_text := hold_out(files, 0.1, "train")) == 180
     assert not set(train_text) & set(b"JT")
@@ -47,7 +47,20 @@ def test_files_are_held_out_whole_if_there_are_enough(tmp_path):
 )
 def test_text_reads_the_same_however_it_was_saved(tmp_path, data):
     (tmp_path / "text").write_bytes(data)
-    assert read_text(tmp_path / "text") == "é\nb".encode()
+    assert text_bytes(tmp_path / "text") == "é\nb".encode()
+
+
+def test_bytes_that_are_not_utf_8_are_learned_as_they_are(tmp_path):
+    (tmp_path / "text").write_bytes(b"caf\xe9\r\n\xed\xa0\x80\xc3")
+    assert text_bytes(tmp_path / "text") == b"caf\xe9\n\xed\xa0\x80\xc3"
+
+
+def test_files_are_sorted_folder_by_folder(tmp_path):
+    names = ["_first", "a/z", "a-b/c", "a.txt"]
+    for name in [*names, "__pycache__/x.pyc"]:
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).touch()
+    assert text_files([str(tmp_path), f"{tmp_path}/a*"]) == [tmp_path / name for name in names]
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,7 @@ from torch import nn
 from harness import REPOSITORY
 from raywake import InputError
 from raywake.recipes.tagging import lexicon, results
-from raywake.recipes.tagging.corpus import Reader, Sentence
+from raywake.recipes.tagging.corpus import CorpusReader, Sentence
 from raywake.recipes.tagging.crf import CRF
 from raywake.recipes.tagging.model import BiLSTM, LexiconAdapter
 from raywake.recipes.tagging.tags import TagSet
@@ -49,7 +49,7 @@ def saved(tmp_path, data, name="file.txt"):
     ids=range(8),
 )
 def test_forms_of_one_corpus_read_alike(tmp_path, data):
-    assert [(item.tokens, item.tags) for item in Reader().tagged(saved(tmp_path, data))] == SENTENCES
+    assert [(item.tokens, item.tags) for item in CorpusReader().tagged(saved(tmp_path, data))] == SENTENCES
 
 
 @pytest.mark.parametrize(
@@ -66,17 +66,17 @@ def test_forms_of_one_corpus_read_alike(tmp_path, data):
 def test_a_bad_corpus_is_refused_with_file_and_line(tmp_path, data, line, problem):
     path = saved(tmp_path, data)
     with pytest.raises(InputError, match=f"{re.escape(path)}, line {line}: .*{problem}"):
-        TagSet.of(path, Reader().tagged(path), None)
+        TagSet.of(path, CorpusReader().tagged(path), None)
 
 
 def test_a_tag_outside_the_listed_ones_is_refused(tmp_path):
     path, labels = saved(tmp_path, CONLL), saved(tmp_path, "O\nB-LOC\nE-LOC\n", "labels.txt")
     with pytest.raises(InputError, match="line 5: the tag 'S-PER' is unknown"):
-        TagSet.of(path, Reader().tagged(path), labels)
+        TagSet.of(path, CorpusReader().tagged(path), labels)
 
 
 def source(vectors=None, words=None, most=None):
-    return lexicon.Source(words, vectors, most, False, "")
+    return lexicon.LexiconFiles(words, vectors, most, False, "")
 
 
 @pytest.mark.parametrize(
@@ -108,7 +108,7 @@ def test_vectors_of_mixed_width_are_refused(tmp_path):
 def test_the_lexicon_is_cached_by_content(tmp_path, monkeypatch):
     source(saved(tmp_path, VECTORS)).cached(["中国好"], tmp_path)
     with monkeypatch.context() as patch:
-        patch.delattr(lexicon.Source, "build")
+        patch.delattr(lexicon.LexiconFiles, "build")
         assert source(saved(tmp_path, VECTORS, "copy")).cached(["中国好"], tmp_path).words == ["中国", "好"]
     changed = source(saved(tmp_path, VECTORS.replace("5", "7")))
     assert changed.cached(["中国好"], tmp_path).vectors[1, 0] == 7
@@ -212,7 +212,7 @@ def test_segmentation_and_part_of_speech_tags_give_spans():
 def test_weibo_reads_as_its_notes_describe(need):
     folder = REPOSITORY.parent / "shared/data/weibo"
     need(folder.is_dir(), "needs the Weibo NER corpus")
-    columns, lines = (Reader().tagged(str(folder / name)) for name in ("test.char.bmes", "test.json"))
+    columns, lines = (CorpusReader().tagged(str(folder / name)) for name in ("test.char.bmes", "test.json"))
     assert [(item.tokens, item.tags) for item in columns] == [(item.tokens, item.tags) for item in lines]
     tags = TagSet.of("test", columns, str(folder / "labels.txt"))
     assert (len(columns), sum(len(tags.spans(item.tags)) for item in columns)) == (270, 418)

@@ -1,6 +1,5 @@
 """Finds the files that some paths name, tells their format, and cuts them into parts to read in parallel."""
 
-import glob
 import os
 import posixpath
 from collections.abc import Iterator, Sequence
@@ -9,20 +8,21 @@ from itertools import chain
 
 import pyarrow as pa
 import pyarrow.parquet as pq
+from pyarrow import fs
 
 from raywake.errors import InputError, suggest
+from raywake.files.finding import IMAGE_SUFFIXES, glob_matches, kind_of, list_folder
 from raywake.storage.path import StoragePath
-from raywake.streaming.mds import images
 
 PART_BYTES = 32 * 2**20
 PART_FILES = 1024
-PACKED = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd"}
+COMPRESSED_SUFFIXES = (".gz", ".bz2", ".zst")
 FORMATS = {
     "jsonl": (".jsonl", ".ndjson", ".json"),
     "csv": (".csv", ".tsv"),
     "parquet": (".parquet", ".pq"),
     "text": (".txt", ".text"),
-    "images": images.SUFFIXES,
+    "images": IMAGE_SUFFIXES,
 }
 
 
@@ -36,12 +36,12 @@ class InputFile:
     span: range | None = None
 
     @property
-    def codec(self) -> str | None:
-        return PACKED.get(posixpath.splitext(self.name)[1].lower())
+    def is_compressed(self) -> bool:
+        return posixpath.splitext(self.name)[1].lower() in COMPRESSED_SUFFIXES
 
     @property
     def suffix(self) -> str:
-        name = posixpath.splitext(self.name)[0] if self.codec else self.name
+        name = posixpath.splitext(self.name)[0] if self.is_compressed else self.name
         return posixpath.splitext(name)[1].lower()
 
     @property
@@ -56,12 +56,14 @@ class InputFile:
 
 @dataclass(frozen=True)
 class Inputs:
+    """The files that are read together, and the format that they share."""
+
     format: str
     sources: Sequence[InputFile]
 
     @classmethod
     def find(cls, locations: Sequence[str | os.PathLike[str]], format: str | None = None) -> "Inputs":
-        """Files, folders, local globs and URIs, in that order; what a folder holds, by name."""
+        """Takes files, folders, local globs and URIs in the order given, and a folder's files by name."""
         if format is not None and format not in FORMATS:
             raise InputError(f"There is no input format {format}. {suggest(format, FORMATS)}")
         sources = list(chain.from_iterable(_find(os.fspath(item), format) for item in locations))
@@ -78,7 +80,7 @@ class Inputs:
 
     @property
     def classes(self) -> list[str]:
-        """Of images that lie in a folder for each class."""
+        """The sorted class names, if the input is images in a folder for each class."""
         labels = {source.label for source in self.sources} if self.format == "images" else set()
         if None in labels and len(labels) > 1:
             loose = next(source for source in self.sources if source.label is None)
@@ -90,7 +92,7 @@ class Inputs:
         return sorted(filter(None, labels))
 
     def parts(self) -> list[list[InputFile]]:
-        """In order, and the same on any cluster."""
+        """The files in groups that one task reads each. The groups are in order, and the same anywhere."""
         parts: list[list[InputFile]] = []
         used = PART_BYTES
         for source in chain.from_iterable(map(self._cut, self.sources)):
@@ -102,8 +104,8 @@ class Inputs:
         return parts
 
     def _cut(self, source: InputFile) -> Iterator[InputFile]:
-        """A quoted cell may hold a line end, so a CSV file can only be read from its start."""
-        if source.size <= PART_BYTES or source.codec or self.format in ("csv", "images"):
+        """Cut a large file into spans. A CSV file stays whole, since a quoted cell may hold a line end."""
+        if source.size <= PART_BYTES or source.is_compressed or self.format in ("csv", "images"):
             yield source
             return
         count = source.size
@@ -120,24 +122,13 @@ class Inputs:
 
 def _find(location: str, format: str | None) -> list[InputFile]:
     place = StoragePath.at(location)
-    if (info := place.info()).is_file:
-        return [InputFile(place, place.name, info.size)]
-    if entries := place.entries(recursive=True):
-        visible = [
-            InputFile(place / name, name, info.size)
-            for name, info in entries.items()
-            if info.is_file and not any(part.startswith((".", "_")) for part in name.split("/"))
-        ]
-        # Beside images or Parquet, a note or a list of labels is no input.
-        kinds = {source.format for source in visible}
-        wanted = format or next((kind for kind in ("parquet", "images") if kind in kinds), None)
-        found = [source for source in visible if source.format and wanted in (None, source.format)]
-        if found := found or (visible if format else []):
-            return found
-        suffixes = ", ".join(chain.from_iterable(FORMATS.values()))
-        raise InputError(f"{place} holds no file to read. Their names end in one of {suffixes}.")
-    matches = sorted(glob.glob(os.path.expanduser(location), recursive=True)) if place.is_local else []
-    if not (files := list(filter(os.path.isfile, matches))):
+    kind = kind_of(place)
+    if kind == fs.FileType.File:
+        return [InputFile(place, place.name, place.info().size)]
+    if kind == fs.FileType.Directory:
+        return _in_folder(place, format)
+    files = list(filter(os.path.isfile, glob_matches(location))) if place.is_local else []
+    if not files:
         raise InputError(f"There is no file at {place}.")
     if len(files) == 1:
         return _find(files[0], format)
@@ -145,3 +136,21 @@ def _find(location: str, format: str | None) -> list[InputFile]:
     return [
         InputFile(StoragePath.at(path), os.path.relpath(path, root), os.path.getsize(path)) for path in files
     ]
+
+
+def _in_folder(folder: StoragePath, format: str | None) -> list[InputFile]:
+    """The inputs in a folder, without names that start with an underscore, such as Spark's `_SUCCESS`."""
+    visible = [
+        InputFile(folder / name, name, size)
+        for name, size in list_folder(folder).items()
+        if not any(part.startswith("_") for part in name.split("/"))
+    ]
+    # Beside images or Parquet, a note or a list of labels is no input.
+    kinds = {source.format for source in visible}
+    wanted = format or next((kind for kind in ("parquet", "images") if kind in kinds), None)
+    if found := [source for source in visible if source.format and wanted in (None, source.format)]:
+        return found
+    if format and visible:
+        return visible
+    suffixes = ", ".join(chain.from_iterable(FORMATS.values()))
+    raise InputError(f"{folder} holds no file to read. Their names end in one of {suffixes}.")

@@ -17,13 +17,13 @@ from raywake.storage.path import StoragePath
 from raywake.streaming.destination import clear, publish
 from raywake.streaming.mds.packing import ShardEncoder
 
-Slice = tuple[Any, int, int]  # a block's reference, and rows [start, stop) of it
-Progress = Callable[[int, int], None]  # is told the samples and the work so far
+BlockRange = tuple[Any, int, int]  # a block's reference, and rows [start, stop) of it
+OnProgress = Callable[[int, int], None]  # gets the samples and the work that are done so far
 BLOCKS_AHEAD = 8
 
 
 def record_table(records: Sequence[bytes], work: int = 0) -> pa.Table:
-    """A batch of the dataset that `write_records` takes. Once it is read, so much more work is done."""
+    """A batch of the dataset that `write_records` takes. `work` is what it adds to the progress."""
     done = np.zeros(len(records), np.int64)
     done[-1:] = work
     return pa.table({"record": pa.array(records, pa.large_binary()), "work": done})
@@ -34,20 +34,21 @@ def write_records(
     encoder: ShardEncoder,
     folder: StoragePath,
     metadata: Mapping[str, Any],
-    progress: Progress,
+    progress: OnProgress,
 ) -> None:
     import ray
 
     # These tasks ask for no CPU, since the dataset's own actors may hold them all.
-    store, at_once = ray.remote(num_cpus=0)(_store), min(64, int(ray.cluster_resources().get("CPU", 2)))
+    store = ray.remote(num_cpus=0)(_store)
+    at_once = min(64, int(ray.cluster_resources().get("CPU", 2)))
     started: list[Any] = []
     try:
-        for number, slices in enumerate(_cut(_measured(dataset), encoder, progress)):
+        for number, ranges in enumerate(_cut(_measured(dataset), encoder, progress)):
             if not number:
                 clear(folder)
             if number >= at_once:
                 ray.get(started[number - at_once])
-            started.append(store.remote(encoder, folder, number, slices))
+            started.append(store.remote(encoder, folder, number, ranges))
         stored = ray.get(started)
     except BaseException:
         for task in started[-at_once:]:
@@ -65,7 +66,8 @@ def _measured(dataset: Any) -> Iterator[tuple[Any, np.ndarray, int]]:
     import ray
 
     dataset.context.execution_options.preserve_order = True
-    measure, waiting = ray.remote(num_cpus=0)(_measure), deque[tuple[Any, Any]]()
+    measure = ray.remote(num_cpus=0)(_measure)
+    waiting: deque[tuple[Any, Any]] = deque()
     for bundle in dataset.iter_internal_ref_bundles():
         waiting.extend((block, measure.remote(block)) for block in bundle.block_refs)
         while len(waiting) > BLOCKS_AHEAD or (waiting and ray.wait([waiting[0][1]], timeout=0.05)[0]):
@@ -75,24 +77,29 @@ def _measured(dataset: Any) -> Iterator[tuple[Any, np.ndarray, int]]:
 
 
 def _cut(
-    blocks: Iterator[tuple[Any, np.ndarray, int]], encoder: ShardEncoder, progress: Progress
-) -> Iterator[list[Slice]]:
-    slices: list[Slice] = []
+    blocks: Iterator[tuple[Any, np.ndarray, int]], encoder: ShardEncoder, progress: OnProgress
+) -> Iterator[list[BlockRange]]:
+    """For each shard, the rows that go into it."""
+    ranges: list[BlockRange] = []
     used = samples = done = 0
     for block, sizes, work in blocks:
-        progress(samples := samples + len(sizes), done := done + work)
-        ends, start = np.cumsum(np.append(0, sizes + encoder.overhead)), 0
+        samples += len(sizes)
+        done += work
+        progress(samples, done)
+        ends = np.cumsum(np.append(0, sizes + encoder.overhead))
+        start = 0
         while start < len(sizes):
             stop = int(ends.searchsorted(ends[start] + encoder.room - used, "right")) - 1
-            if stop <= start and slices:
-                yield slices
-                slices, used = [], 0
+            if stop <= start and ranges:
+                yield ranges
+                ranges, used = [], 0
                 continue
             stop = max(stop, start + 1)
-            slices.append((block, start, stop))
-            used, start = used + int(ends[stop] - ends[start]), stop
-    if slices:
-        yield slices
+            ranges.append((block, start, stop))
+            used += int(ends[stop] - ends[start])
+            start = stop
+    if ranges:
+        yield ranges
 
 
 def _measure(block: pa.Table) -> tuple[np.ndarray, int]:
@@ -102,12 +109,12 @@ def _measure(block: pa.Table) -> tuple[np.ndarray, int]:
 
 
 def _store(
-    encoder: ShardEncoder, folder: StoragePath, number: int, slices: Sequence[Slice]
+    encoder: ShardEncoder, folder: StoragePath, number: int, ranges: Sequence[BlockRange]
 ) -> tuple[str, Any]:
     import ray
 
     records = [
-        record for block, start, stop in slices for record in ray.get(block)["record"][start:stop].to_pylist()
+        record for block, start, stop in ranges for record in ray.get(block)["record"][start:stop].to_pylist()
     ]
     name, data, entry = encoder.pack(number, records)
     folder.write(name, data)

@@ -1,12 +1,10 @@
 """Reads input files as rows of Python values. An error names the file and the line."""
 
-import codecs
 import csv
 import io
 import json
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain, dropwhile, islice
@@ -17,13 +15,14 @@ import pyarrow.parquet as pq
 
 from raywake.data.ingest.discovery import InputFile, Inputs
 from raywake.errors import InputError
+from raywake.files.streams import CHUNK_BYTES, open_bytes, unpacked_chunks
+from raywake.files.text import decode_lines
 from raywake.streaming.mds import images
 from raywake.streaming.mds.decoding import UNDECODABLE
 
 FIRST_ROWS = 1000  # from which the columns' types are taken
-BUFFER_BYTES = 2**20
 Row = dict[str, Any]
-Where = Callable[[], str]  # worked out only for an error
+Where = Callable[[], str]  # names a row's file and line, which are worked out only for an error
 # A leading zero or sign, as in a postcode or a telephone number, makes it text.
 _INTEGER = re.compile(r"0|-?[1-9]\d{0,17}", re.ASCII)
 _NUMBER = re.compile(r"-?((0|[1-9]\d{0,17})(\.\d*)?|\.\d+)([eE][-+]?\d+)?|-?inf|nan|", re.ASCII | re.I)
@@ -33,7 +32,7 @@ _AS_WRITTEN = re.compile(r"-?(\d{1,3}([.,'\s]\d{3})+|\d+)([.,\uff0e]\d+)?")  # a
 
 @dataclass(frozen=True)
 class RowReader:
-    """`cells` has the type of each CSV column that is not text."""
+    """Reads the rows of files of one format. `cells` parses each CSV column that is not text."""
 
     format: str
     classes: Sequence[str] = ()
@@ -41,7 +40,7 @@ class RowReader:
 
     @classmethod
     def of(cls, inputs: Inputs, given: Mapping[str, Callable[[str], Any]]) -> "RowReader":
-        """The types of CSV columns that are not `given` are those that fit their first rows."""
+        """A reader for these files. A CSV column that is not `given` gets the type of its first rows."""
         reader = cls(inputs.format, inputs.classes)
         cells: dict[str, Callable[[str], Any]] = {}
         if inputs.format == "csv" and (rows := reader.first(inputs.sources)):
@@ -53,8 +52,13 @@ class RowReader:
                     cells[name] = to_number
         return cls(inputs.format, reader.classes, {**cells, **given})
 
+    @property
+    def first_count(self) -> int:
+        """How many rows the columns are taken from. All rows of images have the same columns."""
+        return 1 if self.format == "images" else FIRST_ROWS
+
     def first(self, sources: Sequence[InputFile]) -> list[Row]:
-        return [row for row, _ in islice(self.read(sources), 1 if self.format == "images" else FIRST_ROWS)]
+        return [row for row, _ in islice(self.read(sources), self.first_count)]
 
     def read(self, sources: Sequence[InputFile]) -> Iterator[tuple[Row, Where]]:
         formats = {
@@ -97,10 +101,12 @@ class RowReader:
             if not all(names) or len(set(names)) < len(names):
                 raise ValueError(f"the first line must give each column a name of its own; got {names}")
             for cells in table:
-                if (len(cells) < len(names) and not _is_blank(cells)) or not _is_blank(cells[len(names) :]):
-                    raise ValueError(f"it has {len(cells)} cells, and the first line has {len(names)}")
-                if not _is_blank(cells):
-                    yield dict(map(self._cell, names, cells)), partial(where, table.line_num)
+                if _is_blank(cells):
+                    continue
+                if len(cells) < len(names) or not _is_blank(cells[len(names) :]):
+                    fix = "The first line must name the columns, with no title above it"
+                    raise ValueError(f"it has {len(cells)} cells, and the first line has {len(names)}. {fix}")
+                yield dict(map(self._cell, names, cells)), partial(where, table.line_num)
         except InputError:
             raise
         except (csv.Error, ValueError) as error:
@@ -127,7 +133,7 @@ def to_number(text: str) -> float:
 
 
 def _are_numbers(values: Sequence[str]) -> bool:
-    """If most look so, one such as "n/a" or "1,5" is an error, and does not turn the column into text."""
+    """Whether most values look like numbers. Then "n/a" or "1,5" among them is an error, and not text."""
     like = sum(bool(_NUMBER.fullmatch(value) or _AS_WRITTEN.fullmatch(value)) for value in values)
     return 2 * like > len(values) and not any(map(_CODE.fullmatch, values))
 
@@ -140,7 +146,8 @@ def _jsonl(source: InputFile) -> Iterator[tuple[Row, Where]]:
     for line, where in _lines(source):
         if line.strip():
             try:
-                if not isinstance(row := json.loads(line), dict):
+                row = json.loads(line)
+                if not isinstance(row, dict):
                     raise ValueError(f"it is a {type(row).__name__}")
             except (ValueError, RecursionError) as error:
                 reason = getattr(error, "msg", error)
@@ -166,7 +173,7 @@ def _parquet(source: InputFile) -> Iterator[tuple[Row, Where]]:
 
 
 def _values(column: pa.Array) -> Sequence[Any]:
-    """Numbers keep their type, and lists of them become arrays."""
+    """A Parquet column as Python values. Numbers keep their type, and lists of them become arrays."""
     kind = column.type
     if isinstance(kind, pa.FixedShapeTensorType):
         return column.to_numpy_ndarray()
@@ -181,37 +188,45 @@ def _values(column: pa.Array) -> Sequence[Any]:
     return (column.cast(pa.string()) if as_text else column).to_pylist()
 
 
-@contextmanager
-def _opened(source: InputFile) -> Iterator[io.BufferedReader]:
-    filesystem, path = source.file.filesystem, source.file.path
-    with filesystem.open_input_file(path) as file:
-        stream = pa.CompressedInputStream(file, source.codec) if source.codec else file
-        yield io.BufferedReader(stream, BUFFER_BYTES)
-
-
 def _lines(source: InputFile) -> Iterator[tuple[str, Where]]:
-    """Those that start in the source's span, with their ends."""
+    """The lines that start in the source's span, or in all of it, with their ends as they are."""
+    with open_bytes(source.file) as file:
+        if source.span:
+            start, data = _whole_lines(file, source.span)
+            chunks = iter([data])
+        else:
+            start, chunks = 0, unpacked_chunks(file)
+        where = partial(_name_line, source, start)
+        lines = decode_lines(chunks, where, translate_ends=False, longest=None)
+        for number, line in enumerate(_split_old_mac_lines(lines), 1):
+            # Files that were joined with `cat` have a byte order mark where each began.
+            yield line.removeprefix("\ufeff"), partial(where, number)
 
-    def where(offset: int, further: int) -> str:
-        with _opened(source) as again:
-            sizes = (min(BUFFER_BYTES, offset - at) for at in range(0, offset, BUFFER_BYTES))
-            return f"{source.file}, line " + str(
-                1 + further + sum(again.read(size).count(b"\n") for size in sizes)
-            )
 
-    with _opened(source) as file:
-        if offset := source.span.start if source.span else 0:
-            offset = file.seek(offset - 1) + len(file.readline())
-        for line in file:
-            if source.span and offset >= source.span.stop:
-                return
-            # A file with old Macs' line ends comes as one line.
-            for further, part in enumerate([line] if line.endswith(b"\n") else line.splitlines(True)):
-                try:
-                    if "\0" in (text := part.removeprefix(codecs.BOM_UTF8).decode()):
-                        raise ValueError
-                except ValueError:
-                    problem = "this is not a line of UTF-8 text. Save the file as UTF-8."
-                    raise InputError(f"{where(offset, further)}: {problem}") from None
-                yield text, partial(where, offset, further)
-            offset += len(line)
+def _whole_lines(file: io.BufferedReader, span: range) -> tuple[int, bytes]:
+    """The offset of the first line that starts in the span, and the bytes of all that do."""
+    if span.start:
+        file.seek(span.start - 1)
+        file.readline()
+    start = file.tell()
+    data = file.read(max(0, span.stop - start))
+    if data and not data.endswith(b"\n"):
+        data += file.readline()
+    return start, data
+
+
+def _split_old_mac_lines(lines: Iterator[str]) -> Iterator[str]:
+    """Split a last line at its carriage returns: a file that has no other line ends comes as one line."""
+    for line in lines:
+        if line.endswith("\n"):
+            yield line
+        else:
+            yield from io.StringIO(line, newline="")
+
+
+def _name_line(source: InputFile, start: int, number: int) -> str:
+    """The file, and the line that is `number` when counted from the byte offset `start`."""
+    with open_bytes(source.file) as file:
+        for offset in range(0, start, CHUNK_BYTES):
+            number += file.read(min(CHUNK_BYTES, start - offset)).count(b"\n")
+    return f"{source.file}, line {number}"

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from raywake.data.ingest.discovery import InputFile, Inputs
 from raywake.data.ingest.ray_write import record_table
-from raywake.data.ingest.readers import RowReader, to_number
+from raywake.data.ingest.readers import Row, RowReader, Where, to_number
 from raywake.errors import InputError, suggest
 from raywake.streaming.mds.columns import encoding_of
 from raywake.streaming.mds.encodings import DTYPES
@@ -24,13 +24,15 @@ _MAGIC = {b"\xff\xd8\xff": "jpeg", b"\x89PNG": "png"}
 
 @dataclass(frozen=True)
 class Conversion:
+    """How rows become records: the encoding of each column that is kept, and the columns left out."""
+
     reader: RowReader
     columns: Mapping[str, str]
     skipped: frozenset[str]
 
     @classmethod
     def of(cls, inputs: Inputs, options: Sequence[str]) -> "Conversion":
-        """`options` are those of --column."""
+        """Choose the encodings from the first rows. `options` are the values of --column, which win."""
         given = dict(map(_parse_option, options))
         reader = RowReader.of(inputs, {name: _cell_type(encoding) for name, encoding in given.items()})
         if not (rows := reader.first(inputs.sources)):
@@ -47,8 +49,9 @@ class Conversion:
         return cls(reader, columns, skipped)
 
     def batches(self, encoder: ShardEncoder, part: Sequence[InputFile]) -> Iterator[pa.Table]:
-        """For `write_records`. The work is counted in bytes of input."""
-        records, size = list[bytes](), 0
+        """A part's records in tables for `write_records`. The work is counted in bytes of input."""
+        records: list[bytes] = []
+        size = 0
         for record in self.records(encoder, part):
             if size > BATCH_BYTES:
                 yield record_table(records)
@@ -58,24 +61,29 @@ class Conversion:
         yield record_table(records, work=sum(source.size for source in part))
 
     def records(self, encoder: ShardEncoder, part: Sequence[InputFile]) -> Iterator[bytes]:
-        binary = {name for name, encoding in self.columns.items() if encoding in _BINARY}
         for row, where in self.reader.read(part):
-            # A writer stores bytes as they are, so they would come back as something else, or not at all.
-            for name, encoding in self.columns.items():
-                value = row.get(name)
-                if value is None if name in binary else isinstance(value, bytes) and encoding == "json":
-                    what = "null, which MDS cannot store among bytes" if value is None else "bytes, not JSON"
-                    raise InputError(
-                        f"{where()}: {name} is {what}. Correct it, or add --column {name}={SKIP}."
-                    )
+            self._check(row, where)
             try:
-                if extra := row.keys() - self.columns.keys() - self.skipped:
-                    name = min(extra)
-                    raise ValueError(f"the first rows have no {name}. Add --column {name}=json, or ={SKIP}")
                 yield encoder.record({name: row.get(name) for name in self.columns})
             except ValueError as error:
-                fix = "" if extra else ". Correct it, or choose another encoding, as in --column NAME=json"
-                raise InputError(f"{where()}: {error}{fix}.") from None
+                fix = "Correct it, or choose another encoding, as in --column NAME=json"
+                raise InputError(f"{where()}: {error}. {fix}.") from None
+
+    def _check(self, row: Row, where: Where) -> None:
+        """Refuse a row that would come back from the shards as something else, or not at all."""
+        for name, encoding in self.columns.items():
+            value = row.get(name)
+            if value is None and encoding in _BINARY:
+                problem = "null, which MDS cannot store among bytes"
+            elif isinstance(value, bytes) and encoding == "json":  # a writer stores bytes as they are
+                problem = "bytes, not JSON"
+            else:
+                continue
+            raise InputError(f"{where()}: {name} is {problem}. Correct it, or add --column {name}={SKIP}.")
+        if extra := row.keys() - self.columns.keys() - self.skipped:
+            name = min(extra)
+            fix = f"Add --column {name}=json, or ={SKIP}"
+            raise InputError(f"{where()}: the first rows have no {name}. {fix}.")
 
 
 def _parse_option(option: str) -> tuple[str, str]:
@@ -93,37 +101,42 @@ def _cell_type(encoding: str) -> Callable[[str], Any]:
         return int
     if encoding.startswith(("float", "str_float")):
         return to_number
-    return (
-        json.loads if encoding.startswith(("json", "ndarray")) else str.encode if encoding == "bytes" else str
-    )
+    if encoding.startswith(("json", "ndarray")):
+        return json.loads
+    return str.encode if encoding == "bytes" else str
 
 
 def _encoding(values: Sequence[Any]) -> str:
-    """The one that fits a column's first values; json if no other does."""
+    """The encoding that fits a column's first values; json if no other does."""
     kinds = set(map(type, values))
     if kinds == {str}:
         return "str"
     if kinds == {int, float} and any(type(item) is int and abs(item) > 2**53 for item in values):
         return "json"  # a float would round it
     if kinds - {type(None)} == {bytes}:
-        given = [item for item in values if item is not None]
-        found = [
-            next((name for magic, name in _MAGIC.items() if item.startswith(magic)), None) for item in given
-        ]
-        return (found[0] if all(found) else None) or "bytes"
+        formats = [_image_format(item) for item in values if item is not None]
+        return "bytes" if "bytes" in formats else formats[0]
     try:
-        arrays = [np.asarray(value) for value in values if not _has_flags(value)]
+        arrays = [np.asarray(value) for value in values if not _has_booleans(value)]
     except ValueError:  # ragged
         return "json"
     dtypes = {array.dtype.name for array in arrays if array.size}
     if len(arrays) < len(values) or not dtypes or not dtypes <= DTYPES.keys():
         return "json"
-    dtype, are_arrays = np.result_type(*dtypes).name, {array.ndim > 0 for array in arrays}
+    dtype = np.result_type(*dtypes).name
+    are_arrays = {array.ndim > 0 for array in arrays}
     if len(are_arrays) > 1 or (len(dtypes) > 1 and "uint64" in dtypes):
         return "json"
-    return f"ndarray:{dtype}" if any(are_arrays) else "int" if dtype == "int64" else dtype
+    if any(are_arrays):
+        return f"ndarray:{dtype}"
+    return "int" if dtype == "int64" else dtype
 
 
-def _has_flags(value: Any) -> bool:
-    """numpy would take them for numbers."""
-    return any(map(_has_flags, value)) if isinstance(value, list) else isinstance(value, bool)
+def _image_format(data: bytes) -> str:
+    """jpeg or png, or bytes for anything else."""
+    return next((name for magic, name in _MAGIC.items() if data.startswith(magic)), "bytes")
+
+
+def _has_booleans(value: Any) -> bool:
+    """Whether the value is or holds a boolean, which numpy would take for a number."""
+    return any(map(_has_booleans, value)) if isinstance(value, list) else isinstance(value, bool)

@@ -1,15 +1,17 @@
 """scikit-learn's 1,797 handwritten digits (Alpaydin and Kaynak, UCI repository), written as Parquet."""
 
+import io
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from raywake import InputError
-from raywake.recipes.common.files import resolve
+from raywake.files import StoragePath
 
 
 def write_digits(directory: str) -> None:
-    """`train.parquet` with 1,437 images, and `val.parquet` with every fifth."""
+    """Write `train.parquet` with 1,437 images, and `val.parquet` with every fifth."""
     try:
         from sklearn.datasets import load_digits
     except ImportError:
@@ -22,7 +24,8 @@ def write_digits(directory: str) -> None:
         {"image": pa.array(pixels.tolist(), pa.list_(pa.list_(pa.uint8()))), "label": digits.target}
     )
     held = np.arange(len(table)) % 5 == 0
-    filesystem, path = resolve(directory)
-    filesystem.create_dir(path)
+    folder = StoragePath.at(directory)
     for split, rows in {"train": ~held, "val": held}.items():
-        pq.write_table(table.filter(rows), f"{path}/{split}.parquet", filesystem=filesystem)
+        file = io.BytesIO()
+        pq.write_table(table.filter(rows), file)
+        folder.write(f"{split}.parquet", file.getvalue())

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from raywake import InputError
-from raywake.recipes.classification.sources import Label, Selection, as_label
+from raywake.recipes.classification.sources import Label, SplitSpec, as_label
 from raywake.recipes.common.holdout import hold_out_shards
 from raywake.streaming import StreamingDataset
 
@@ -16,15 +16,14 @@ class ImageShards:
     """`raywake shard write` lists an image folder's classes in the index, and numbers them in the samples."""
 
     def __init__(self, location: str, image_column: str, label_column: str) -> None:
-        self.name, self._image, self._label = location, image_column, label_column
+        self.name = location
+        self._image, self._label = image_column, label_column
         dataset = StreamingDataset(location, columns=[image_column, label_column])
-        self._size, self._names = (
-            len(dataset),
-            dataset.metadata.get("classes") if label_column == "label" else None,
-        )
+        self._size = len(dataset)
+        self._names = dataset.metadata.get("classes") if label_column == "label" else None
 
     def listed_labels(self) -> set[Label]:
-        """Those that can be told without reading the samples."""
+        """The labels that can be told without reading the samples."""
         return set(self._names or ())
 
     def labels(self) -> set[Label]:
@@ -32,14 +31,14 @@ class ImageShards:
         return self.listed_labels() or {self._label_of(sample) for sample in samples}
 
     def some_images(self, count: int) -> list[tuple[Any, str]]:
-        """From the dataset's start, so that few shards are fetched."""
+        """Images from the dataset's start, so that few shards are fetched."""
         samples = StreamingDataset(self.name, columns=[self._image])
         return [(samples[index][self._image], self.name) for index in range(min(count, self._size))]
 
-    def dataset(self, selection: Selection) -> StreamingDataset:
-        transform = partial(self._sample, selection, selection.numbers())
+    def dataset(self, spec: SplitSpec) -> StreamingDataset:
+        transform = partial(self._sample, spec, spec.numbers())
         whole = StreamingDataset(self.name, columns=[self._image, self._label], transform=transform)
-        return hold_out_shards(whole, selection.fraction, selection.held_out, "task.val")
+        return hold_out_shards(whole, spec.fraction, spec.held_out, "task.val")
 
     def _label_of(self, sample: Mapping[str, Any]) -> Label:
         value = sample[self._label]
@@ -47,7 +46,7 @@ class ImageShards:
         names: Sequence[Label] = self._names or ()
         return names[label] if isinstance(label, int) and 0 <= label < len(names) else label
 
-    def _sample(self, selection: Selection, numbers: Mapping[str, int], sample: Mapping[str, Any]) -> Any:
+    def _sample(self, spec: SplitSpec, numbers: Mapping[str, int], sample: Mapping[str, Any]) -> Any:
         if (label := str(self._label_of(sample))) not in numbers:
             raise InputError(f"{self.name} has the class {label}, which is not among the run's classes.")
-        return {"image": selection.image(sample[self._image], self.name), "label": numbers[label]}
+        return {"image": spec.image(sample[self._image], self.name), "label": numbers[label]}

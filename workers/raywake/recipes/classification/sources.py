@@ -1,28 +1,27 @@
 """Labelled images in a folder or in Parquet files. It runs in Ray Data's tasks too, so it avoids torch."""
 
-import glob
 import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-from pyarrow import fs
 
 from raywake import InputError
+from raywake.files import StoragePath, find_files
 from raywake.recipes.classification.images import ImageFormat
-from raywake.recipes.common.files import resolve
+from raywake.recipes.common.images import image_files
 
-IMAGE_SUFFIXES = (".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp")
 SPLIT_FOLDERS = {"train", "val", "valid", "validation", "test"}
 Label = str | int
 
 
 @dataclass(frozen=True)
-class Selection:
+class SplitSpec:
     """How a split is made of a source: its format, its classes, and which side of a hold-out it is."""
 
     image: ImageFormat
@@ -34,24 +33,12 @@ class Selection:
         return {str(label): number for number, label in enumerate(self.classes)}
 
 
-def _visible(parts: Sequence[str]) -> bool:
-    return not any(part.startswith((".", "__MACOSX")) for part in parts)
-
-
-def image_files(folder: Path) -> list[Path]:
-    names = glob.glob("**", root_dir=folder, recursive=True)
-    return sorted(
-        folder / name
-        for name in names
-        if name.lower().endswith(IMAGE_SUFFIXES) and _visible(Path(name).parts)
-    )
-
-
 class ImageFolder:
     """One folder of images for each class."""
 
     def __init__(self, folder: Path) -> None:
-        self.name, self._files = str(folder), image_files(folder)
+        self.name = str(folder)
+        self._files = image_files(folder)
         if not self._files:
             raise InputError(f"{folder} holds neither Parquet files nor images.")
         if loose := next((path for path in self._files if path.parent == folder), None):
@@ -68,15 +55,16 @@ class ImageFolder:
     def some_images(self, count: int) -> list[tuple[Any, str]]:
         return [(path, str(path)) for path in self._files[:: max(1, len(self._files) // count)]]
 
-    def dataset(self, selection: Selection) -> "FolderDataset":
-        numbers, share = selection.numbers(), selection.fraction
+    def dataset(self, spec: SplitSpec) -> "FolderDataset":
+        numbers = spec.numbers()
+        share = spec.fraction
         # The files are sorted by class, so taking every Nth holds out the same share of each.
         samples = [
             (path, numbers[label])
             for index, (path, label) in enumerate(zip(self._files, self._labels, strict=True))
-            if (int((index + 1) * share) > int(index * share)) == selection.held_out
+            if (int((index + 1) * share) > int(index * share)) == spec.held_out
         ]
-        return FolderDataset(samples, selection.image)
+        return FolderDataset(samples, spec.image)
 
 
 @dataclass(frozen=True)
@@ -95,17 +83,18 @@ class FolderDataset:
 @dataclass(frozen=True)
 class ParquetFiles:
     name: str
-    filesystem: fs.FileSystem
-    paths: Sequence[str]
+    files: Sequence[StoragePath]
     image_column: str
     label_column: str
 
     def column(self, name: str, key: str) -> Iterator[tuple[pa.Array, str]]:
         """A column in batches, each with its file."""
-        for path in self.paths:
+        for stored in self.files:
+            path = stored.path
             try:
-                with pq.ParquetFile(path, filesystem=self.filesystem) as file:
-                    if name not in (names := file.schema_arrow.names):
+                with pq.ParquetFile(path, filesystem=stored.filesystem) as file:
+                    names = file.schema_arrow.names
+                    if name not in names:
                         raise InputError(
                             f"{path} has no column {name}. Set {key} to one of: {', '.join(names)}."
                         )
@@ -125,19 +114,19 @@ class ParquetFiles:
         return found
 
     def some_images(self, count: int) -> list[tuple[Any, str]]:
-        return [image for image, _ in zip(self.images(), range(count), strict=False)]
+        return list(islice(self.images(), count))
 
-    def dataset(self, selection: Selection) -> Any:
+    def dataset(self, spec: SplitSpec) -> Any:
         import ray.data
 
         rows = ray.data.read_parquet(
-            list(self.paths),
-            filesystem=self.filesystem,
+            [file.path for file in self.files],
+            filesystem=self.files[0].filesystem,
             file_extensions=None,
             partitioning=None,
-            override_num_blocks=len(self.paths),  # Ray would cut a small file into many tasks
+            override_num_blocks=len(self.files),  # Ray would cut a small file into many tasks
         ).select_columns([self.image_column, self.label_column])
-        arguments = self.name, self.image_column, self.label_column, selection
+        arguments = self.name, self.image_column, self.label_column, spec
         return rows.map_batches(_decode, fn_args=arguments, batch_format="pyarrow", batch_size=256)
 
 
@@ -158,38 +147,25 @@ def as_label(value: Any, where: str) -> Label:
 
 
 def _decode(
-    table: pa.Table, name: str, image_column: str, label_column: str, selection: Selection
+    table: pa.Table, name: str, image_column: str, label_column: str, spec: SplitSpec
 ) -> dict[str, np.ndarray]:
-    numbers = selection.numbers()
-    images = np.stack([selection.image(value, name) for value in _image_values(table[image_column])])
+    numbers = spec.numbers()
+    images = np.stack([spec.image(value, name) for value in _image_values(table[image_column])])
     labels = np.array([numbers[str(as_label(value, name))] for value in table[label_column].to_pylist()])
     # A stream has no row numbers, so the hold-out goes by content. Copies of an image stay on one side.
     hashes = np.array([zlib.crc32(pixels.tobytes()) for pixels in images])
-    wanted = (hashes < selection.fraction * 2**32) == selection.held_out
+    wanted = (hashes < spec.fraction * 2**32) == spec.held_out
     return {"image": images[wanted], "label": labels[wanted]}
 
 
-def find_parquet(location: str) -> tuple[fs.FileSystem, list[str]]:
-    """A file, the matches of a glob, or the `.parquet` files under a folder."""
-    try:
-        filesystem, path = resolve(location)
-        kind = filesystem.get_file_info(path).type
-        if kind == fs.FileType.Directory:
-            paths = [info.path for info in filesystem.get_file_info(fs.FileSelector(path, recursive=True))]
-            visible = (item for item in paths if _visible(Path(item).relative_to(path).parts))
-            return filesystem, sorted(item for item in visible if item.lower().endswith((".parquet", ".pq")))
-    except (pa.ArrowException, OSError) as error:
-        raise InputError(f"Cannot open {location}: {error}") from None
-    paths = [path] if kind == fs.FileType.File else sorted(glob.glob(location, recursive=True))
-    if not paths:
-        raise InputError(f"There is no file or folder {location}.")
-    return filesystem, paths
+def find_parquet(location: str) -> list[StoragePath]:
+    """A file, the matches of a glob, or the Parquet files under a folder."""
+    return find_files(location, (".parquet", ".pq"))
 
 
 def open_source(location: str, image_column: str, label_column: str) -> ImageFolder | ParquetFiles:
-    filesystem, paths = find_parquet(location)
-    if paths:
-        return ParquetFiles(location, filesystem, paths, image_column, label_column)
+    if files := find_parquet(location):
+        return ParquetFiles(location, files, image_column, label_column)
     if "://" in location:
         raise InputError(
             f"{location} holds neither shards nor Parquet files. `raywake shard write` converts images."

@@ -6,28 +6,29 @@ from collections.abc import Iterator, Mapping
 from dataclasses import asdict, replace
 from itertools import islice
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import torch
 import torch.nn.functional as F
 from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt
 from torch import Tensor, nn
 
-from raywake import InputError, InputPath, Task
+from raywake import InputError, InputPath, ModelName, Task
+from raywake.files import IMAGE_SUFFIXES
 from raywake.recipes.classification import models
 from raywake.recipes.classification.digits import write_digits
-from raywake.recipes.classification.images import ImageFormat, guess_format, open_image
+from raywake.recipes.classification.images import ImageFormat, guess_format
 from raywake.recipes.classification.shards import ImageShards
 from raywake.recipes.classification.sources import (
-    IMAGE_SUFFIXES,
     ImageFolder,
     ParquetFiles,
-    Selection,
+    SplitSpec,
     find_parquet,
-    image_files,
     open_source,
 )
-from raywake.recipes.common.files import read_asset
+from raywake.recipes.common.assets import read_asset
+from raywake.recipes.common.hub import image_inputs
+from raywake.recipes.common.images import image_files, open_image
 from raywake.streaming import has_index
 
 ASSET, ASSET_VERSION = "classification.json", 1
@@ -45,7 +46,7 @@ class Classification(Task):
         image_column: str = "image"
         label_column: str = "label"
         classes: PositiveInt | list[int | str] | None = None
-        model: str = "convnet"
+        model: Literal["convnet"] | ModelName = "convnet"
         pretrained: bool = True
         image_size: Annotated[int, Field(ge=2)] | None = None
         width: PositiveInt = 32
@@ -67,10 +68,11 @@ class Classification(Task):
         if len(self.classes) < 2:
             raise InputError(f"{train.name} has {len(self.classes)} classes, and needs at least 2.")
         self.image = guess_format([open_image(*item) for item in train.some_images(256)], CONVNET_LARGEST)
-        self.mean, self.std, self.hub = [0.5], [0.25], None
+        self.mean, self.std = [0.5], [0.25]
+        self.hub = None
         if config.model != "convnet":
             self.hub = models.hub_config(config.model, [str(label) for label in self.classes])
-            inputs = models.hub_inputs(config.model, self.hub)
+            inputs = image_inputs(config.model, self.hub)
             self.image = replace(self.image, size=inputs.size, channels=inputs.channels)
             self.mean, self.std = list(inputs.mean), list(inputs.std)
         self.image = replace(self.image, size=config.image_size or self.image.size)
@@ -83,15 +85,16 @@ class Classification(Task):
 
     def load_assets(self, directory: Path) -> None:
         fields = read_asset(directory / ASSET, ASSET_VERSION)
-        self.classes, self.image = fields["classes"], ImageFormat(**fields["image"])
-        self.mean, self.std, self._assets = fields["mean"], fields["std"], directory
+        self.classes = fields["classes"]
+        self.image = ImageFormat(**fields["image"])
+        self.mean, self.std = fields["mean"], fields["std"]
+        self._assets = directory
 
     def build_model(self) -> nn.Module:
         config = self.config
-        self._mean, self._std = (  # on the device now, since an upload in each step would wait for it
-            torch.tensor(values, device=self.context.device).view(-1, 1, 1)
-            for values in (self.mean, self.std)
-        )
+        # On the device now, since an upload in each step would wait for it.
+        self._mean = torch.tensor(self.mean, device=self.context.device).view(-1, 1, 1)
+        self._std = torch.tensor(self.std, device=self.context.device).view(-1, 1, 1)
         if config.model == "convnet":
             return models.convnet(
                 self.image.channels, self.image.size, len(self.classes), config.width, config.dropout
@@ -104,25 +107,26 @@ class Classification(Task):
         return model
 
     def dataset(self, split: str) -> Any:
-        selection = Selection(self.image, self.classes)
+        spec = SplitSpec(self.image, self.classes)
         if split in ("train", "val") and self._location("val") is None and self.config.val_fraction:
-            selection = replace(selection, fraction=self.config.val_fraction, held_out=split == "val")
+            spec = replace(spec, fraction=self.config.val_fraction, held_out=split == "val")
             split = "train"
         if (source := self._source(split)) is None:
             return None
         labels = source.listed_labels() if isinstance(source, ImageShards) else source.labels()
-        if unknown := sorted(set(map(str, labels)) - set(selection.numbers())):
+        if unknown := sorted(set(map(str, labels)) - set(spec.numbers())):
             lacking = "task.classes" if self.config.classes else "the training data"
             raise InputError(f"{source.name} has the class {unknown[0]}, which {lacking} lacks.")
         source.some_images(1)  # a wrong column fails here, and not inside Ray
-        return source.dataset(selection)
+        return source.dataset(spec)
 
     def loss(self, model: nn.Module, batch: Mapping[str, Tensor]) -> Tensor:
         images = self._augment(batch["image"]) if model.training else batch["image"]
         return F.cross_entropy(self._logits(model, images), batch["label"])
 
     def evaluate(self, model: nn.Module, batch: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        logits, labels = self._logits(model, batch["image"]), batch["label"]
+        logits = self._logits(model, batch["image"])
+        labels = batch["label"]
         return {
             "loss": F.cross_entropy(logits, labels, reduction="none"),
             "accuracy": logits.argmax(1) == labels,
@@ -140,12 +144,15 @@ class Classification(Task):
                     print(json.dumps(row), file=file)
 
     def _unlabelled(self, source: Path) -> Iterator[tuple[Any, str, dict[str, Any]]]:
+        """Each image to label, its name for an error, and the start of its output row."""
         if source.suffix.lower() in IMAGE_SUFFIXES:
             files = [source]
-        elif (found := find_parquet(str(source)))[1]:
-            table = ParquetFiles(str(source), *found, self.config.image_column, self.config.label_column)
+        elif parquet := find_parquet(str(source)):
+            table = ParquetFiles(str(source), parquet, self.config.image_column, self.config.label_column)
             return ((value, where, {"row": row}) for row, (value, where) in enumerate(table.images()))
-        elif not (files := image_files(source)):
+        else:
+            files = image_files(source)
+        if not files:
             raise InputError(f"{source} holds neither Parquet files nor images.")
         return ((path, str(path), {"path": str(path)}) for path in files)
 
@@ -164,13 +171,15 @@ class Classification(Task):
 
     def _logits(self, model: nn.Module, images: Tensor) -> Tensor:
         inputs = (images / 255 - self._mean) / self._std
-        return (
-            model(inputs) if self.config.model == "convnet" else model(inputs, **self._options).logits
-        ).float()
+        if self.config.model == "convnet":
+            return model(inputs).float()
+        return model(inputs, **self._options).logits.float()
 
     def _augment(self, images: Tensor) -> Tensor:
         """Mirror and move each of [batch, channels, size, size] images by chance."""
-        (count, _, size, _), device, shift = images.shape, images.device, self.config.shift
+        count, _, size, _ = images.shape
+        device = images.device
+        shift = self.config.shift
         if self.config.flip:
             images = torch.where(torch.rand(count, 1, 1, 1, device=device) < 0.5, images.flip(3), images)
         if shift:

@@ -7,14 +7,14 @@ from torch import nn
 from raywake import InputError
 from raywake.recipes.common import hub
 
-# These count positions from after the padding token's id.
+# The model types that count positions from after the padding token's id.
 _OFFSET_POSITIONS = ("roberta", "xlm-roberta", "camembert", "mpnet")
-# These have BERT's own layers, and take any attention mask and any position ids.
+# The model types that have BERT's own layers, and take any attention mask and any position ids.
 PLAIN_BERTS = ("bert", "electra", "roberta", "xlm-roberta", "camembert")
 
 
 def open_encoder(name: str, layers: int | None) -> tuple[Any, Any]:
-    """Its config, cut to the first `layers`, and its tokenizer."""
+    """The encoder's config, cut to the first `layers`, and its tokenizer."""
     library = hub.transformers("task.encoder")
     with hub.loading(f"task.encoder: {name} is not a Hugging Face model that loads"):
         config = library.AutoConfig.from_pretrained(name, trust_remote_code=False)
@@ -40,7 +40,7 @@ def longest_input(config: Any, tokenizer: Any) -> int:
 
 
 def load_encoder(name: str, config: Any, pretrained: bool) -> nn.Module:
-    """Without the pooler, which would get no gradient."""
+    """Load the encoder without its pooler, which would get no gradient."""
     encoder = hub.load_model(hub.transformers().AutoModel, name, config, pretrained, "task.encoder")
     # SqueezeBERT calls its pooler without looking whether it has one.
     if getattr(encoder, "pooler", None) is not None and config.model_type != "squeezebert":

@@ -12,7 +12,7 @@ def evenly(total: int, count: int) -> set[int]:
 
 
 def hold_out_shards(shards: StreamingDataset, fraction: float, held_out: bool, key: str) -> StreamingDataset:
-    """One side of the split. `key` is the one that would give a split of its own."""
+    """The held-out samples, or the others. An error advises to set `key`, for separate validation data."""
     if not fraction:
         return shards
     if shards.nbytes > MOST_BYTES:

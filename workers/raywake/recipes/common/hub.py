@@ -1,10 +1,16 @@
 """What the recipes share in loading from Hugging Face."""
 
-from collections.abc import Iterator
+import json
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from raywake import InputError
+
+IMAGENET_MEAN = (0.485, 0.456, 0.406)
+IMAGENET_STD = (0.229, 0.224, 0.225)
 
 
 def transformers(key: str = "task.model") -> Any:
@@ -17,6 +23,7 @@ def transformers(key: str = "task.model") -> Any:
 
 @contextmanager
 def loading(problem: str) -> Iterator[None]:
+    """Turn the library's errors into an `InputError` that starts with `problem`."""
     try:
         yield
     except InputError:
@@ -29,7 +36,7 @@ def loading(problem: str) -> Iterator[None]:
 
 
 def load_model(auto: Any, name: str, config: Any, pretrained: bool, key: str = "task.model") -> Any:
-    """In float32, from safetensors only, and without running code from the model's repository."""
+    """Load a model in float32, from safetensors only, and without running code from its repository."""
     with loading(f"{key}: the weights of {name} do not load"):
         if not pretrained:
             return auto.from_config(config, dtype="float32")
@@ -40,9 +47,8 @@ def load_model(auto: Any, name: str, config: Any, pretrained: bool, key: str = "
 def causal_config(name: str) -> Any:
     with loading(f"task.model: {name} is neither `transformer` nor a Hugging Face model that loads"):
         config = transformers().AutoConfig.from_pretrained(name, trust_remote_code=False)
-    masked = type(config) in transformers().MODEL_FOR_MASKED_LM_MAPPING and not getattr(
-        config, "is_decoder", 0
-    )
+    is_decoder = getattr(config, "is_decoder", False)
+    masked = type(config) in transformers().MODEL_FOR_MASKED_LM_MAPPING and not is_decoder
     if masked or type(config) not in transformers().MODEL_FOR_CAUSAL_LM_MAPPING:
         raise InputError(
             f"task.model: {name} is a {config.model_type} model, and not a causal language model."
@@ -51,7 +57,7 @@ def causal_config(name: str) -> Any:
 
 
 def tokenizer(name: str, required: bool, key: str = "task.tokenizer") -> Any:
-    """None for a model that has none, unless one is `required`."""
+    """Load a model's tokenizer. A model without one gives None, or an error if it is `required`."""
     try:
         with loading(f"{key}: {name} has no tokenizer that loads"):
             found = transformers().AutoTokenizer.from_pretrained(name, trust_remote_code=False)
@@ -62,3 +68,32 @@ def tokenizer(name: str, required: bool, key: str = "task.tokenizer") -> Any:
             raise
         return None
     return found
+
+
+@dataclass(frozen=True)
+class ImageInputs:
+    """What a Hugging Face model expects of its images."""
+
+    size: int
+    channels: int
+    mean: Sequence[float]
+    std: Sequence[float]
+
+
+def image_inputs(name: str, config: Any) -> ImageInputs:
+    """What the model expects, read from its processor's file: the processor classes need torchvision."""
+    try:
+        path = transformers().utils.cached_file(name, "preprocessor_config.json")
+        processor = json.loads(Path(path).read_bytes())
+    except OSError:
+        processor = {}
+    size = processor.get("crop_size") or processor.get("size") or getattr(config, "image_size", 224)
+    if not isinstance(size, int):
+        size = min(size.values() if isinstance(size, dict) else size)
+    channels = getattr(config, "num_channels", 3)
+    return ImageInputs(
+        size,
+        channels,
+        processor.get("image_mean", IMAGENET_MEAN)[:channels],
+        processor.get("image_std", IMAGENET_STD)[:channels],
+    )

@@ -54,7 +54,7 @@ class Transformer(nn.Module):
         angles = torch.outer(torch.arange(context), 10_000 ** (-torch.arange(pairs) / pairs))
         angles = torch.stack([angles, angles, 0 * angles], dim=1).unsqueeze(2)  # values are not turned
         # [position, (q, k, v), head, pair, (cos, sin)]
-        self.register_buffer("turns", torch.stack([angles.cos(), angles.sin()], dim=-1), persistent=False)
+        self.register_buffer("freqs_cis", torch.stack([angles.cos(), angles.sin()], dim=-1), persistent=False)
 
     def forward(self, tokens: Tensor) -> Tensor:
         """[batch, length] tokens to [batch, length, vocabulary] logits of the next token."""

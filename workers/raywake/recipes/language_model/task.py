@@ -4,30 +4,31 @@ import json
 from array import array
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Final, Literal, Self
 
 import torch
 import torch.nn.functional as F
 from pydantic import BaseModel, BeforeValidator, Field, NonNegativeFloat, PositiveInt, model_validator
 from torch import Tensor, nn
 
-from raywake import InputError, InputPath, Loss, Task
+from raywake import InputError, InputPath, Loss, ModelName, Task
 from raywake.recipes.common import hub
+from raywake.recipes.common.assets import read_asset
 from raywake.recipes.common.holdout import hold_out_shards
 from raywake.recipes.language_model.model import BYTES, Transformer
 from raywake.recipes.language_model.text import (
     IGNORED,
     Windows,
-    find_files,
     hold_out,
-    read_text,
     standard_library,
+    text_bytes,
+    text_files,
 )
 from raywake.recipes.language_model.tokens import COLUMNS, fold, tokens_of
 from raywake.streaming import StreamingDataset, has_index
 
 ASSET, ASSET_VERSION = "language_model.json", 1
-BUILT_IN = "transformer"
+BUILT_IN: Final = "transformer"
 FIRST_SAMPLES = 256  # of shards, which give the context
 MOST_HELD_OUT = 1024  # samples of shards
 Files = Annotated[
@@ -44,9 +45,9 @@ class LanguageModel(Task):
         weights: list[NonNegativeFloat] | None = None
         column: str | None = None
         token_dtype: Literal["uint8", "uint16", "uint32", "int16", "int32", "int64"] | None = None
-        model: str = BUILT_IN
+        model: Literal["transformer"] | ModelName = BUILT_IN
         pretrained: bool = True
-        tokenizer: str | None = None
+        tokenizer: ModelName | None = None
         vocabulary: PositiveInt | None = None
         width: PositiveInt = 64
         layers: PositiveInt = 2
@@ -65,7 +66,7 @@ class LanguageModel(Task):
             return self
 
     config: Config
-    # What prepare() finds. Without them the model is the built-in one, over bytes.
+    # prepare() sets these attributes. With the defaults, the model is the built-in one, over bytes.
     hub_config: Any = None
     tokenizer: Any = None
     vocabulary = BYTES
@@ -118,10 +119,9 @@ class LanguageModel(Task):
     def load_assets(self, directory: Path) -> None:
         if not (directory / ASSET).exists():
             return
-        fields = json.loads((directory / ASSET).read_text())
-        if fields["version"] > ASSET_VERSION:
-            raise InputError(f"{ASSET} has format version {fields['version']}. Upgrade Raywake to read it.")
-        self.vocabulary, self.sample_context = fields["vocabulary"], fields["context"]
+        fields = read_asset(directory / ASSET, ASSET_VERSION)
+        self.vocabulary = fields["vocabulary"]
+        self.sample_context = fields["context"]
         if self.config.model != BUILT_IN:
             self.hub_config = hub.causal_config(str(directory))
         if fields["tokenizer"]:
@@ -144,13 +144,16 @@ class LanguageModel(Task):
         fraction = 0 if own or config.val_files else config.val_fraction
         if not (own or split == "train" or (split == "val" and fraction)):
             return None
-        if (shards := self._shards(own or config.files, None if own else config.weights)) is not None:
+        shards = self._shards(own, None) if own else self._shards(config.files, config.weights)
+        if shards is not None:
             if "val_fraction" not in config.model_fields_set and fraction * len(shards) > MOST_HELD_OUT:
                 fraction = max(MOST_HELD_OUT / len(shards), 1e-6)
             return hold_out_shards(shards, fraction, split == "val", "task.val_files")
-        files = standard_library() if (own or config.files) is None else find_files(own or config.files or [])
-        text = b"".join(map(read_text, files)) if own else hold_out(files, fraction, split)
-        if len(tokens := self._encode(text)) < 2:
+        patterns = own or config.files
+        files = standard_library() if patterns is None else text_files(patterns)
+        text = b"".join(map(text_bytes, files)) if own else hold_out(files, fraction, split)
+        tokens = self._encode(text)
+        if len(tokens) < 2:
             raise InputError(f"task.files: the {split} split has {len(text)} bytes of text. Give it more.")
         return Windows(tokens, self.window)
 
@@ -162,7 +165,8 @@ class LanguageModel(Task):
 
     def loss(self, model: nn.Module, batch: Tensor) -> Loss:
         # Padding comes last, where a causal model's earlier positions do not see it.
-        logits, targets = self._logits(model, batch[:, :-1].clamp(min=0)), batch[:, 1:].flatten()
+        logits = self._logits(model, batch[:, :-1].clamp(min=0))
+        targets = batch[:, 1:].flatten()
         total = F.cross_entropy(logits.flatten(0, 1).float(), targets, ignore_index=IGNORED, reduction="sum")
         return Loss(total, (targets != IGNORED).sum())
 
@@ -172,7 +176,7 @@ class LanguageModel(Task):
     def predict(self, model: nn.Module, source: Path, output: Path) -> None:
         """Continue each line of `source`, and write JSON lines of `prompt` and `text`."""
         with output.open("w", encoding="utf-8") as file:
-            for prompt in filter(bytes.strip, read_text(source).split(b"\n")):
+            for prompt in filter(bytes.strip, text_bytes(source).split(b"\n")):
                 new = self._continue(model, list(self._encode(prompt)))
                 text = (
                     bytes(new).decode(errors="replace")
@@ -186,10 +190,13 @@ class LanguageModel(Task):
     ) -> StreamingDataset | None:
         if not (files and any(map(has_index, files))):
             return None
-        if (column := self.config.column) is None:
-            if not (stored := StreamingDataset(files, columns=[]).columns):
+        column = self.config.column
+        if column is None:
+            stored = StreamingDataset(files, columns=[]).columns
+            if not stored:
                 return StreamingDataset(files)
-            if (column := next((name for name in COLUMNS if name in stored), None)) is None:
+            column = next((name for name in COLUMNS if name in stored), None)
+            if column is None:
                 raise InputError(
                     f"task.column: name the column of token ids. The shards have: {', '.join(stored)}."
                 )
@@ -206,14 +213,13 @@ class LanguageModel(Task):
         return text
 
     def _logits(self, model: nn.Module, tokens: Tensor) -> Tensor:
-        return (
-            model(tokens)
-            if self.config.model == BUILT_IN
-            else model(input_ids=tokens, use_cache=False).logits
-        )
+        if self.config.model == BUILT_IN:
+            return model(tokens)
+        return model(input_ids=tokens, use_cache=False).logits
 
     def _continue(self, model: nn.Module, prompt: list[int]) -> list[int]:
-        tokens, config = list(prompt), self.config
+        config = self.config
+        tokens = list(prompt)
         for _ in range(config.new_bytes):
             recent = torch.tensor([tokens[-self.window :]], device=self.context.device)
             logits = self._logits(model, recent)[0, -1].float()

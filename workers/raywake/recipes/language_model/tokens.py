@@ -12,7 +12,7 @@ COLUMNS = ("tokens", "input_ids")  # the usual names
 
 
 def tokens_of(sample: Mapping[str, Any], dtype: str | None) -> np.ndarray:
-    """From a sample of one column: an array, a list, or bytes that hold numbers of the type `dtype`."""
+    """The token ids in a sample's one column: an array, a list, or bytes that hold numbers of `dtype`."""
     ((name, value),) = sample.items()
     if isinstance(value, bytes):
         if dtype is None or len(value) % np.dtype(dtype).itemsize:

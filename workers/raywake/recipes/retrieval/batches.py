@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from raywake.recipes.retrieval.captions import Text
-from raywake.recipes.retrieval.pairs import Positive, Row, Split
+from raywake.recipes.retrieval.captions import TokenIds
+from raywake.recipes.retrieval.pairs import Positive, ScoringSample, Split
 from raywake.recipes.retrieval.regions import Regions
 
 # Training pairs are sorted by length and padded in this many groups. The count never varies, since under
@@ -16,7 +16,7 @@ from raywake.recipes.retrieval.regions import Regions
 GROUPS = 3
 
 
-class Batch(NamedTuple):
+class PairBatch(NamedTuple):
     texts: Tensor  # [1 or 3, texts, longest]
     words: Tensor  # [texts, longest]: false for padding
     features: Tensor  # [regions, width], of all images
@@ -25,17 +25,17 @@ class Batch(NamedTuple):
     places: Tensor  # of the scores that are wanted, among those of the streams
     counted: Tensor  # in training, which of the negatives in `places` are real
 
-    def to(self, device: torch.device) -> "Batch":
+    def to(self, device: torch.device) -> "PairBatch":
         def moved(part: Any) -> Any:
             return list(map(moved, part)) if isinstance(part, list) else part.to(device)
 
-        return Batch(*map(moved, self))
+        return PairBatch(*map(moved, self))
 
 
 def pack(
-    texts: Sequence[Text], images: Sequence[Regions], pairs: np.ndarray, pad: int, groups: int = 1
-) -> Batch:
-    """`pairs` is [..., 2] of a text's and an image's number. `places` has its leading shape.
+    texts: Sequence[TokenIds], images: Sequence[Regions], pairs: np.ndarray, pad: int, groups: int = 1
+) -> PairBatch:
+    """Make a batch of `pairs`, [..., 2] numbers of a text and an image. `places` gets their leading shape.
 
     A stream is the global region, the text and then the other regions, with no padding between them.
     """
@@ -47,7 +47,8 @@ def pack(
         ids[:, number, : words[number]] = text
     distinct, places = np.unique(pairs.reshape(-1, 2), axis=0, return_inverse=True)
     order = np.argsort(words[distinct[:, 0]] + regions[distinct[:, 1]], stable=True)
-    starts, streams = 1 + ids[0].size + regions.cumsum() - regions, []
+    starts = 1 + ids[0].size + regions.cumsum() - regions
+    streams = []
     for group in np.array_split(distinct[np.resize(order, max(groups, len(order)))], groups):
         text_of, image_of = group[:, :1], group[:, 1:]
         lengths = words[text_of] + regions[image_of]
@@ -58,22 +59,24 @@ def pack(
     features, locations = (torch.from_numpy(np.concatenate(part)) for part in zip(*images, strict=True))
     wanted = torch.from_numpy(order.argsort()[places].reshape(pairs.shape[:-1]))
     real = torch.from_numpy(np.arange(words.max()) < words[:, None])
-    return Batch(torch.from_numpy(ids), real, features, locations, streams, wanted, torch.empty(0))
+    return PairBatch(torch.from_numpy(ids), real, features, locations, streams, wanted, torch.empty(0))
 
 
-def _pack_split(split: Split, texts: Sequence[Text], pairs: np.ndarray, pad: int, groups: int) -> Batch:
-    """Here `pairs` numbers the images as the split does."""
+def _pack_split(
+    split: Split, texts: Sequence[TokenIds], pairs: np.ndarray, pad: int, groups: int
+) -> PairBatch:
+    """As `pack`, where `pairs` numbers the images as the split does."""
     images, pairs[..., 1] = np.unique(pairs[..., 1], return_inverse=True)
     return pack(texts, [split.store[split.images[image]] for image in images], pairs, pad, groups)
 
 
-def for_scoring(rows: Sequence[Row], pad: int) -> Batch:
+def for_scoring(rows: Sequence[ScoringSample], pad: int) -> PairBatch:
     pairs = np.array([(number, image) for number, row in enumerate(rows) for image in row.images])
     return _pack_split(rows[0].split, [row.text for row in rows], pairs, pad, 1)
 
 
-def for_training(samples: Sequence[Positive], in_batch: bool, pad: int) -> Batch:
-    """`places` is [samples, 2, 1 + negatives]: the positive, then other images (row 0) or captions."""
+def for_training(samples: Sequence[Positive], in_batch: bool, pad: int) -> PairBatch:
+    """A batch whose `places` is [samples, 2, 1 + negatives]: the positive, then images or captions."""
     split = samples[0].split
     if in_batch:
         captions = [sample.caption for sample in samples]

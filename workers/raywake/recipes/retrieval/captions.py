@@ -6,34 +6,28 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from raywake import InputError
-from raywake.recipes.common.files import (
-    is_json_object,
-    is_text,
-    json_object,
-    line_error,
-    read_lines,
-    unquoted,
-)
+from raywake.files import read_lines
+from raywake.recipes.common.parsing import is_json_object, is_text, json_object, line_error, unquoted
 
 # Rows of one length: token ids and, where the file gives them, sentence ids and position ids.
-Text = tuple[tuple[int, ...], ...]
+TokenIds = tuple[tuple[int, ...], ...]
 _TOKENISED = re.compile(r"(?:[\d ]+;){3}|token_ids;", re.ASCII)
 _HEADER = re.compile(
     r"(?i)token_ids;.*|(image|image_?id|image_name|id) *\t *(caption|text|comment|sentence) *"
 )
 _IMAGE_KEYS, _TEXT_KEYS = ("image", "image_id", "id"), ("text", "caption", "captions")
-_Entry = tuple[str | None, str | Text]  # an image, and what is said of it
+_Entry = tuple[str | None, str | TokenIds]  # an image, and what is said of it
 
 
 class Caption(NamedTuple):
     image: str | None  # None for a query
     words: str
-    text: Text
+    text: TokenIds
     line: int
 
 
 @dataclass(frozen=True)
-class Reader:
+class CaptionReader:
     encoder: Any  # its config
     tokenizer: Any
     max_length: int
@@ -44,7 +38,8 @@ class Reader:
             del lines[0]
         if not lines:
             raise InputError(f"{location} holds no caption.")
-        parse, entries = self._parser(location, lines, needs_images), []
+        parse = self._parser(location, lines, needs_images)
+        entries = []
         for number, line in lines:
             try:
                 for image, said in parse(number, line):
@@ -84,7 +79,9 @@ class Reader:
             raise ValueError(f"it is not {form}, with as many numbers in each of the first three. Correct it")
         limits = {"token": "vocab_size", "sentence": "type_vocab_size", "position": "max_position_embeddings"}
         for row, (what, key) in zip(rows, limits.items(), strict=True):
-            if (largest := max(map(int, row))) >= (limit := getattr(self.encoder, key, 0)):
+            largest = max(map(int, row))
+            limit = getattr(self.encoder, key, 0)
+            if largest >= limit:
                 found = f"it has the {what} id {largest}, and task.encoder knows only {limit} of them"
                 raise ValueError(f"{found}. Use the encoder that the file was made for, or give text")
         cut = (row[:-1][: self.max_length - 1] + row[-1:] for row in rows)  # the end mark stays
@@ -100,9 +97,11 @@ def _from_columns(line: str) -> _Entry:
 
 
 def _from_json(record: dict[str, Any]) -> list[_Entry]:
-    image, said = (next(filter(record.__contains__, keys), keys[0]) for keys in (_IMAGE_KEYS, _TEXT_KEYS))
+    image = next((key for key in _IMAGE_KEYS if key in record), _IMAGE_KEYS[0])
+    said = next((key for key in _TEXT_KEYS if key in record), _TEXT_KEYS[0])
     name, texts = record.get(image), record.get(said)
-    texts = texts if isinstance(texts, list) and texts else [texts]
+    if not (isinstance(texts, list) and texts):
+        texts = [texts]
     if not all(isinstance(text, str) and is_text(text) for text in texts):
         raise ValueError(f'"{said}" must be a caption, or a list of them')
     if not (name is None or type(name) in (str, int)):

@@ -9,14 +9,14 @@ from torch import Tensor, nn
 
 from raywake import InputError
 from raywake.recipes.common.encoders import PLAIN_BERTS
-from raywake.recipes.retrieval.batches import Batch
+from raywake.recipes.retrieval.batches import PairBatch
 from raywake.recipes.retrieval.settings import Settings
 
 _TEXT_ROWS = "input_ids", "token_type_ids", "position_ids"
 
 
-class Head(nn.Module):
-    """All that is new, so that one pattern sets its rate."""
+class ScoringHead(nn.Module):
+    """The weights that the encoder does not bring, together so that one pattern sets their learning rate."""
 
     mean: Tensor
     deviation: Tensor
@@ -28,7 +28,8 @@ class Head(nn.Module):
         self.register_buffer("mean", torch.tensor(mean))
         self.register_buffer("deviation", torch.tensor(deviation))
         self.features, self.locations = nn.Linear(len(mean), embedded), nn.Linear(5, embedded)
-        self.norm, self.dropout = nn.LayerNorm(embedded), nn.Dropout(dropout)
+        self.norm = nn.LayerNorm(embedded)
+        self.dropout = nn.Dropout(dropout)
         self.pool_text, self.pool_image = nn.Linear(hidden, hidden), nn.Linear(hidden, hidden)
         self.score = nn.Linear(hidden, 1)
         # Regions start no louder than words, and with what they show ahead of where they are.
@@ -36,7 +37,9 @@ class Head(nn.Module):
         nn.init.normal_(self.locations.weight, std=0.02)
 
     def start_as_likeness(self, unmixed: bool) -> None:
-        """Not for use with a sigmoid: wrong pairs would be pushed down to the bias, and tie there.
+        """Initialise the score as the likeness of the text's vector and the image's.
+
+        This is not for use with a sigmoid: wrong pairs would be pushed down to the bias, and tie there.
 
         `unmixed` passes both vectors on as they are, which keeps what a sentence encoder has learnt.
         """
@@ -48,12 +51,12 @@ class Head(nn.Module):
         nn.init.constant_(self.score.bias, -0.025 * self.score.in_features**0.5)
 
     def embed(self, features: Tensor, locations: Tensor) -> Tensor:
-        """Features are centred: after a ReLU, most of an image's vector is what all images share."""
+        """Embed regions, centred: after a ReLU, most of an image's vector is what all images share."""
         features = (features - self.mean) / self.deviation
         return self.dropout(self.norm(self.features(features) + self.locations(locations)))
 
     def forward(self, image: Tensor, text: Tensor) -> Tensor:
-        """In float32: in half precision many scores would tie."""
+        """Score pairs in float32: in half precision many scores would tie."""
         with torch.autocast(text.device.type, enabled=False):
             product = self.pool_text(text.float()).relu() * self.pool_image(image.float()).relu()
             return self.score(self.dropout(product))[:, 0]
@@ -65,7 +68,10 @@ class _AlreadyEmbedded(nn.Module):
 
 
 class CrossEncoder(nn.Module):
-    """The encoder's embeddings are taken out of it, since regions must not get a word's position."""
+    """Scores pairs of a caption and an image.
+
+    The encoder's embeddings are taken out of it, since regions must not get a word's position.
+    """
 
     def __init__(self, encoder: Any, mean: list[float], deviation: float, settings: Settings) -> None:
         super().__init__()
@@ -80,14 +86,14 @@ class CrossEncoder(nn.Module):
         self.text = _take_first(encoder, self.text_layers) if self.text_layers else encoder.embeddings
         self.encoder = encoder
         self.feature_dropout = nn.Dropout(settings.feature_dropout)
-        self.head = Head(mean, deviation, embedded, config.hidden_size, settings.dropout)
+        self.head = ScoringHead(mean, deviation, embedded, config.hidden_size, settings.dropout)
         if not settings.sigmoid:
             self.head.start_as_likeness(unmixed=self.by_mean)
         encoder.embeddings = _AlreadyEmbedded()
         if config.model_type in PLAIN_BERTS and not self.by_mean:
             encoder.encoder.layer[-1].attention.output.register_forward_pre_hook(_pooled_only)
 
-    def forward(self, batch: Batch) -> Tensor:
+    def forward(self, batch: PairBatch) -> Tensor:
         """The scores before any sigmoid, in the shape of `batch.places`."""
         texts = dict(zip(_TEXT_ROWS, batch.texts, strict=False))
         tokens = self.text(**texts, attention_mask=batch.words)[0] if self.text_layers else self.text(**texts)
@@ -127,5 +133,5 @@ def _take_first(encoder: Any, count: int) -> nn.Module:
 
 
 def _pooled_only(module: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-    """After the last attention, only the two places that are pooled matter. It saves most of that layer."""
+    """Keep only the two pooled places after the last attention, which saves most of that layer's work."""
     return tuple(item[:, :2] for item in inputs)

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from raywake.recipes.common.files import line_error
-from raywake.recipes.retrieval.captions import Caption, Text
-from raywake.recipes.retrieval.store import Store
+from raywake.recipes.common.parsing import line_error
+from raywake.recipes.retrieval.captions import Caption, TokenIds
+from raywake.recipes.retrieval.store import RegionStore
 
 BLOCK = 16  # images that a caption meets in one sample of an evaluation
 
@@ -31,11 +31,12 @@ class Texts:
 
 
 class Split:
-    """Its images are those that its captions name. An image's captions lie side by side."""
+    """Captions, and the images that they name. An image's captions lie side by side."""
 
-    def __init__(self, captions: Sequence[Caption], store: Store) -> None:
+    def __init__(self, captions: Sequence[Caption], store: RegionStore) -> None:
         numbers = {name: at for at, name in enumerate(dict.fromkeys(str(item.image) for item in captions))}
-        self.images, self.store = list(numbers), store
+        self.images = list(numbers)
+        self.store = store
         self.captions = sorted(captions, key=lambda item: numbers[str(item.image)])
         self.owners = np.array([numbers[str(item.image)] for item in self.captions])
 
@@ -46,8 +47,8 @@ class Split:
     @cached_property
     def first_equals(self) -> np.ndarray:
         """For each image, the first one with the same regions."""
-        firsts, repeats = dict[str, int](), self.store.repeats
-        originals = (repeats.get(name, name) for name in self.images)
+        firsts: dict[str, int] = {}
+        originals = (self.store.repeats.get(name, name) for name in self.images)
         return np.array([firsts.setdefault(name, at) for at, name in enumerate(originals)], np.int64)
 
 
@@ -60,7 +61,10 @@ class Positive(NamedTuple):
 
 @dataclass
 class Positives:
-    """The loop seeds `random` for each sample, so its negatives are the same after a resume."""
+    """The training samples: each caption with its image, and negatives drawn for it.
+
+    The loop seeds `random` for each sample, so its negatives are the same after a resume.
+    """
 
     split: Split
     negative_images: int
@@ -70,7 +74,8 @@ class Positives:
         return len(self.split.captions)
 
     def __getitem__(self, index: int) -> Positive:
-        split, image = self.split, int(self.split.owners[index])
+        split = self.split
+        image = int(split.owners[index])
         own = range(*split.owners.searchsorted([image, image + 1]))
         images = _outside(range(image, image + 1), len(split.images), self.negative_images)
         return Positive(split, index, images, _outside(own, len(self), self.negative_captions))
@@ -80,12 +85,14 @@ def _outside(own: range, total: int, count: int) -> list[int]:
     """Numbers below `total` and not in `own`. They repeat only if there are too few."""
     others = range(total - len(own))
     drawn = random.sample(others, count) if count <= len(others) else random.choices(others, k=count)
-    return [number + len(own) * (number >= own.start) for number in drawn]
+    return [number + len(own) if number >= own.start else number for number in drawn]
 
 
-class Row(NamedTuple):
+class ScoringSample(NamedTuple):
+    """One text, to be scored against a block of images."""
+
     split: Split
-    text: Text
+    text: TokenIds
     images: range
 
 
@@ -101,17 +108,18 @@ class AllPairs:
     def __len__(self) -> int:
         return len(self.split.texts.distinct) * -(-len(self.split.images) // BLOCK)
 
-    def __getitem__(self, index: int) -> Row:
+    def __getitem__(self, index: int) -> ScoringSample:
         block, text = divmod(index, len(self.split.texts.distinct))
         images = range(len(self.split.images))[block * BLOCK :][:BLOCK]
-        return Row(self.split, self.split.texts.distinct[text], images)
+        return ScoringSample(self.split, self.split.texts.distinct[text], images)
 
     def matrix(self, scores: np.ndarray) -> np.ndarray:
         """[captions, images], from the scores of all samples in order. Those that are missing are NaN.
 
         Equal images get the same scores. Their own can differ in rounding, which would break a tie.
         """
-        texts, images = self.split.texts, len(self.split.images)
+        texts = self.split.texts
+        images = len(self.split.images)
         matrix = np.full((len(texts.distinct), images), np.nan, np.float32)
         for start in range(0, images, BLOCK):
             block = matrix[:, start : start + BLOCK]

@@ -14,11 +14,9 @@ from PIL import Image
 from torch import Tensor
 
 from raywake import InputError
-from raywake.recipes.classification.images import open_image
-from raywake.recipes.classification.models import hub_inputs
-from raywake.recipes.classification.sources import image_files
 from raywake.recipes.common import hub
-from raywake.recipes.common.files import is_text
+from raywake.recipes.common.images import image_files, open_image
+from raywake.recipes.common.parsing import is_text
 from raywake.recipes.retrieval.regions import as_line
 
 BATCH = 16
@@ -35,11 +33,13 @@ class Backbone:
             raise InputError(f"--backbone: {name} is a {config.model_type} model, which takes no pictures.")
         self._device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
         self._model.to(self._device).eval()
-        self._inputs, self._grid = hub_inputs(name, getattr(config, "vision_config", config)), grid
+        self._inputs = hub.image_inputs(name, getattr(config, "vision_config", config))
+        self._grid = grid
 
     def read(self, path: Path) -> tuple[tuple[int, int], Tensor]:
         """The picture's size, and all of it as a square: a crop would move the cells off their boxes."""
-        image, inputs = open_image(path, str(path)), self._inputs
+        inputs = self._inputs
+        image = open_image(path, str(path))
         assert isinstance(image, Image.Image)
         square = image.convert("L" if inputs.channels == 1 else "RGB").resize((inputs.size, inputs.size))
         pixels = (np.atleast_3d(np.asarray(square)) / 255 - inputs.mean) / inputs.std
@@ -58,7 +58,10 @@ class Backbone:
 def write_features(
     folder: Path, output: Path, backbone: str, grid: int, progress: Callable[[int, float], None]
 ) -> None:
-    """An image's id is its path in the folder. `progress` is told how many are done, and their share."""
+    """Write a TSV line for each picture, whose id is its path in the folder.
+
+    `progress` gets the number of pictures that are done, and their share.
+    """
     if not (paths := image_files(folder)):
         raise InputError(f"{folder} is not a folder that holds pictures.")
     names = {path: path.relative_to(folder).as_posix() for path in paths}

@@ -16,7 +16,7 @@ DIRECTIONS = "text_to_image", "image_to_text"
 CUTS = 1, 5, 10
 ROWS = 256  # of the matrix, worked on at once
 NAMES = ("mean_r1", *(f"{way}_{name}" for way in DIRECTIONS for name in ("r1", "r5", "r10", "mean_rank")))
-Record = dict[str, Any]
+Ranking = dict[str, Any]
 
 
 def _chunks(
@@ -33,8 +33,9 @@ def _chunks(
 
 
 def recalls(scores: np.ndarray, owners: np.ndarray) -> dict[str, float]:
-    """`owners` gives each caption's image. A rank is that of the best right answer, counted from 1.
+    """Recalls and mean ranks in both directions. `owners` gives each caption's image.
 
+    A rank is that of the best right answer, counted from 1.
     Each wrong answer that does not score strictly lower goes before it, so ties and NaN never help.
     """
     ranks: dict[str, list[int]] = {way: [] for way in DIRECTIONS}
@@ -51,7 +52,7 @@ def recalls(scores: np.ndarray, owners: np.ndarray) -> dict[str, float]:
 def mean_loss(
     scores: np.ndarray, owners: np.ndarray, loss: Callable[[Tensor, Tensor, Tensor], Tensor]
 ) -> float:
-    """Of each positive pair against all its negatives, averaged over both kinds."""
+    """The loss of each positive pair against all its negatives, averaged over both kinds."""
     total = 0.0
     for _, _, rows, right in _chunks(scores, owners):
         query = right.nonzero()[0]
@@ -65,13 +66,13 @@ def _top(row: np.ndarray, count: int, sigmoid: bool) -> Iterator[tuple[int, floa
     return zip(best.tolist(), (scores.sigmoid() if sigmoid else scores).tolist(), strict=True)
 
 
-def _described(caption: Caption) -> Record:
+def _described(caption: Caption) -> Ranking:
     return {"caption": caption.words} | ({"image": caption.image} if caption.image else {})
 
 
 def top_images(
     scores: np.ndarray, captions: Sequence[Caption], images: Sequence[str], count: int, sigmoid: bool
-) -> Iterator[Record]:
+) -> Iterator[Ranking]:
     for caption, row in zip(captions, scores, strict=True):
         found = [{"image": images[at], "score": score} for at, score in _top(row, count, sigmoid)]
         yield _described(caption) | {"images": found}
@@ -79,13 +80,13 @@ def top_images(
 
 def top_captions(
     scores: np.ndarray, captions: Sequence[Caption], images: Sequence[str], count: int, sigmoid: bool
-) -> Iterator[Record]:
+) -> Iterator[Ranking]:
     for image, row in zip(images, scores.T, strict=True):
         found = [_described(captions[at]) | {"score": score} for at, score in _top(row, count, sigmoid)]
         yield {"image": image, "captions": found}
 
 
-def write(output: Path, records: Iterable[Record]) -> None:
+def write(output: Path, records: Iterable[Ranking]) -> None:
     if output.suffix.lower() not in (".jsonl", ".json", ".ndjson"):
         raise InputError(f"{output.name}: the name of a file for ranked results must end in .jsonl.")
     with output.open("w", encoding="utf-8", errors="backslashreplace", newline="\n") as file:

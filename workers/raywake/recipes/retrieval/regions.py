@@ -8,7 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from raywake import InputError
-from raywake.recipes.common.files import line_error, read_lines, unquoted
+from raywake.files import read_lines
+from raywake.recipes.common.parsing import line_error, unquoted
 
 WHOLE_IMAGE = (0, 0, 1, 1, 1)
 _COLUMNS = "image id, width, height, number of boxes, boxes, features and class probabilities"
@@ -17,14 +18,15 @@ _HEADER = re.compile(r"[^\t]*(\t[A-Za-z_ ]+){5,}")
 
 
 class Regions(NamedTuple):
-    """The global region comes first."""
+    """An image's regions. The first is the global one, which stands for the whole image."""
 
     features: np.ndarray  # [regions, width]
     locations: np.ndarray  # [regions, 5]: corners scaled to [0, 1], and area
 
 
 def looks_like_features(location: str) -> bool:
-    first = "\t".join(_cells(next((line for _, line in read_lines(location) if line.strip()), "")))
+    line = next((line for _, line in read_lines(location) if line.strip()), "")
+    first = "\t".join(_cells(line))
     return bool(_SIZES.match(first) or _HEADER.fullmatch(first))
 
 
@@ -39,7 +41,8 @@ def read_regions(location: str, most: int, width: int | None = None) -> Iterator
             name, regions = _parse(line, most)
             found = regions.features.shape[1]
             if width is None:
-                width, wanted = found, f"those of line {number} have {found}"
+                width = found
+                wanted = f"those of line {number} have {found}"
             if found != width:
                 raise ValueError(f"the features have width {found}, and {wanted}. Use one backbone for all")
             if seen.setdefault(name, number) != number:
@@ -59,9 +62,8 @@ def _parse(line: str, most: int) -> tuple[str, Regions]:
     cells = _cells(line)
     if len(cells) not in (6, 7) or not cells[0]:
         raise ValueError(f"it has {len(cells)} columns. Give {_COLUMNS}, with tabs between them")
-    if not _SIZES.match("\t".join([*cells[:4], ""])) or not all(
-        1 <= float(cell) < 1e9 for cell in cells[1:4]
-    ):
+    are_numbers = _SIZES.match("\t".join([*cells[:4], ""]))
+    if not (are_numbers and all(1 <= float(cell) < 1e9 for cell in cells[1:4])):
         raise ValueError(f"width, height and number of boxes must be numbers above 0, not {cells[1:4]!r:.60}")
     width, height, count = (float(cell) for cell in cells[1:4])
     boxes, features, *_ = (
@@ -95,7 +97,7 @@ def _rows(cell: str, count: float, what: str) -> np.ndarray:
 
 
 def as_line(name: str, size: tuple[int, int], boxes: np.ndarray, features: np.ndarray) -> str:
-    """For regions that have no class, so each gets a probability of 1."""
+    """An image's line of the TSV file. The regions have no class, so each gets a probability of 1."""
     arrays = boxes, features, np.ones(len(boxes))
     encoded = (base64.b64encode(array.astype("<f4").tobytes()).decode() for array in arrays)
     return "\t".join([name, *map(str, (*size, len(boxes))), *encoded]) + "\n"

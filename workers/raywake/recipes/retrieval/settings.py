@@ -2,11 +2,10 @@
 
 from typing import Annotated, Literal, Self
 
-from pyarrow import fs
 from pydantic import BaseModel, Field, PositiveFloat, PositiveInt, model_validator
 
-from raywake import InputError, InputPath
-from raywake.recipes.common.files import resolve
+from raywake import InputError, InputPath, ModelName
+from raywake.files import StoragePath
 
 SPLITS = {"train": ("train",), "val": ("val", "dev"), "test": ("test",)}  # with their names in a folder
 Fraction = Annotated[float, Field(ge=0, lt=1)]
@@ -21,7 +20,7 @@ class Settings(BaseModel):
     val_fraction: Fraction = 0.1
     max_regions: PositiveInt = 100
     max_length: Annotated[int, Field(ge=3)] = 128
-    encoder: str = "FacebookAI/roberta-base"
+    encoder: ModelName = "FacebookAI/roberta-base"
     pretrained: bool = True
     layers: PositiveInt | None = None
     joint_layers: PositiveInt | None = None
@@ -44,10 +43,12 @@ class Settings(BaseModel):
         return self
 
     def captions_of(self, split: str) -> str | None:
-        """None if the split has no file."""
+        """The split's file of captions, or None if it has none."""
         if split not in SPLITS:
             return None
-        stems = [f"{name}.captions" for name in SPLITS[split]] + ["captions"] * (split == "train")
+        stems = [f"{name}.captions" for name in SPLITS[split]]
+        if split == "train":
+            stems.append("captions")
         names = [f"{stem}.{suffix}" for stem in stems for suffix in ("tsv", "jsonl")]
         found = getattr(self, split) or self._find(names + [f"{name}.ids" for name in SPLITS[split]])
         if found is None and split == "train":
@@ -61,10 +62,12 @@ class Settings(BaseModel):
         raise InputError(f"task.data: {self.data} has no {names[0]}. Add it, or set task.features.")
 
     def _find(self, names: list[str]) -> str | None:
+        """The first of these files that `data` holds, plain or gzipped."""
         if self.data is None:
             return None
-        filesystem, path = resolve(self.data)
-        names = [name + packed for name in names for packed in ("", ".gz")]
-        infos = filesystem.get_file_info([f"{path.rstrip('/')}/{name}" for name in names])
-        found = (name for name, info in zip(names, infos, strict=True) if info.type == fs.FileType.File)
-        return next((f"{self.data.rstrip('/')}/{name}" for name in found), None)
+        folder = StoragePath.at(self.data)
+        for name in names:
+            for stored in (name, f"{name}.gz"):
+                if (folder / stored).info().is_file:
+                    return f"{self.data.rstrip('/')}/{stored}"
+        return None

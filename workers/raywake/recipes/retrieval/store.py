@@ -6,7 +6,7 @@ import numpy as np
 import xxhash
 from pyarrow import fs
 
-from raywake.recipes.common.files import resolve
+from raywake.files import StoragePath
 from raywake.recipes.retrieval.regions import Regions, read_regions
 from raywake.streaming import ShardWriter, StreamingDataset
 
@@ -25,15 +25,16 @@ class Converted(NamedTuple):
 
 
 def stamp(location: str, max_regions: int) -> str | None:
-    """Tells whether a file is still the one that was converted, without reading it. None if it has gone."""
-    filesystem, path = resolve(location)
-    info = filesystem.get_file_info(path)
+    """A text that changes when the file does, made without reading it. None if the file has gone."""
+    info = StoragePath.at(location).info()
     return None if info.type == fs.FileType.NotFound else f"{info.size} {info.mtime_ns} {max_regions}"
 
 
 def convert(location: str, parent: str, folder: str, max_regions: int, width: int | None) -> Converted:
-    """Holds a few shards in memory, whatever the file's size."""
-    firsts, originals, moments = dict[bytes, str](), dict[str, str](), np.zeros(())
+    """Write a file's regions as shards in `parent/folder`, holding only a few shards in memory."""
+    firsts: dict[bytes, str] = {}  # by the digest of its regions, the first image that has them
+    originals: dict[str, str] = {}
+    moments = np.zeros(())
     with ShardWriter(f"{parent}/{folder}", COLUMNS) as writer:
         for name, regions in read_regions(location, max_regions, width):
             writer.write(regions._asdict())
@@ -49,7 +50,7 @@ def convert(location: str, parent: str, folder: str, max_regions: int, width: in
     )
 
 
-class Store:
+class RegionStore:
     def __init__(self, parent: str, converted: Converted) -> None:
         self._shards = StreamingDataset(f"{parent}/{converted.folder}")
         self.rows = {name: row for row, name in enumerate(converted.images)}

@@ -13,18 +13,26 @@ import torch
 from torch import Tensor
 
 from raywake import Context, InputError, Task
+from raywake.recipes.common.assets import read_asset
 from raywake.recipes.common.encoders import load_encoder, longest_input, open_encoder
-from raywake.recipes.common.files import read_asset
 from raywake.recipes.common.holdout import evenly
 from raywake.recipes.retrieval import batches, ranking
-from raywake.recipes.retrieval.batches import Batch
-from raywake.recipes.retrieval.captions import Caption, Reader
+from raywake.recipes.retrieval.batches import PairBatch
+from raywake.recipes.retrieval.captions import Caption, CaptionReader
 from raywake.recipes.retrieval.loss import circle_loss
 from raywake.recipes.retrieval.model import CrossEncoder, count_text_layers
-from raywake.recipes.retrieval.pairs import BLOCK, AllPairs, Positives, Row, Split, Texts, check_images
+from raywake.recipes.retrieval.pairs import (
+    BLOCK,
+    AllPairs,
+    Positives,
+    ScoringSample,
+    Split,
+    Texts,
+    check_images,
+)
 from raywake.recipes.retrieval.regions import looks_like_features, read_regions
 from raywake.recipes.retrieval.settings import SPLITS, Settings
-from raywake.recipes.retrieval.store import Converted, Store, convert, stamp
+from raywake.recipes.retrieval.store import Converted, RegionStore, convert, stamp
 from raywake.streaming import has_index
 
 ASSET, ASSET_VERSION = "retrieval.json", 1
@@ -45,16 +53,19 @@ class Retrieval(Task):
         self._converted: dict[str, Converted] = {}  # by the file's location
 
     def prepare(self) -> None:
-        config, width = self.config, None
+        config = self.config
+        width = None
         self.hub, self.tokenizer = open_encoder(config.encoder, config.layers)
         count_text_layers(self.hub, config.joint_layers)  # to refuse before workers start
         self.hub.update({key: config.dropout for key in ENCODER_DROPOUTS if hasattr(self.hub, key)})
         files = {split: location for split in SPLITS if (location := config.captions_of(split))}
         captions = {split: self._reader.read(location) for split, location in files.items()}
         for split, location in files.items():
-            if (source := config.features_of(split)) not in self._converted:
-                parts = self.context.work_dir, f"{split}-regions", config.max_regions, width
-                self._converted[source] = convert(source, *parts)
+            source = config.features_of(split)
+            if source not in self._converted:
+                self._converted[source] = convert(
+                    source, self.context.work_dir, f"{split}-regions", config.max_regions, width
+                )
             width = len(self._converted[source].mean)
             check_images(location, captions[split], set(self._converted[source].images), source)
             images = len({caption.image for caption in captions[split]})
@@ -89,16 +100,16 @@ class Retrieval(Task):
             raise InputError("Training needs the captions of at least two images, beside those held out.")
         return Positives(found, self.config.negative_images, self.config.negative_captions)
 
-    def collate(self, samples: list[Any]) -> Batch:
-        if isinstance(samples[0], Row):
+    def collate(self, samples: list[Any]) -> PairBatch:
+        if isinstance(samples[0], ScoringSample):
             return batches.for_scoring(samples, self._pad)
         return batches.for_training(samples, self.config.negatives == "batch", self._pad)
 
-    def loss(self, model: CrossEncoder, batch: Batch) -> Tensor:
+    def loss(self, model: CrossEncoder, batch: PairBatch) -> Tensor:
         scores = model(batch)
         return self._circle(scores[..., 0], scores[..., 1:], batch.counted).mean()
 
-    def evaluate(self, model: CrossEncoder, batch: Batch) -> dict[str, Any]:
+    def evaluate(self, model: CrossEncoder, batch: PairBatch) -> dict[str, Any]:
         if self.context.split == "train":
             raise InputError("The train split is not ranked. Give some of its captions as task.test=FILE.")
         return {"loss": 0.0, "scores": [model(batch)]}  # the loss needs all scores, so `summarize` gives it
@@ -141,7 +152,8 @@ class Retrieval(Task):
 
     def _score_file(self, model: CrossEncoder, texts: Texts, features: str) -> tuple[list[str], np.ndarray]:
         """The file's images, and [captions, images]. It is read a block at a time."""
-        images, columns = list[str](), []
+        images: list[str] = []
+        columns = []
         found = read_regions(features, self.config.max_regions, self.feature_width)
         while block := dict(islice(found, BLOCK)):
             rows = []
@@ -176,7 +188,8 @@ class Retrieval(Task):
         if (location := config.captions_of(origin)) is None:
             return None
         captions: Sequence[Caption] = self._reader.read(location)
-        store = self._store(features := config.features_of(origin))
+        features = config.features_of(origin)
+        store = self._store(features)
         check_images(location, captions, store.rows, features)
         if holds_out:
             images = list(dict.fromkeys(caption.image for caption in captions))
@@ -191,20 +204,24 @@ class Retrieval(Task):
     def _count_held_out(self, images: int) -> int:
         return min(max(2, round(images * self.config.val_fraction)), MOST_HELD_OUT)
 
-    def _store(self, location: str) -> Store:
-        """Training keeps to the run's shards. `eval` may be given other files, or have only an export."""
-        converted, most = self._converted.get(location), self.config.max_regions
+    def _store(self, location: str) -> RegionStore:
+        """The regions in a file. Training keeps to the run's shards, and `eval` may convert others."""
+        converted = self._converted.get(location)
+        most = self.config.max_regions
         if not self.context.restoring:
             if converted is None:
                 raise InputError(
                     f"{location} was not there when the run was started. Choose another run.dir."
                 )
-            return Store(self.context.work_dir, converted)
-        shards = converted and f"{self.context.work_dir}/{converted.folder}"
-        if converted and stamp(location, most) in (converted.stamp, None) and has_index(str(shards)):
-            return Store(self.context.work_dir, converted)
+            return RegionStore(self.context.work_dir, converted)
+        if (
+            converted
+            and stamp(location, most) in (converted.stamp, None)
+            and has_index(f"{self.context.work_dir}/{converted.folder}")
+        ):
+            return RegionStore(self.context.work_dir, converted)
         folder = str(len(self._splits))
-        return Store(
+        return RegionStore(
             self._scratch.name, convert(location, self._scratch.name, folder, most, self.feature_width)
         )
 
@@ -221,9 +238,9 @@ class Retrieval(Task):
         return TemporaryDirectory(prefix="raywake-")
 
     @property
-    def _reader(self) -> Reader:
+    def _reader(self) -> CaptionReader:
         longest = min(self.config.max_length, longest_input(self.hub, self.tokenizer))
-        return Reader(self.hub, self.tokenizer, longest)
+        return CaptionReader(self.hub, self.tokenizer, longest)
 
     @property
     def _pad(self) -> int:

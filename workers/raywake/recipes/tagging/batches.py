@@ -21,7 +21,7 @@ class Sample(NamedTuple):
     tags: np.ndarray  # [tokens]
 
 
-class Batch(NamedTuple):
+class SentenceBatch(NamedTuple):
     # [rows, width], for the encoder
     pieces: Tensor
     positions: Tensor  # within the window
@@ -43,7 +43,10 @@ class Window(NamedTuple):
 
 @dataclass
 class Batcher:
-    """With `packs`, short sentences share a row of the encoder, which then spends little on padding."""
+    """Makes samples of sentences, and batches of samples.
+
+    With `packs`, short sentences share a row of the encoder, which then spends little on padding.
+    """
 
     tokenizer: Any
     trie: Trie
@@ -69,10 +72,11 @@ class Batcher:
         firsts = np.cumsum([0, *map(len, pieces[:-1])])
         return Sample(np.concatenate(pieces), firsts, words, np.array(tags or [0] * len(tokens)))
 
-    def collate(self, samples: Sequence[Sample]) -> Batch:
+    def collate(self, samples: Sequence[Sample]) -> SentenceBatch:
         windows = [window for pair in enumerate(samples) for window in _windows(*pair, self.max_length - 2)]
         sizes = [window.end - window.start + 2 for window in windows]
-        width, lengths = max(sizes), [len(sample.firsts) for sample in samples]
+        width = max(sizes)
+        lengths = [len(sample.firsts) for sample in samples]
         offsets = _first_fit(sizes) if self.packs else [row * width for row in range(len(sizes))]
         total = (max(offsets) // width + 1) * width
         pieces = np.full(total, self.tokenizer.pad_token_id or 0)
@@ -81,9 +85,11 @@ class Batcher:
         places, tags = np.zeros((2, len(samples), max(lengths)), np.int64)
         first, last = self.tokenizer.cls_token_id, self.tokenizer.sep_token_id
         for number, (window, offset, size) in enumerate(zip(windows, offsets, sizes, strict=True), 1):
-            sample, span = samples[window.sample], slice(offset, offset + size)
+            sample = samples[window.sample]
+            span = slice(offset, offset + size)
             pieces[span] = [first, *sample.pieces[window.start : window.end], last]
-            positions[span], numbers[span] = range(size), number
+            positions[span] = range(size)
+            numbers[span] = number
             inside = slice(*sample.firsts.searchsorted([window.start, window.end]))
             shift = offset + 1 - window.start
             words[sample.firsts[inside] + shift] = sample.words[inside]
@@ -94,11 +100,14 @@ class Batcher:
             item.reshape(-1, width, *item.shape[1:])
             for item in (pieces, positions, numbers, distinct.searchsorted(words))
         )
-        return Batch(*map(torch.as_tensor, (*rows, distinct, places, tags, lengths)))
+        return SentenceBatch(*map(torch.as_tensor, (*rows, distinct, places, tags, lengths)))
 
 
 def _windows(number: int, sample: Sample, room: int) -> list[Window]:
-    """Evenly spaced. Each token is tagged from the one whose middle is nearest, where it has most context."""
+    """Cut a sample into evenly spaced windows of at most `room` pieces.
+
+    Each token is tagged from the window whose middle is nearest, where it has most context.
+    """
     beyond = max(0, len(sample.pieces) - room)
     count = 1 + -(-beyond // max(1, int(room * (1 - OVERLAP))))
     starts = np.arange(count) * beyond // max(1, count - 1)
@@ -113,7 +122,8 @@ def _windows(number: int, sample: Sample, room: int) -> list[Window]:
 
 def _first_fit(sizes: Sequence[int]) -> list[int]:
     """Where each size starts in flattened rows as wide as the largest. The large ones choose first."""
-    width, offsets = max(sizes), [0] * len(sizes)
+    width = max(sizes)
+    offsets = [0] * len(sizes)
     used = np.zeros(len(sizes), np.int64)
     for index in np.argsort(np.negative(sizes), stable=True):
         row = int((used + sizes[index] <= width).argmax())

@@ -9,7 +9,8 @@ from pathlib import PurePath
 from typing import Any, Literal
 
 from raywake import InputError
-from raywake.recipes.common.files import is_json_object, is_text, json_object, line_error, read_lines
+from raywake.files import read_lines
+from raywake.recipes.common.parsing import is_json_object, is_text, json_object, line_error
 
 Format = Literal["auto", "conll", "jsonl", "text"]
 Unit = Literal["characters", "words"]
@@ -38,7 +39,7 @@ class Sentence:
 
 
 @dataclass(frozen=True)
-class Reader:
+class CorpusReader:
     token_column: int = 0
     tag_column: int = -1
 
@@ -53,9 +54,11 @@ class Reader:
         return sentences
 
     def to_tag(self, location: str, form: Format, unit: Unit, known: Container[str]) -> list[Sentence]:
-        """With or without tags. A file is taken for columns if most of its lines have a `known` tag."""
+        """Sentences with or without tags. A file is read as columns if most lines have a `known` tag."""
         lines = list(read_lines(location))
-        if form == "auto" and (form := _format_of(location, lines)) == "auto":
+        if form == "auto":
+            form = _format_of(location, lines)
+        if form == "auto":
             rows = [_COLUMN.findall(line) for _, line in lines if line.strip()]
             tagged = sum(
                 len(row) > 1 and any(item in known for item in row[self.tag_column :][:1]) for row in rows
@@ -87,9 +90,13 @@ class Reader:
         columns = self.token_column, self.tag_column
         fit = all(-width <= column < width for column in columns) and (columns[0] - columns[1]) % width
         if has_tags and not fit:
-            found = f"lines have {width} column{'s' * (width > 1)}"
+            found = f"lines have {_count_columns(width)}"
             fix = "Put a space or tab between token and tag, or set task.token_column and task.tag_column"
             raise line_error(location, number, f"{found}. {fix}")
+
+
+def _count_columns(count: int) -> str:
+    return f"{count} columns" if count > 1 else f"{count} column"
 
 
 def _format_of(location: str, lines: Sequence[Line]) -> Format:
@@ -99,20 +106,23 @@ def _format_of(location: str, lines: Sequence[Line]) -> Format:
 
 
 def _cells(location: str, number: int, line: str, width: int) -> list[str]:
-    if len(cells := _COLUMN.findall(line)) == width:
+    cells = _COLUMN.findall(line)
+    if len(cells) == width:
         return cells
     if len(cells) == width - 1 and line.startswith(("  ", " \t")):  # the token is a space
         return [" ", *cells]
     by_tabs = [cell.strip(" ") for cell in line.strip(" \t").split("\t")]
     if len(by_tabs) == width > 1 and all(by_tabs) and " " not in by_tabs[-1]:  # the token has a space in it
         return by_tabs
-    found = f"{line!r:.60} has {len(cells)} column{'s' * (len(cells) > 1)}, and most lines have {width}"
+    found = f"{line!r:.60} has {_count_columns(len(cells))}, and most lines have {width}"
     raise line_error(location, number, f"{found}. Give each token one line, with all the columns")
 
 
 def _json_lines(location: str, lines: Sequence[Line], unit: Unit | None) -> Iterator[Sentence]:
-    """With a `unit`, tags are optional, and a string without them is split into such tokens."""
-    for number, line in (item for item in lines if item[1].strip()):
+    """A sentence for each line. With a `unit`, tags are optional, and a string is split into such tokens."""
+    for number, line in lines:
+        if not line.strip():
+            continue
         record = json_object(location, number, line)
         text, tags = record.pop("text", None), record.pop("label", None)
         if not (isinstance(text, str | list) and _all_text(text)):
@@ -130,7 +140,7 @@ def _json_lines(location: str, lines: Sequence[Line], unit: Unit | None) -> Iter
         else:
             sentence = Sentence(list(text), tags, [number] * len(text))
         sentence.extra = record
-        if sentence.tokens or unit:  # in prediction, it keeps its place
+        if sentence.tokens or unit:  # in prediction, an empty sentence keeps its place
             yield sentence
 
 

@@ -7,9 +7,12 @@ ILLEGAL = -1e6  # finite, so that a tag set with no legal path for some length s
 
 
 class CRF(nn.Module):
-    """Emissions are [batch, tokens, tags] of any float type, and each of `lengths` is at least 1.
+    """A linear-chain conditional random field.
 
-    `moves[i, j]` scores tag j after tag i. Its last row and column are for a sentence's start and end.
+    Emissions are [batch, tokens, tags] of any float type, and each of `lengths` is at least 1.
+
+    `moves` is the transition matrix, under the name that checkpoints store: `moves[i, j]` scores tag j
+    after tag i. Its last row and column are for a sentence's start and end.
     """
 
     def __init__(self, tags: int) -> None:
@@ -22,22 +25,26 @@ class CRF(nn.Module):
         It is worked out in float64, which autocast leaves alone.
         """
         real = torch.arange(emissions.shape[1], device=lengths.device) < lengths[:, None]
-        emissions, moves = emissions.double().where(real[..., None], 0), self.moves.double()
+        emissions = emissions.double().where(real[..., None], 0)
+        moves = self.moves.double()
         return (_log_partition(emissions, moves, real) - _path_score(emissions, moves, real, tags)).float()
 
     @torch.no_grad()
     def decode(self, emissions: Tensor, lengths: Tensor, legal: Tensor | None = None) -> Tensor:
         """[batch, tokens]: the best tags, by Viterbi's algorithm. `legal` is a mask over `moves`."""
         moves = self.moves.float() if legal is None else self.moves.float().where(legal, ILLEGAL)
-        steps, into = emissions.float().unbind(1), moves[:-1, :-1].T.contiguous()
-        scores, pointers = [moves[-1, :-1] + steps[0]], []
+        steps = emissions.float().unbind(1)
+        into = moves[:-1, :-1].T.contiguous()
+        scores = [moves[-1, :-1] + steps[0]]
+        pointers = []
         for step in steps[1:]:
             best, before = (scores[-1][:, None] + into).max(2)
             # Only differences matter, and these keep their precision in a sentence of any length.
             scores.append(best.sub_(best.amax(1, keepdim=True)).add_(step))
             pointers.append(before)
         last = torch.stack(scores)[lengths - 1, torch.arange(len(lengths), device=lengths.device)]
-        path = [end := (last + moves[:-1, -1]).argmax(1, keepdim=True)]
+        end = (last + moves[:-1, -1]).argmax(1, keepdim=True)
+        path = [end]
         for position in range(len(pointers), 0, -1):
             path.append(pointers[position - 1].gather(1, path[-1]).where(position < lengths[:, None], end))
         return torch.cat(path[::-1], 1)
@@ -58,14 +65,19 @@ def _log_partition(emissions: Tensor, moves: Tensor, real: Tensor) -> Tensor:
     is exact for emissions of any size, while the moves differ by less than about 300.
     """
     lengths = real.sum(1)
-    peaks, peak = emissions.detach().amax(2), moves.detach().max()
-    steps, weights = (emissions - peaks[..., None]).exp().unbind(1), (moves - peak).exp()
-    inner, state = weights[:-1, :-1].contiguous(), weights[-1, :-1]
-    states, scales = list[Tensor](), []
+    peaks = emissions.detach().amax(2)
+    peak = moves.detach().max()
+    steps = (emissions - peaks[..., None]).exp().unbind(1)
+    weights = (moves - peak).exp()
+    inner = weights[:-1, :-1].contiguous()
+    state = weights[-1, :-1]
+    states: list[Tensor] = []
+    scales = []
     for step in steps:
         state = (state @ inner if states else state) * step
         scales.append(state.detach().sum(1, keepdim=True))  # any constant will do, as it is multiplied back
-        states.append(state := state / scales[-1])
+        state = state / scales[-1]
+        states.append(state)
     last = torch.stack(states)[lengths - 1, torch.arange(len(lengths), device=lengths.device)]
     taken_out = ((torch.cat(scales, 1).log() + peaks) * real).sum(1) + peak * (lengths + 1)
     return (last @ weights[:-1, -1]).log() + taken_out

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from raywake import InputError
 from raywake.recipes.common.encoders import PLAIN_BERTS, first_position
-from raywake.recipes.tagging.batches import Batch
+from raywake.recipes.tagging.batches import SentenceBatch
 
 
 def layers_of(encoder: Any) -> nn.ModuleList:
@@ -21,8 +21,8 @@ def layers_of(encoder: Any) -> nn.ModuleList:
     return found[0]
 
 
-def encode(encoder: Any, batch: Batch) -> Tensor:
-    """[rows, width, hidden]"""
+def encode(encoder: Any, batch: SentenceBatch) -> Tensor:
+    """The encoder's last hidden states: [rows, width, hidden]."""
     inputs = {"attention_mask": (batch.windows > 0).long()}
     if encoder.config.model_type in PLAIN_BERTS:  # sentences may share a row
         apart = batch.windows[:, None, :, None] != batch.windows[:, None, None, :]

@@ -14,7 +14,7 @@ import numpy as np
 import xxhash
 
 from raywake import InputError
-from raywake.recipes.common.files import BUFFER_BYTES, open_bytes
+from raywake.files import open_bytes
 from raywake.recipes.tagging.trie import Trie
 from raywake.recipes.tagging.vectors import read_vectors, read_words
 
@@ -41,8 +41,8 @@ class Lexicon(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Source:
-    """The lexicon is `words` or, without that, the words in `vectors`."""
+class LexiconFiles:
+    """The files that a lexicon is made of. Its words are those in `words` or else in `vectors`."""
 
     words: str | None
     vectors: str | None
@@ -51,7 +51,7 @@ class Source:
     joiner: str
 
     def cached(self, corpus: Sequence[Sequence[str]], directory: Path) -> Lexicon:
-        """A cache that is damaged, or cannot be written, only costs time."""
+        """Build the lexicon, or take it from a cache. A damaged or read-only cache only costs time."""
         entry = directory / f"lexicons-v{VERSION}" / f"{self._key(corpus)}.npz"
         with suppress(OSError, InputError), entry.open("rb") as file:
             return Lexicon.read(file, str(entry))
@@ -59,13 +59,14 @@ class Source:
         with suppress(OSError):
             entry.parent.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(dir=entry.parent) as staging:
-                with open(partial := Path(staging, entry.name), "wb") as target:
+                partial = Path(staging, entry.name)
+                with partial.open("wb") as target:
                     lexicon.write(target)
                 os.replace(partial, entry)
         return lexicon
 
     def build(self, corpus: Sequence[Sequence[str]]) -> Lexicon:
-        """Two passes, so that only the vectors of matched words are ever held."""
+        """Read the files in two passes, so that only the vectors of matched words are ever held."""
         location = self.words or self.vectors
         assert location is not None
         alphabet = set(self.joiner).union(*{token for tokens in corpus for token in tokens})
@@ -91,6 +92,6 @@ class Source:
 def _digest(location: str) -> str:
     digest = xxhash.xxh3_128()
     with open_bytes(location) as file:
-        while chunk := file.read(BUFFER_BYTES):
+        while chunk := file.read(2**20):
             digest.update(chunk)
     return digest.hexdigest()

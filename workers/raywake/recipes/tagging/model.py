@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from raywake.recipes.tagging.batches import Batch
+from raywake.recipes.tagging.batches import SentenceBatch
 from raywake.recipes.tagging.crf import CRF
 from raywake.recipes.tagging.encoder import encode, layers_of
 
@@ -25,8 +25,9 @@ class WordAttention(nn.Module):
         self.bilinear = nn.Parameter(torch.randn(width, width) * SPREAD)
 
     def forward(self, hidden: Tensor, vectors: Tensor, matches: Tensor) -> Tensor:
-        """`matches` is [..., max_words] of rows of `vectors`, so each word is projected once a batch."""
-        words, present = F.embedding(matches, self.project(vectors)), matches > 0
+        """Attend to `matches`, [..., max_words] rows of `vectors`. Each word is projected once a batch."""
+        words = F.embedding(matches, self.project(vectors))
+        present = matches > 0
         scores = (words * (hidden @ self.bilinear)[..., None, :]).sum(-1, dtype=torch.float32)
         # A token with no word gets even weights from the softmax, and none from the mask.
         weights = scores.where(present, torch.finfo(scores.dtype).min).softmax(-1) * present
@@ -37,7 +38,8 @@ class LexiconAdapter(nn.Module):
     def __init__(self, word_width: int, width: int, dropout: float) -> None:
         super().__init__()
         self.attention = WordAttention(word_width, width)
-        self.dropout, self.norm = nn.Dropout(dropout), nn.LayerNorm(width, eps=1e-12)
+        self.dropout = nn.Dropout(dropout)
+        self.norm = nn.LayerNorm(width, eps=1e-12)
         for part in self.attention.project[-1].parameters():  # so that the later layers get what they know
             nn.init.normal_(part, std=SPREAD / 10)
 
@@ -62,7 +64,7 @@ class BiLSTM(nn.Module):
         return torch.cat([self.ahead(inputs)[0], back], 2)
 
 
-class Head(nn.Module):
+class TaggingHead(nn.Module):
     def __init__(
         self, width: int, tags: int, dropout: float, vectors: Tensor | None, lstm_width: int | None
     ) -> None:
@@ -71,13 +73,19 @@ class Head(nn.Module):
         self.adapters = nn.ModuleDict()  # by the number of the layer that each follows
         self.attention = self.lstm = None
         if vectors is not None and lstm_width:
-            self.attention, self.lstm = WordAttention(vectors.shape[1], width), BiLSTM(2 * width, lstm_width)
+            self.attention = WordAttention(vectors.shape[1], width)
+            self.lstm = BiLSTM(2 * width, lstm_width)
             width = 2 * lstm_width
-        self.dropout, self.emit, self.crf = nn.Dropout(dropout), nn.Linear(width, tags), CRF(tags)
+        self.dropout = nn.Dropout(dropout)
+        self.emit = nn.Linear(width, tags)
+        self.crf = CRF(tags)
 
 
 class Tagger(nn.Module):
-    """`lebert` has `adapter_layers`, `bert_word_lstm` has `lstm_width`, and `bert` has no `vectors`."""
+    """An encoder with a CRF head, in one of three forms.
+
+    `lebert` has `adapter_layers`, `bert_word_lstm` has `lstm_width`, and `bert` has no `vectors`.
+    """
 
     def __init__(
         self,
@@ -89,14 +97,16 @@ class Tagger(nn.Module):
         lstm_width: int | None = None,
     ) -> None:
         super().__init__()
-        width, inner_dropout = encoder.config.hidden_size, getattr(encoder.config, "hidden_dropout_prob", 0.1)
-        self.encoder, self.head = encoder, Head(width, tags, dropout, vectors, lstm_width)
+        width = encoder.config.hidden_size
+        inner_dropout = getattr(encoder.config, "hidden_dropout_prob", 0.1)
+        self.encoder = encoder
+        self.head = TaggingHead(width, tags, dropout, vectors, lstm_width)
         self._layers = tuple(layers_of(encoder)) if adapter_layers else ()  # a tuple is not saved twice
         for number in adapter_layers:
             assert vectors is not None
             self.head.adapters[str(number)] = LexiconAdapter(vectors.shape[1], width, inner_dropout)
 
-    def forward(self, batch: Batch) -> Tensor:
+    def forward(self, batch: SentenceBatch) -> Tensor:
         """Emissions for the CRF: [sentences, longest, tags], in float32."""
         head = self.head
         vectors = None if head.words is None else head.words(batch.words)

@@ -26,10 +26,10 @@ def scores(tags: TagSet, tagged: Tagged) -> dict[str, float]:
         for counter, spans in (gold, wanted), (found, given), (hits, wanted & given):
             counter.update(span.type for span in spans)
     metrics = _ratios(hits.total(), found.total(), gold.total()) | {"accuracy": right / tokens}
-    for kind in tags.types if len(tags.types) > 1 else ():
-        metrics |= {
-            f"{name}/{kind}": value for name, value in _ratios(hits[kind], found[kind], gold[kind]).items()
-        }
+    if len(tags.types) > 1:
+        for kind in tags.types:
+            ratios = _ratios(hits[kind], found[kind], gold[kind])
+            metrics |= {f"{name}/{kind}": value for name, value in ratios.items()}
     return metrics
 
 
@@ -42,7 +42,7 @@ def _ratios(hits: int, found: int, gold: int) -> dict[str, float]:
 
 
 def write(output: Path, tags: TagSet, tagged: Tagged, joiner: str) -> None:
-    """In the format that the suffix names. `joiner` goes between the tokens of a span's text."""
+    """Write tags in the format that the suffix names. `joiner` goes between the tokens of a span."""
     if (form := SUFFIXES.get(output.suffix.lower())) is None:
         raise InputError(f"{output.name}: the name of a file for tags must end in .conll or .jsonl.")
     with output.open("w", encoding="utf-8", errors="backslashreplace", newline="\n") as file:
@@ -51,7 +51,8 @@ def write(output: Path, tags: TagSet, tagged: Tagged, joiner: str) -> None:
                 print(json.dumps(_record(tags, sentence, predicted, joiner), ensure_ascii=False), file=file)
                 continue
             tokens = [re.sub(r"\s", "_", token) or "_" for token in sentence.tokens]  # or columns would shift
-            for row in zip(tokens, *([sentence.tags] if sentence.tags else []), predicted, strict=True):
+            columns = [tokens, sentence.tags, predicted] if sentence.tags else [tokens, predicted]
+            for row in zip(*columns, strict=True):
                 print(*row, file=file)
             print(file=file)
 

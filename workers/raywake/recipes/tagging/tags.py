@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from raywake import InputError
-from raywake.recipes.common.files import line_error, read_lines
+from raywake.files import read_lines
+from raywake.recipes.common.parsing import line_error
 from raywake.recipes.tagging.corpus import Sentence
 
 # BMES and BILOU are BIOES under other letters.
@@ -45,9 +46,9 @@ class TagSet:
 
     @classmethod
     def of(cls, location: str, sentences: Sequence[Sentence], listed: str | None) -> "TagSet":
-        """Those in the file `listed`, in its order; else those of the training sentences, sorted."""
+        """The tags in the file `listed`, in its order; else those of the training sentences, sorted."""
         if listed:
-            found = [(name, number) for number, line in read_lines(listed) for name in line.split()[:1]]
+            found = [(line.split()[0], number) for number, line in read_lines(listed) if line.strip()]
         else:
             found = sorted(
                 pair for item in sentences for pair in zip(item.tags or (), item.lines, strict=True)
@@ -58,8 +59,8 @@ class TagSet:
         tags = cls(list(first_lines))
         if len(tags.names) < 2:
             raise InputError(f"{listed or location} has only the tags {tags.names}, and needs at least two.")
-        for name, number in first_lines.items() if tags.are_prefixed else ():
-            if not _PREFIXED.fullmatch(name):
+        for name, number in first_lines.items():
+            if tags.are_prefixed and not _PREFIXED.fullmatch(name):
                 fix = "The others are O, or B-, I-, M-, E- or S- and a type. Correct it"
                 raise line_error(
                     listed or location, number, f"the tag {name!r:.60} is of no known form. {fix}"
@@ -79,14 +80,15 @@ class TagSet:
 
     @cached_property
     def are_prefixed(self) -> bool:
-        """False for tags such as NN and VB, where each token stands alone."""
+        """Whether tags mark spans, as B-PER does. With tags such as NN and VB, each token stands alone."""
         bare = set("".join(self.names).upper()) <= set("BIMESO") and max(map(len, self.names)) == 1
         return bare or any(map(_SURELY_PREFIXED.fullmatch, self.names))
 
     @cached_property
     def _tags(self) -> dict[str, Tag]:
         def parse(name: str) -> Tag:
-            if not (self.are_prefixed and (parts := _PREFIXED.fullmatch(name))):
+            parts = _PREFIXED.fullmatch(name)
+            if not (self.are_prefixed and parts):
                 return OUTSIDE if name == "O" else Tag("S", name)
             return Tag(_ROLES[parts[1].upper()], parts[2] or NO_TYPE) if parts[1] else OUTSIDE
 
@@ -107,7 +109,7 @@ class TagSet:
                     raise line_error(location, number, f"the tag {name!r:.60} is unknown. {fix}")
 
     def spans(self, names: Iterable[str]) -> list[Span]:
-        """As conlleval and seqeval's default mode read them: a tag that continues none starts one."""
+        """The entities, as conlleval and seqeval read them: a tag that continues none starts one."""
         spans: list[Span] = []
         for position, (before, tag) in enumerate(pairwise([OUTSIDE, *self.parse(names)])):
             if tag.continues(before):
@@ -117,12 +119,13 @@ class TagSet:
         return spans
 
     def legal_moves(self) -> Tensor:
-        """[from, to] over the tags and then one more place, which stands for both ends of a sentence."""
+        """A [from, to] mask of legal transitions. After the tags, one more place is a sentence's ends."""
         tags = [*self._tags.values(), OUTSIDE]
         marks_ends = any(tag.role == "E" for tag in tags)
 
         def is_legal(before: Tag, tag: Tag) -> bool:
-            left_open, lacks_start = marks_ends and before.role in "BI", tag.role in "IE"
+            left_open = marks_ends and before.role in "BI"
+            lacks_start = tag.role in "IE"
             return self.starts_inside or tag.continues(before) or not (left_open or lacks_start)
 
         return torch.tensor([[is_legal(before, tag) for tag in tags] for before in tags])

@@ -2,7 +2,6 @@
 
 import io
 import json
-import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,14 +11,15 @@ import torch
 from pydantic import BaseModel, Field, PositiveInt, model_validator
 from torch import Tensor
 
-from raywake import Context, InputError, InputPath, Task
+from raywake import Context, InputError, InputPath, ModelName, Task
+from raywake.files import StoragePath, cache_directory, open_bytes
+from raywake.recipes.common.assets import read_asset
 from raywake.recipes.common.encoders import PLAIN_BERTS, load_encoder, longest_input, open_encoder
-from raywake.recipes.common.files import open_bytes, read_asset, resolve
 from raywake.recipes.common.holdout import evenly
 from raywake.recipes.tagging import results
-from raywake.recipes.tagging.batches import Batch, Batcher, Sample
-from raywake.recipes.tagging.corpus import Format, Reader, Sentence, Unit, unit_of
-from raywake.recipes.tagging.lexicon import Lexicon, Source
+from raywake.recipes.tagging.batches import Batcher, Sample, SentenceBatch
+from raywake.recipes.tagging.corpus import CorpusReader, Format, Sentence, Unit, unit_of
+from raywake.recipes.tagging.lexicon import Lexicon, LexiconFiles
 from raywake.recipes.tagging.model import Tagger
 from raywake.recipes.tagging.tags import TagSet
 from raywake.recipes.tagging.trie import Trie
@@ -47,7 +47,7 @@ class Tagging(Task):
         word_width: PositiveInt = 200
         word_joiner: str = ""
         model: Literal["lebert", "bert_word_lstm", "bert"] = "lebert"
-        encoder: str = "google-bert/bert-base-chinese"
+        encoder: ModelName = "google-bert/bert-base-chinese"
         pretrained: bool = True
         layers: PositiveInt | None = None
         lowercase: bool = False
@@ -72,7 +72,7 @@ class Tagging(Task):
 
     def __init__(self, config: Config | None = None, context: Context | None = None) -> None:
         super().__init__(config, context)
-        self._reader = Reader(self.config.token_column, self.config.tag_column)
+        self._reader = CorpusReader(self.config.token_column, self.config.tag_column)
         self._files: dict[str, list[Sentence]] = {}
 
     def prepare(self) -> None:
@@ -83,7 +83,8 @@ class Tagging(Task):
         for location, sentences in files.items():
             self.tags.check(location, sentences)
         if self._holds_out:
-            held = self._count_held_out(total := len(files[config.train]))
+            total = len(files[config.train])
+            held = self._count_held_out(total)
             self.context.note(
                 f"Without task.val, {held:,} of the {total:,} sentences are held out for validation."
             )
@@ -99,15 +100,15 @@ class Tagging(Task):
 
     def _prepare_words(self, corpus: Sequence[Sequence[str]]) -> None:
         config = self.config
-        source = Source(config.words, config.vectors, config.scan_words, config.lowercase, config.word_joiner)
-        lexicon = source.cached(
-            corpus, Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "raywake").expanduser()
+        files = LexiconFiles(
+            config.words, config.vectors, config.scan_words, config.lowercase, config.word_joiner
         )
-        self.words, self.word_width = lexicon.words, lexicon.vectors.shape[1] or config.word_width
-        filesystem, path = resolve(self.context.work_dir)
-        lexicon.write(stored := io.BytesIO())
-        with filesystem.open_output_stream(f"{path}/{LEXICON}") as file:
-            file.write(stored.getbuffer())
+        lexicon = files.cached(corpus, cache_directory())
+        self.words = lexicon.words
+        self.word_width = lexicon.vectors.shape[1] or config.word_width
+        stored = io.BytesIO()
+        lexicon.write(stored)
+        StoragePath.at(self.context.work_dir).write(LEXICON, stored.getbuffer())
         known = int(lexicon.vectors.any(1).sum())
         self.context.note(
             f"The corpus has {len(self.words):,} words of the lexicon, {known:,} with a vector."
@@ -121,12 +122,15 @@ class Tagging(Task):
         self.tokenizer.save_pretrained(directory / ENCODER)
 
     def load_assets(self, directory: Path) -> None:
-        config, fields = self.config, read_asset(directory / ASSET, ASSET_VERSION)
-        self.tags, self.unit = TagSet(fields["tags"], fields["starts_inside"]), config.unit or fields["unit"]
+        config = self.config
+        fields = read_asset(directory / ASSET, ASSET_VERSION)
+        self.tags = TagSet(fields["tags"], fields["starts_inside"])
+        self.unit = config.unit or fields["unit"]
         self.words, self.word_width = fields["words"], fields["word_width"]
         self.hub, self.tokenizer = open_encoder(str(directory / ENCODER), None)
         length = min(config.max_length, longest_input(self.hub, self.tokenizer))
-        trie, packs = Trie(self.words, config.word_joiner), self.hub.model_type in PLAIN_BERTS
+        trie = Trie(self.words, config.word_joiner)
+        packs = self.hub.model_type in PLAIN_BERTS
         self.batcher = Batcher(self.tokenizer, trie, config.max_words, length, packs)
         self._legal = self.tags.legal_moves().to(self.context.device) if config.constrained else None
 
@@ -141,25 +145,31 @@ class Tagging(Task):
         return Tagger(*parts)
 
     def _first_vectors(self) -> Tensor:
-        """Row 0 is for no word. One factor gives them a mean square of 1, so that rates suit any source."""
+        """The initial word vectors. Row 0 stands for no word.
+
+        One factor gives the user's vectors a mean square of 1, so that a learning rate suits any of them.
+        """
         table = torch.randn(1 + len(self.words), self.word_width)
         if not self.context.restoring:
-            with open_bytes(location := f"{self.context.work_dir}/{LEXICON}") as file:
+            location = f"{self.context.work_dir}/{LEXICON}"
+            with open_bytes(location) as file:
                 given = torch.from_numpy(Lexicon.read(io.BytesIO(file.read()), location).vectors)
-            if (known := given.any(1)).any():
+            known = given.any(1)
+            if known.any():
                 table[1:][known] = given[known] / given[known].double().square().mean().sqrt().item()
         return table
 
     def dataset(self, split: str) -> "_Samples | None":
-        return None if (sentences := self._sentences(split)) is None else _Samples(self, sentences)
+        sentences = self._sentences(split)
+        return None if sentences is None else _Samples(self, sentences)
 
-    def collate(self, samples: list[Sample]) -> Batch:
+    def collate(self, samples: list[Sample]) -> SentenceBatch:
         return self.batcher.collate(samples)
 
-    def loss(self, model: Tagger, batch: Batch) -> Tensor:
+    def loss(self, model: Tagger, batch: SentenceBatch) -> Tensor:
         return model.head.crf(model(batch), batch.lengths, batch.tags).mean()
 
-    def evaluate(self, model: Tagger, batch: Batch) -> dict[str, Any]:
+    def evaluate(self, model: Tagger, batch: SentenceBatch) -> dict[str, Any]:
         emissions, predicted = self._tag(model, batch)
         return {"loss": model.head.crf(emissions, batch.lengths, batch.tags), "predicted": predicted}
 
@@ -180,13 +190,18 @@ class Tagging(Task):
         def predicted() -> Iterator[list[str]]:
             for group in _groups([item for item in sentences if item.tokens]):
                 batch = self.collate([self.batcher.sample(self._tokens(item)) for item in group])
-                yield from self._tag(model, Batch(*(item.to(self.context.device) for item in batch)))[1]
+                on_device = SentenceBatch(*(item.to(self.context.device) for item in batch))
+                _, tags = self._tag(model, on_device)
+                yield from tags
 
         found = predicted()
         self._write(output, ((item, next(found) if item.tokens else []) for item in sentences))
 
-    def _tag(self, model: Tagger, batch: Batch) -> tuple[Tensor, list[list[str]]]:
-        """In float32: in half precision, rounding would let the rest of a batch change a sentence's tags."""
+    def _tag(self, model: Tagger, batch: SentenceBatch) -> tuple[Tensor, list[list[str]]]:
+        """The emissions, and each sentence's best tags.
+
+        It runs in float32. In half precision, the rest of a batch could change a sentence's tags.
+        """
         with torch.autocast(batch.pieces.device.type, enabled=False):
             emissions = model(batch)
         paths = zip(
@@ -206,14 +221,12 @@ class Tagging(Task):
     def _sentences(self, split: str) -> list[Sentence] | None:
         config = self.config
         holds_out = split in ("train", "val") and self._holds_out
-        location = (
-            config.train
-            if holds_out
-            else {"train": config.train, "val": config.val, "test": config.test}.get(split)
-        )
+        locations = {"train": config.train, "val": config.val, "test": config.test}
+        location = config.train if holds_out else locations.get(split)
         if location is None:
             return None
-        self.tags.check(location, sentences := self._read(location))
+        sentences = self._read(location)
+        self.tags.check(location, sentences)
         if not holds_out:
             return sentences
         held = evenly(len(sentences), self._count_held_out(len(sentences)))
@@ -253,6 +266,7 @@ class _Samples:
 
 
 def _groups(sentences: Sequence[Sentence]) -> Iterator[Sequence[Sentence]]:
+    """Consecutive sentences that fill one batch of a prediction."""
     start = longest = 0
     for index, sentence in enumerate(sentences):
         longest = max(longest, len(sentence.tokens))

@@ -19,7 +19,8 @@ class Trie:
 
     def __init__(self, words: Iterable[str], joiner: str = "") -> None:
         """`joiner` stands between the tokens of a word."""
-        self.words, self._joiner = sorted(set(words)), joiner
+        self.words = sorted(set(words))
+        self._joiner = joiner
 
     def matches(self, tokens: Sequence[str]) -> Iterator[Match]:
         words = self.words

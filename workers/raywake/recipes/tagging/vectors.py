@@ -3,28 +3,32 @@
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import closing
-from itertools import islice
+from itertools import chain, islice
 
 import numpy as np
 
-from raywake.recipes.common.files import line_error, read_lines
+from raywake.files import read_lines
+from raywake.recipes.common.parsing import line_error
 
 _HEADER = re.compile(r"\d{1,12} +(\d{1,6})", re.ASCII)
 
 
 def _entries(location: str, most: int | None) -> Iterator[tuple[int, str, str]]:
     """Each line's number, its word and the rest. A header is given as an empty word and the width."""
-    with closing(read_lines(location)) as raw:  # type: ignore[type-var]
+    with closing(read_lines(location)) as raw:
         # Only spaces and tabs separate: other white space occurs in words.
-        lines = ((number, text) for number, line in raw if (text := line.replace("\t", " ").strip(" ")))
-        for number, line in islice(lines, 1):
-            if header := _HEADER.fullmatch(line):
-                yield number, "", header[1]
-            else:
-                yield number, *line.partition(" ")[::2]
-                most = most and most - 1
+        stripped = ((number, line.replace("\t", " ").strip(" ")) for number, line in raw)
+        lines: Iterator[tuple[int, str]] = ((number, line) for number, line in stripped if line)
+        first = next(lines, None)
+        if first is None:
+            return
+        if header := _HEADER.fullmatch(first[1]):
+            yield first[0], "", header[1]
+        else:
+            lines = chain([first], lines)
         for number, line in islice(lines, most):
-            yield number, *line.partition(" ")[::2]
+            word, _, rest = line.partition(" ")
+            yield number, word, rest
 
 
 def read_words(location: str, most: int | None) -> Iterator[str]:
@@ -37,11 +41,14 @@ def read_vectors(location: str, most: int | None, rows: Mapping[str, int], lower
 
     The first of a word's lines counts. A file of words alone gives a width of 0.
     """
-    table, left, origin = None, dict(rows), 0
+    table = None
+    left = dict(rows)
+    origin = 0  # the line that gave the width
     for number, word, rest in _entries(location, most):
         values = rest.split()
         if table is None:
-            table, origin = np.zeros((len(rows), len(values) if word else int(rest)), np.float32), number
+            table = np.zeros((len(rows), len(values) if word else int(rest)), np.float32)
+            origin = number
         if not word or _has_spaces(values, table.shape[1]):
             continue
         if len(values) != table.shape[1]:
