@@ -4,7 +4,6 @@ import os
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from raywake.data.ingest.convert import ConversionPlan
 from raywake.events import Message
@@ -28,7 +27,3 @@ def write_shards(plan: ConversionPlan, address: str | None) -> None:
         display.waiting("Starting Ray")
         cluster.start()
         plan.write(partial(display.counted, "Writing shards"))
-
-
-def convert(inputs: Any, conversion: Any, encoder: Any, folder: Any, address: str | None) -> None:
-    write_shards(ConversionPlan.of(inputs, conversion, encoder, folder), address)

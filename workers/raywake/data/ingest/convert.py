@@ -24,15 +24,6 @@ class ConversionPlan:
     encoder: ShardEncoder
     folder: StoragePath
 
-    @classmethod
-    def of(
-        cls, inputs: Inputs, conversion: Conversion, encoder: ShardEncoder, folder: StoragePath
-    ) -> "ConversionPlan":
-        """Make the plan, and encode the first rows so that their errors show before Ray starts."""
-        parts = inputs.parts()
-        list(islice(conversion.records(encoder, inputs.sources), conversion.reader.first_count))
-        return cls(parts, conversion, encoder, folder)
-
     @property
     def columns(self) -> Mapping[str, str]:
         """The encoding of each column."""
@@ -70,4 +61,7 @@ def plan_conversion(
     inputs = Inputs.find(locations, format)
     conversion = Conversion.of(inputs, columns)
     encoder = ShardEncoder.of(conversion.columns, compression, hashes, size_limit)
-    return ConversionPlan.of(inputs, conversion, encoder, folder)
+    parts = inputs.parts()
+    # The first rows are encoded now, so that their errors show before Ray starts.
+    list(islice(conversion.records(encoder, inputs.sources), conversion.reader.first_count))
+    return ConversionPlan(parts, conversion, encoder, folder)
