@@ -24,10 +24,10 @@ import raywake
 import raywake_service
 from raywake.checkpoint.async_saver import AsyncSaver
 from raywake.checkpoint.save_load import CheckpointState, SavePlan
+from raywake.environment import environment
 from raywake.storage.path import StoragePath
 from raywake_service.cluster.session import Cluster
 from raywake_service.console.capture import output_to
-from raywake_service.processes import environment
 
 DECAY, LR, TOKENS = 0.99, 1e-5, 16
 

@@ -170,7 +170,7 @@ def in_run(library: Any, folder: str, kind: str, count: int) -> list[float]:
     loader = library.open(folder, kind, None, 0)
     readers: list[Iterator[Any]] = [chain.from_iterable(repeat(loader))]
     for task in (Plain(), Collating(), Transforming()):
-        readers.append(Splits(job, task, Ranks(torch.device("cpu")), {}).train_batches(0))
+        readers.append(Splits(job.config, task, Ranks(torch.device("cpu"))).train_batches(0))
 
     def epoch(reader: Iterator[Any]) -> float:
         started = time.process_time()

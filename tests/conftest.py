@@ -38,8 +38,8 @@ def _own_cache(monkeypatch, tmp_path_factory):
 @pytest.fixture(scope="module")
 def cluster():
     """A private Ray, which `raywake_service.train` finds connected. Left idle, it would slow other files."""
+    from raywake.environment import environment
     from raywake_service.cluster.session import Cluster
-    from raywake_service.processes import environment
 
     # As on a real cluster, the nodes have the tasks' module installed.
     with environment({"PYTHONPATH": str(Path(__file__).with_name("support"))}), Cluster(workers=3) as shared:

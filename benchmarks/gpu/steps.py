@@ -17,9 +17,8 @@ from torch import nn
 from raywake.config.input_path import PathContext
 from raywake.job import Job
 from raywake.storage.path import StoragePath
-from raywake.training import loop
+from raywake.training import loop, preflight
 from raywake_service.config.compose import load_config
-from raywake_service.launch import preflight
 from report import Figure
 from workloads import Workload
 
@@ -32,7 +31,7 @@ def now(device: torch.device) -> float:
     return time.perf_counter()
 
 
-class TimingHost:
+class TimingRuntime:
     """Stands in for Ray. The loop asks it once a step whether to stop, and then it looks at the clock."""
 
     def __init__(self, device: torch.device, marks: Sequence[int]) -> None:
@@ -62,9 +61,9 @@ def run_seconds(work: Workload, folder: Path, device: torch.device, period: int,
     job = Job(load_config(keys | work.keys), PathContext(str(folder.parent)), StoragePath.at(folder))
     preflight.prepare(job)
     first = period * 9 // 10  # just before a save, so that a round holds the whole of its write
-    host = TimingHost(device, range(first, first + period * rounds + 1, period))
-    loop.train(job, host)
-    return [(end - start) / period for start, end in itertools.pairwise(host.times)]
+    runtime = TimingRuntime(device, range(first, first + period * rounds + 1, period))
+    loop.train(job, runtime)
+    return [(end - start) / period for start, end in itertools.pairwise(runtime.times)]
 
 
 class BareLoop:

@@ -4,15 +4,22 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from raywake_service.inference.load import load
     from raywake_service.jobs.client import Client
     from raywake_service.jobs.info import JobInfo
     from raywake_service.launch.train import train
     from raywake_service.runs.run import Run
 
-__all__ = ["Client", "JobInfo", "Run", "train"]
+__all__ = ["Client", "JobInfo", "Run", "load", "train"]
 
 # Imported on first use, so that `raywake --help` loads neither torch nor Ray.
-_HOMES = {"train": "launch.train", "Run": "runs.run", "Client": "jobs.client", "JobInfo": "jobs.info"}
+_HOMES = {
+    "train": "launch.train",
+    "load": "inference.load",
+    "Run": "runs.run",
+    "Client": "jobs.client",
+    "JobInfo": "jobs.info",
+}
 
 
 def __getattr__(name: str) -> Any:

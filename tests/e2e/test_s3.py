@@ -20,14 +20,14 @@ def names(location):
 
 def test_resume_fall_back_prune_export_and_init(s3, cli, tmp_path):
     settings = LATEST_TWO, "train.max_steps=12"
-    straight = train(tmp_path / "straight", "Noisy", *settings, workers=2, prune=True)
+    straight = train(tmp_path / "straight", "Noisy", *settings, workers=2)
     train(uri := f"{s3.uri}/a run", "Noisy", LATEST_TWO, workers=2)
     run = StoragePath.at(uri)
     run.write("checkpoints/step-00000006/model.safetensors", cut := b"cut off")
     for name in ("step-00000003/mine.txt", "step-00000006/my notes/a.txt"):
         run.write(f"checkpoints/{name}", b"mine")
 
-    resumed = train(uri, "Noisy", *settings, workers=2, prune=True)
+    resumed = train(uri, "Noisy", *settings, workers=2)
     assert "Resuming from step 3" in resumed.notes
     assert_same_weights(straight, resumed)
     assert column(resumed, "train/loss") == column(straight, "train/loss")
@@ -87,6 +87,6 @@ def test_through_ray_a_store_that_stays_down_fails_the_run_and_the_same_command_
     for checkpoint in earlier.checkpoints:
         checkpoint.verify()
     run = raywake_service.train(config_for(s3.uri, "Noisy"), settings)
-    straight = train(tmp_path, "Noisy", *settings, workers=2, prune=True)
+    straight = train(tmp_path, "Noisy", *settings, workers=2)
     assert_same_weights(run, straight)
     assert names(f"{s3.uri}/checkpoints") == names(tmp_path / "checkpoints")

@@ -1,4 +1,4 @@
-"""Runs the real loop without Ray: in this process, or in several that gloo joins."""
+"""Runs the real launcher and loop without Ray: in this process, or in several that gloo joins."""
 
 import multiprocessing
 import os
@@ -6,7 +6,7 @@ import queue
 import re
 import sys
 import tempfile
-from dataclasses import replace
+from contextlib import chdir
 from pathlib import Path
 
 import torch
@@ -14,19 +14,17 @@ import torch.distributed as dist
 from safetensors.torch import load
 
 from raywake.checkpoint import save_load
-from raywake.checkpoint.retention import to_prune
 from raywake.config.input_path import PathContext
 from raywake.events import Message
 from raywake.job import Job
 from raywake.storage.path import StoragePath
 from raywake.tracebacks import as_raywake_error
 from raywake.training import loop
-from raywake.training.ray import checkpoint_fs
+from raywake.training.in_process import InProcessRuntime
 from raywake_service import Run
 from raywake_service.config.compose import load_config, ready_configs
-from raywake_service.launch import preflight
-from raywake_service.launch.resume import plan_resume, with_declared_mode, with_stored_settings
-from raywake_service.runs.run import RunRecord
+from raywake_service.launch.in_process import InProcess
+from raywake_service.launch.train import launch
 
 SUPPORT = Path(__file__).parent  # the tests' tasks are here
 REPOSITORY = SUPPORT.parents[1]
@@ -37,40 +35,52 @@ PROCESSES.set_forkserver_preload(
     [
         *("pytest", "hypothesis.strategies", "torch._dynamo", "transformers.modeling_utils"),
         *("raywake.training.parallel.fsdp", "raywake.training.loop", "raywake.training.metrics.tensorboard"),
-        *(
-            "raywake_service.config.compose",
-            "raywake_service.launch.preflight",
-            "raywake_service.launch.resume",
-        ),
+        "raywake_service.launch.train",
     ]
 )
 
 
-class PlainRuntime:
-    """Asks to stop from the `stop_at`-th time that it is asked. Prunes only if it is given a job."""
+class StopsAt:
+    """Asks to stop from the `count`-th time that it is asked."""
 
-    def __init__(self, stop_at=None, job=None, device="cpu"):
-        self.job, self.listed = job, []
-        self.device, self.streams, self.events = torch.device(device), {}, []
-        self.stop_at, self.asked = stop_at, 0
+    def __init__(self, count):
+        self.count, self.asked = count, 0
 
-    def register(self, checkpoints):
-        if self.job is None or (dist.is_initialized() and dist.get_rank()):
-            return
-        self.listed += checkpoints
-        for checkpoint in to_prune(self.listed, self.job.config):
-            self.listed.remove(checkpoint)
-            checkpoint_fs.filesystem(self.job.run).delete_dir(checkpoint.folder.path)
-
-    def wait_for_pruning(self):
-        pass
-
-    def emit(self, event):
-        self.events.append(event)
-
-    def stop_requested(self):
+    def __call__(self):
         self.asked += 1
-        return self.stop_at is not None and self.asked >= self.stop_at
+        return self.count is not None and self.asked >= self.count
+
+
+class Here(InProcess):
+    """The backend of `workers.count=0`. It keeps what the loop tells the user, and stops without a signal."""
+
+    def __init__(self, stop_at=None):
+        self.stop_at, self.notes = stop_at, []
+
+    def fit(self, job, driver):
+        driver.stop_requested, driver.display.show = StopsAt(self.stop_at), self.note
+        return super().fit(job, driver)
+
+    def note(self, message):
+        self.notes.append(message.text)
+
+
+class OverGloo(Here):
+    """The same, with each rank in a process of its own."""
+
+    def __init__(self, size, stop_at=None):
+        super().__init__(stop_at)
+        self.size = size
+
+    def fit(self, job, driver):
+        outcome, self.notes = on_ranks(self.size, train_as_rank, job, self.stop_at)[0]
+        return outcome
+
+
+def train_as_rank(job, stop_at=None, device="cpu"):
+    events = []
+    outcome = loop.train(job, InProcessRuntime(job, torch.device(device), events.append, StopsAt(stop_at)))
+    return outcome, [event.text for event in events if isinstance(event, Message)]
 
 
 def _rank(function, arguments, rank, size, store, results):
@@ -131,11 +141,6 @@ def config_for(run_dir, task):
     }
 
 
-def train_here(job, stop_at, prune=False, device="cpu"):
-    host = PlainRuntime(stop_at, job if prune else None, device)
-    return loop.train(job, host), [event.text for event in host.events if isinstance(event, Message)]
-
-
 def make_job(run_dir, task, *overrides, directory=SUPPORT):
     config = load_config(config_for(run_dir, task), overrides)
     return Job(config, PathContext(str(directory)), StoragePath.at(run_dir))
@@ -147,27 +152,25 @@ def train(
     *overrides,
     workers=1,
     stop_at=None,
-    prune=False,
     apart=False,
     directory=SUPPORT,
     device="cpu",
     rehearsal=None,
 ):
     """The run, with what it told the user as `notes`. One worker runs in this process, unless `apart`."""
-    job = make_job(run_dir, task, f"workers.count={workers}", *overrides, directory=directory)
-    start = plan_resume(job := with_declared_mode(with_stored_settings(job)))
-    job = replace(job, init_source=start.init_source, rehearsal=rehearsal)
-    record = RunRecord("failed", job.config.model_dump(mode="json"), job.paths.directory)
-    record.write(job.run)
-    if start.latest is None:
-        preflight.prepare(job)
-    arguments = job, stop_at, prune, device
-    here = workers == 1 and not apart
-    outcome, notes = train_here(*arguments) if here else on_ranks(workers, train_here, *arguments)[0]
-    record.status, record.test = "finished" if outcome.finished else "stopped", outcome.test
-    record.write(job.run)
+    is_here = workers == 1 and not apart
+    backend = Here(stop_at) if is_here else OverGloo(workers, stop_at)
+    defaults = [
+        f"workers.count={0 if is_here else workers}",
+        "workers.threads=1",
+        f"workers.gpu={device != 'cpu'}",
+    ]
+    config = load_config(config_for(run_dir, task), [*defaults, *overrides])
+    config.run.dir = str(run_dir) if "://" in str(run_dir) else os.path.abspath(run_dir)
+    with chdir(directory):
+        launch(config, rehearsal=rehearsal, backend=backend)
     run = Run(run_dir)
-    run.notes = "\n".join(notes)
+    run.notes = "\n".join(backend.notes)
     return run
 
 

@@ -1,8 +1,9 @@
 """What a device can do, and torch's process-wide settings for it."""
 
+import ctypes
 import os
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from typing import Literal
 
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 
 AMPERE = 8  # the first compute capability with bf16 and TF32
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # glibc's options
 
 
 @cache
@@ -63,3 +65,11 @@ def pin_in_place(pages: Tensor, gpu: torch.device) -> bool:
 
 def unpin(pages: Tensor) -> None:
     torch.cuda.cudart().cudaHostUnregister(pages.data_ptr())
+
+
+def keep_freed_memory() -> None:
+    """Stop glibc from returning each step's activations to the system, for the next to fault in again."""
+    with suppress(AttributeError):  # another C library
+        set_option = ctypes.CDLL(None).mallopt
+        set_option(_M_MMAP_THRESHOLD, 32 * 2**20)
+        set_option(_M_TRIM_THRESHOLD, 256 * 2**20)

@@ -17,8 +17,23 @@ T = TypeVar("T")
 UNCOUNTED = "uncounted"  # describes a group in which the ranks do not keep in step
 
 
+def init_process_group(
+    store: dist.Store, rank: int, size: int, device: torch.device, backend: str, timeout: float
+) -> None:
+    """With the backend "auto", GPUs use NCCL."""
+    on_nccl = device.type == "cuda" and backend != "gloo"
+    dist.init_process_group(
+        "nccl" if on_nccl else "gloo",
+        store=store,
+        rank=rank,
+        world_size=size,
+        timeout=timedelta(seconds=timeout),
+        device_id=device if on_nccl else None,
+    )
+
+
 def collectives_begun() -> int:
-    """From any thread. Ranks that wait for a stuck one have begun more than it has."""
+    """How many collectives this rank has begun. Ranks that wait for a stuck one have begun more than it."""
     groups: list[Any] = list(dist.distributed_c10d._world.pg_map)  # none until the ranks have met
     return sum(group._get_sequence_number_for_group() for group in groups if group.group_desc != UNCOUNTED)
 
@@ -30,7 +45,7 @@ class Ranks:
         joined = not alone and dist.is_initialized()
         self.device, self._timeout = device, timedelta(seconds=timeout)
         self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if joined else (0, 1)
-        # Messages between hosts go over gloo, so that reading one never waits for a GPU.
+        # Messages between CPUs go over gloo, so that reading one never waits for a GPU.
         self.cpu_group: dist.ProcessGroup | None = None
         if self.size > 1:
             on_gloo = dist.get_backend() == "gloo"
@@ -110,13 +125,13 @@ class Ranks:
         return dist.all_reduce(tensor, async_op=True).wait if self.size > 1 else lambda: None
 
     def all_reduce_sum(self, value: float | Tensor) -> float | Tensor:
-        """Of a number from each rank. On a GPU it stays there."""
+        """The sum of one number from each rank. On a GPU the result stays there."""
         tensor = torch.as_tensor(value, dtype=torch.float64, device=self.device).clone()
         dist.all_reduce(tensor)
         return float(tensor) if tensor.is_cpu else tensor
 
     def all_gather(self, flat: Tensor) -> Tensor:
-        """[rank, element], from a device tensor of each rank."""
+        """A flat device tensor from each rank, stacked as [rank, element]."""
         result = flat.new_empty(self.size * len(flat))
         all_gather_single(result.view(torch.uint8), flat.view(torch.uint8))
         return result.view(self.size, -1)

@@ -26,3 +26,8 @@ def suggest(wrong: str, valid: Iterable[str]) -> str:
     if near := get_close_matches(wrong, names, n=1):
         return f"Did you mean {near[0]}?"
     return f"Choose from: {', '.join(names)}." if names else "There is none to choose from."
+
+
+def counted(number: int, noun: str) -> str:
+    """Such as "1 worker" or "2 workers"."""
+    return f"{number} {noun}" if number == 1 else f"{number} {noun}s"

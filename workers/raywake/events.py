@@ -1,6 +1,7 @@
-"""Messages between the workers and the driver. It imports little, since a Ray actor holds the mailbox."""
+"""Messages between the workers and the driver. It imports little, since a Ray actor holds the channel."""
 
 import time
+from collections.abc import Callable
 from typing import NamedTuple
 
 from raywake.errors import RaywakeError
@@ -26,12 +27,13 @@ class Message(NamedTuple):
 
 
 class LogLine(NamedTuple):
-    """The driver conceals secrets in it. Ray would keep a worker's own output as it is."""
+    """Text for the run's log. The driver redacts secrets in it, which Ray would not do for a print."""
 
     text: str
 
 
 Event = Progress | EvalProgress | Message | LogLine | RaywakeError
+Emit = Callable[[Event], None]
 
 
 class Outcome(NamedTuple):
@@ -42,7 +44,7 @@ class Outcome(NamedTuple):
 
 
 class PeerLost(Exception):
-    """From a worker that cannot go on because another process has gone. New workers can."""
+    """A worker cannot go on, because another process has gone. A restart of the workers mends that."""
 
 
 class Heartbeat(NamedTuple):
@@ -62,13 +64,15 @@ class WorkerStatus(NamedTuple):
 
 
 class EventChannel:
+    """An actor beside the driver. Workers post their events and heartbeats, and the driver collects them."""
+
     def __init__(self) -> None:
         self._events: list[Event] = []
         self._stop = False
         self._heartbeats: dict[int, tuple[Heartbeat, float, float]] = {}
 
     def post(self, events: list[Event], heartbeat: Heartbeat) -> bool:
-        """From a worker. Returns whether it should stop."""
+        """Returns whether the worker should stop."""
         self._events += events
         now = time.monotonic()
         before, _, moved = self._heartbeats.get(heartbeat.rank, (heartbeat, now, now))
@@ -80,7 +84,7 @@ class EventChannel:
         return self._stop
 
     def collect(self, stop: bool) -> list[Event]:
-        """From the driver."""
+        """Returns the new events, and passes on whether the workers should stop."""
         events, self._events, self._stop = self._events, [], stop
         return events
 

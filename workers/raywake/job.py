@@ -9,6 +9,7 @@ from contextlib import chdir, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from pkgutil import resolve_name
+from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 from pydantic import BaseModel
@@ -18,6 +19,7 @@ from raywake.checkpoint.init_source import InitSource
 from raywake.config.input_path import PathContext
 from raywake.config.schema import Config
 from raywake.config.validation import validate
+from raywake.devices import backend_settings
 from raywake.errors import InputError, suggest
 from raywake.seeds import SeedDomain, derive, seed_all
 from raywake.storage.path import StoragePath
@@ -41,9 +43,8 @@ class MissingPackage(InputError):
 def import_object(path: str, key: str, directory: str) -> Any:
     """What `module:Name` names, looking in the user's directory first."""
     module_name, _, name = path.partition(":")
-    if not all(part.isidentifier() for part in (*module_name.split("."), name)) or module_name.endswith(
-        ".py"
-    ):
+    are_names = all(part.isidentifier() for part in (*module_name.split("."), name))
+    if not are_names or module_name.endswith(".py"):
         raise InputError(
             f"{key}: {path} is not of the form my_module:MyClass (no .py, and dots for slashes)."
         )
@@ -83,17 +84,11 @@ class Job:
     exported_from: str | None = None  # if `run` is an export: the run that it came from
     init_source: InitSource | None = None  # what `init` names, until the run has a checkpoint of its own
     rehearsal: Rehearsal | None = None
+    given_task: type[Task] | None = None  # a class that was passed as an object, and is not looked up by name
 
     def task_class(self) -> type[Task]:
         name = self.config.task.name
-        if ":" not in name and name not in RECIPES:
-            hint = f"{suggest(name, RECIPES)} A task of your own is named my_module:MyTask."
-            raise InputError(f"task.name: there is no recipe {name}. {hint}")
-        found = (
-            resolve_name(RECIPES[name])
-            if name in RECIPES
-            else import_object(name, "task.name", self.paths.directory)
-        )
+        found = self.given_task or self._import_task()
         if not (isinstance(found, type) and issubclass(found, Task)):
             raise InputError(f"task.name: {name} must be a subclass of raywake.Task.")
         if missing := [hook for hook in ("build_model", "dataset", "loss") if not overrides(found, hook)]:
@@ -105,6 +100,21 @@ class Job:
         if not (isinstance(found.Config, type) and issubclass(found.Config, BaseModel)):
             raise InputError(f"task.name: the Config of {name} must be a subclass of pydantic.BaseModel.")
         return found
+
+    def _import_task(self) -> Any:
+        name = self.config.task.name
+        if name in RECIPES:
+            return resolve_name(RECIPES[name])
+        if ":" not in name:
+            hint = f"{suggest(name, RECIPES)} A task of your own is named my_module:MyTask."
+            raise InputError(f"task.name: there is no recipe {name}. {hint}")
+        module, _, kind = name.partition(":")
+        if module == "__main__":
+            raise InputError(
+                f"task.name: __main__ is a script or notebook, which cannot be imported. Pass task={kind} to "
+                f"train() or load(), or move it to a module of its own and set task.name=my_module:{kind}."
+            )
+        return import_object(name, "task.name", self.paths.directory)
 
     def new_task(self, context: Context | None = None) -> Task:
         kind = self.task_class()
@@ -130,8 +140,18 @@ class Job:
             task.load_assets(assets)
         return task
 
-    def seed(self, stream: SeedDomain, context: Context, *counters: int) -> None:
-        seed_all(derive(self.config.run.seed, stream, *counters), context.device)
+    @contextmanager
+    def running_task(self, context: Context) -> Iterator[Task]:
+        """The task as a worker has it: in the user's directory, with its assets loaded, and set up."""
+        train = self.config.train
+        tf32 = True if train.tf32 == "auto" else train.tf32
+        settings = backend_settings(context.device, tf32, train.cudnn_benchmark, train.deterministic)
+        with settings, TemporaryDirectory(prefix="raywake-") as assets:
+            task = self.open_task(Path(assets), context)
+            with self.task_environment():
+                seed_all(derive(self.config.run.seed, SeedDomain.TASK), context.device)
+                task.setup()
+                yield task
 
     @contextmanager
     def task_environment(self) -> Iterator[None]:

@@ -12,6 +12,8 @@ from pydantic import BaseModel
 from torch import Tensor, nn
 
 from raywake.data.collate import collate
+from raywake.events import Message
+from raywake.source_code import stamp_imported_files
 
 
 class Loss(NamedTuple):
@@ -25,6 +27,28 @@ class Sum(NamedTuple):
     """A number or array from `Task.evaluate` that is added up over the split, and not divided."""
 
     value: Any
+
+
+class Recorded:
+    """What a task has logged through its `Context`. Each method returns it, and forgets it."""
+
+    def __init__(self) -> None:
+        self.values: list[tuple[str, Any]] = []
+        self.images: dict[str, Any] = {}
+        self.messages: list[Message] = []
+
+    def take_values(self) -> list[tuple[str, Any]]:
+        values, self.values = self.values, []
+        return values
+
+    def take_images(self) -> dict[str, Any]:
+        images, self.images = self.images, {}
+        return images
+
+    def take_messages(self) -> list[Message]:
+        """A message that was repeated is returned once."""
+        messages, self.messages = self.messages, []
+        return list(dict.fromkeys(messages))
 
 
 @dataclass
@@ -46,36 +70,27 @@ class Context:
     restoring: bool = False
     split: str | None = None
     weights: str | None = None
-    _values: list[tuple[str, Any]] = field(default_factory=list, repr=False)
-    _images: dict[str, Any] = field(default_factory=dict, repr=False)
-    _notes: list[tuple[str, bool]] = field(default_factory=list, repr=False)
+    _recorded: Recorded = field(default_factory=Recorded, repr=False, compare=False)
 
     def note(self, text: str, warning: bool = False) -> None:
         """Tell the user something, in the terminal and the log. Of the workers, only rank 0 is heard."""
         if self.rank == 0:
-            self._notes.append((text, warning))
+            self._recorded.messages.append(Message(text, warning))
 
     def log(self, name: str, value: Tensor | float) -> None:
         """Record a mean over the present batch, as `train/NAME` or `SPLIT/WEIGHTS/NAME`."""
-        self._values.append((name, value.detach() if isinstance(value, Tensor) else value))
+        self._recorded.values.append((name, value.detach() if isinstance(value, Tensor) else value))
 
     def log_image(self, name: str, image: Any) -> None:
         """Show a PIL image, or a [C, H, W] or [H, W] array (floats in 0..1, or uint8), in TensorBoard."""
         if self.rank == 0:
             prefix = f"{self.split}/{self.weights}" if self.split else "train"
-            self._images[f"{prefix}/{name}"] = image.detach().clone() if isinstance(image, Tensor) else image
+            copy = image.detach().clone() if isinstance(image, Tensor) else image
+            self._recorded.images[f"{prefix}/{name}"] = copy
 
-    def _take_values(self) -> list[tuple[str, Any]]:
-        values, self._values = self._values, []
-        return values
 
-    def _take_notes(self) -> list[tuple[str, bool]]:
-        notes, self._notes = self._notes, []
-        return list(dict.fromkeys(notes))
-
-    def _take_images(self) -> dict[str, Any]:
-        images, self._images = self._images, {}
-        return images
+def recorded(context: Context) -> Recorded:
+    return context._recorded
 
 
 class Task:
@@ -95,6 +110,10 @@ class Task:
 
     config: Any
     context: Context
+
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        super().__init_subclass__(**keywords)
+        stamp_imported_files()  # so that a later edit of the task's files is noticed
 
     def __init__(self, config: BaseModel | None = None, context: Context | None = None) -> None:
         """The arguments are for trying a task by hand. A run sets both attributes, then passes none."""

@@ -3,11 +3,15 @@
 import re
 import sysconfig
 import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import dropwhile
 from pathlib import Path
 from types import FrameType
 from typing import NoReturn
 
 from raywake.errors import InputError, RaywakeError
+from raywake.ray_internals import remote_traceback, without_ray_data_hint
 
 _OURS = Path(__file__).parent
 _LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
@@ -21,6 +25,12 @@ def _is_users(filename: str) -> bool:
     return not filename.startswith((*_LIBRARIES, "<frozen", "python/ray/"))
 
 
+def is_from_users_code(error: BaseException) -> bool:
+    """Whether the user's code raised it, or called what did, below the point where it is being handled."""
+    frames = [frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return any(map(_is_users, dropwhile(_is_users, frames)))
+
+
 def position(innermost: FrameType) -> str:
     """The line of the user's that a running thread is on or, failing that, its innermost one."""
     frames = [frame for frame, _ in traceback.walk_stack(innermost)]
@@ -28,18 +38,11 @@ def position(innermost: FrameType) -> str:
     return f"{frame.f_code.co_filename}, line {frame.f_lineno}, in {frame.f_code.co_name}"
 
 
-def _remote_traceback(error: BaseException) -> str:
-    """Ray hands over an error from another process as text. The innermost exception comes first."""
-    if not type(error).__name__.startswith("RayTaskError"):
-        return ""
-    return re.split(r"\n\n(?:The above exception|During handling)", re.sub(r"\x1b\[\d+m", "", str(error)))[0]
-
-
 def explain(error: BaseException) -> str:
     """The user's frames, the line that raised if that is in a library, and the error."""
     if isinstance(error.__cause__, CarriedTraceback):
         return str(error.__cause__)
-    remote = _remote_traceback(error)
+    remote = remote_traceback(error)
     frames = list(_FRAME.finditer("".join(traceback.format_tb(error.__traceback__)) + remote))
     shown = [frame[0] for frame in frames if _is_users(frame[1])]
     if not shown:  # the task is an installed package, or the fault is ours
@@ -52,12 +55,26 @@ def explain(error: BaseException) -> str:
 
 def as_raywake_error(error: BaseException, where: str) -> RaywakeError:
     """One of our errors with its own message, and any other as a report headed "The task failed <where>"."""
-    kind, _, message = _FRAME.split(_remote_traceback(error))[-1].partition(": ")
+    kind, _, message = _FRAME.split(remote_traceback(error))[-1].partition(": ")
     if kind == f"{InputError.__module__}.{InputError.__name__}":
-        return InputError(message.partition("\nFailed to apply UDF")[0].strip())  # Ray Data adds that
+        return InputError(without_ray_data_hint(message))
     if isinstance(error, RaywakeError):
         return InputError(str(error)) if isinstance(error, InputError) else RaywakeError(str(error))
     return RaywakeError(f"The task failed {where}:\n{explain(error)}")
+
+
+@contextmanager
+def task_errors(where: str, plain: bool = False) -> Iterator[None]:
+    """Around a call into the user's code: its errors become short reports.
+
+    With `plain` they are left as they are, for a full traceback and for a post-mortem debugger.
+    """
+    try:
+        yield
+    except (Exception, SystemExit) as error:
+        if plain and isinstance(error, Exception) and not remote_traceback(error):
+            raise
+        raise as_raywake_error(error, where) from None
 
 
 class CarriedTraceback(Exception):

@@ -1,21 +1,17 @@
 """The `raywake` command. Each command imports what it needs, so that `--help` answers at once."""
 
-import atexit
-import gc
-import io
 import json
 import sys
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from raywake.errors import InputError, RaywakeError
+from raywake_service.cli.features import app as features_app
 from raywake_service.cli.jobs import app as jobs_app
 from raywake_service.cli.serve import app as serve_app
 from raywake_service.cli.shard import app as shard_app
 from raywake_service.config.redaction import redact
-from raywake_service.console.signals import Interrupted
+from raywake_service.console.exit_status import run_command
 
 if TYPE_CHECKING:
     from raywake.config.schema import Config
@@ -27,6 +23,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+app.add_typer(features_app)
 app.add_typer(jobs_app)
 app.add_typer(serve_app)
 app.add_typer(shard_app, name="shard")
@@ -62,31 +59,54 @@ def train(
     config: Annotated[str, typer.Argument(help="A YAML file, or a ready config such as lm-tiny or digits.")],
     overrides: Overrides = None,
     address: Annotated[str | None, typer.Option(help="A Ray cluster to use in place of a local one.")] = None,
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="Start anew, after deleting what Raywake wrote in the run.")
+    ] = False,
 ) -> None:
     """Train a job, or resume it if its run exists."""
     from raywake_service.config.compose import load_config
 
     keys = load_config(config, overrides or [])  # first, so that a slip is reported before torch has loaded
-    launch_and_print(keys, address)
+    launch_and_print(keys, address, overwrite)
 
 
-def launch_and_print(keys: "Config", address: str | None) -> None:
+def launch_and_print(keys: "Config", address: str | None, overwrite: bool = False) -> None:
     from raywake_service.cli.summary import print_run
     from raywake_service.launch.train import launch
+    from raywake_service.runs.run import StoredRun
 
-    print_run(launch(keys, address))
+    launch(keys, address, overwrite=overwrite)
+    print_run(StoredRun.at(keys.run.dir))
 
 
 @app.command()
 def show(run: RunArgument, as_json: AsJson = False) -> None:
     """Print a run's status, scores and checkpoints."""
     from raywake_service.cli.summary import print_run
-    from raywake_service.runs.run import Run
+    from raywake_service.runs.run import StoredRun
 
     if as_json:
-        _print_json(Run(run).to_dict())
+        _print_json(StoredRun.at(run).to_dict())
     else:
-        print_run(Run(run))
+        print_run(StoredRun.at(run))
+
+
+@app.command("runs")
+def list_runs(
+    folder: Annotated[str, typer.Argument(metavar="[DIR]", help="A directory or URI.")] = "runs",
+    as_json: AsJson = False,
+) -> None:
+    """List the runs in a folder, nested ones too."""
+    from raywake_service.cli.summary import print_runs
+    from raywake_service.pages.views import summaries_under
+
+    runs = summaries_under(folder)
+    if as_json:
+        _print_json([run.model_dump(exclude={"job"}) for run in runs])
+    elif runs:
+        print_runs(runs)
+    else:
+        print(redact(f"There is no run in {folder}."), file=sys.stderr)
 
 
 @app.command()
@@ -101,14 +121,10 @@ def export(
 ) -> None:
     """Write weights as a .safetensors file, or as a folder for eval and predict. By default, the EMA's."""
     from raywake_service.inference import export as exports
-    from raywake_service.runs.weights import SavedModel
+    from raywake_service.inference.saved import open_saved
 
-    saved = SavedModel.open(run, which, overrides or [])
-    choice = saved.choose_one(weights, sigma_rel)
-    target = exports.export(saved, choice, output, bn_batches)
-    form = "one file" if exports.is_one_file(target) else "a folder (a .safetensors path gives one file)"
-    print(f"Exported the {choice.name} weights of step {saved.checkpoint.step} as {form}.", file=sys.stderr)
-    print(target)
+    saved = open_saved(run, which, overrides or [])
+    print(exports.export(saved, saved.choose_one(weights, sigma_rel), output, bn_batches))
 
 
 @app.command("eval")
@@ -133,10 +149,10 @@ def evaluate(
     """Score a checkpoint on a split. By default, with each set of weights that it has."""
     from raywake_service.cli import summary
     from raywake_service.inference import evaluate as inference
+    from raywake_service.inference.saved import open_saved
     from raywake_service.runs import posthoc_scores
-    from raywake_service.runs.weights import SavedModel
 
-    saved = SavedModel.open(run, which, overrides or [])
+    saved = open_saved(run, which, overrides or [])
     choices = saved.choose(weights, sigma_rel)
     files = (
         {saved.choose_one(weights, sigma_rel): inference.predictions_file(saved, output)} if output else {}
@@ -170,25 +186,10 @@ def predict(
 ) -> None:
     """Write a task's predictions for an input. By default, with the EMA weights."""
     from raywake_service.inference import evaluate as inference
-    from raywake_service.runs.weights import SavedModel
+    from raywake_service.inference.saved import open_saved
 
-    saved = SavedModel.open(run, which, overrides or [])
+    saved = open_saved(run, which, overrides or [])
     print(inference.predict(saved, source, output, saved.choose_one(weights, sigma_rel)))
-
-
-@app.command()
-def features(
-    folder: Annotated[str, typer.Argument(metavar="FOLDER", help="Pictures, in subfolders too.")],
-    output: Output,
-    backbone: Annotated[
-        str, typer.Option(metavar="NAME", help="A Hugging Face image model, by name or folder.")
-    ] = "microsoft/resnet-50",
-    grid: Annotated[int, typer.Option(min=1, max=32, metavar="N", help="Each picture gets N x N cells.")] = 3,
-) -> None:
-    """Make region features of pictures, as a TSV file for the retrieval recipe."""
-    from raywake_service.inference import evaluate as inference
-
-    print(inference.picture_features(folder, output, backbone, grid))
 
 
 @app.command()
@@ -204,29 +205,3 @@ def report(
 
 def main() -> None:
     run_command(app)
-
-
-def run_command(command: Callable[[], object]) -> None:
-    """Exit status: 0 done, 1 the job failed, 2 bad input, 130 or 143 stopped by a signal."""
-    gc.set_threshold(20_000)  # at Python's 700, collections take a seventh of the imports' time
-    atexit.register(gc.freeze)  # with torch imported, Python's last collections take over a second
-    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
-        sys.stdout.reconfigure(errors="backslashreplace")  # a path that the locale cannot spell
-    try:
-        command()
-    except (RaywakeError, OSError) as error:
-        about_file = isinstance(error, OSError) and error.filename
-        message = f"Cannot use {error.filename}: {error.strerror}." if about_file else error  # type: ignore[union-attr]
-        print(redact(f"Error: {message}"), file=sys.stderr)
-        bad_path = isinstance(
-            error, FileNotFoundError | FileExistsError | NotADirectoryError | IsADirectoryError
-        )
-        sys.exit(2 if bad_path or isinstance(error, InputError | PermissionError) else 1)
-    except Interrupted as stop:
-        sys.exit(stop.exit_status)
-    except SystemExit as end:
-        # Typer gives 130 for every KeyboardInterrupt, and SIGTERM raises one too.
-        cause: BaseException | None = end
-        while cause is not None and not isinstance(cause, Interrupted):
-            cause = cause.__context__
-        sys.exit(end.code if cause is None else cause.exit_status)

@@ -6,13 +6,14 @@ import sys
 from raywake.config.schema import Config
 from raywake.config.validation import validate
 from raywake_service.cli import app
+from raywake_service.cluster import job_payload
 from raywake_service.config.redaction import redact, register_secret
-from raywake_service.jobs import payload
+from raywake_service.console.exit_status import run_command
 from raywake_service.jobs.probe import PREFIX
 
 
 def run() -> None:
-    register_secret(keys := payload.unpack())
+    register_secret(keys := job_payload.unpack())
     config = None if keys is None else validate(Config, keys)
     if config is not None and sys.argv[1] == "train":
         app.launch_and_print(config, "auto")
@@ -27,4 +28,4 @@ def run() -> None:
 
 
 if __name__ == "__main__":
-    app.run_command(run)
+    run_command(run)

@@ -84,23 +84,20 @@ def submit(
     from raywake_service.config.compose import load_config
     from raywake_service.jobs.api import Unreachable
 
-    parts = (
-        load_config(config, overrides or []),
-        pip or [],
-        variables("--env", env),
-        variables("--secret", secret),
-    )
+    keys = load_config(config, overrides or [])
+    plain, hidden = variables("--env", env), variables("--secret", secret)
     try:
         client = _connect(address)
     except Unreachable as error:
         from raywake_service.jobs.submission import Submission
 
         try:
-            Submission.of(*parts)  # it takes no cluster to find a fault in the job
+            Submission.of(keys, pip or [], plain, hidden)  # it takes no cluster to find a fault in the job
         except InputError as fault:
             raise InputError(f"{fault}\n{error}") from None
         raise
-    print(job := client._submit(*parts, name).id, flush=True)
+    job = client.submit(keys, pip=pip or [], env=plain, secrets=hidden, name=name).id
+    print(job, flush=True)
     if detach:
         print(_how_to_go_on(client, job), file=sys.stderr)
     else:
@@ -182,7 +179,7 @@ def doctor(
         from raywake_service.jobs.submission import Submission
 
         given = variables("--env", env), variables("--secret", secret)
-        results = _cluster_findings(address, Submission.of(keys, pip or [], *given))
+        results = _cluster_results(address, Submission.of(keys, pip or [], *given))
     all_ok = True
     for topic, ok, text in results:
         print(f"{'ok' if ok else 'FAILED':6}  {topic:9}  {redact(text)}", flush=True)
@@ -190,7 +187,7 @@ def doctor(
     raise typer.Exit(0 if all_ok else 1)
 
 
-def _cluster_findings(address: str, submission: Any) -> Iterator[CheckResult]:
+def _cluster_results(address: str, submission: Any) -> Iterator[CheckResult]:
     from raywake_service.jobs.ray_jobs import RayJobs
 
     try:

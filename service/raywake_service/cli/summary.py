@@ -1,7 +1,7 @@
 """What the terminal shows of a run. Names and paths go through `Text`, so none is read as markup."""
 
 import shlex
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rich import box
@@ -9,9 +9,9 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from raywake.checkpoint.manifest import weights_file
-from raywake.checkpoint.scan import CheckpointScan
-from raywake_service.runs.run import Run
+from raywake.checkpoint import store
+from raywake_service.pages.views import Summary
+from raywake_service.runs.run import StoredRun
 
 
 def _number(value: float | None) -> str:
@@ -41,42 +41,31 @@ def print_scores(scores: Mapping[str, float | None]) -> None:
     Console().print(table)
 
 
-def _problems(run: Run) -> Iterator[str]:
-    """Those that show without reading any weights."""
-    scan = CheckpointScan(run._folder, run._config)
-    for damage in scan.damaged:
-        yield f"{damage.reason} A resume passes over that checkpoint."
-    for latest in scan.valid[-1:]:
-        yield from (
-            latest.missing(weights_file(name)) for name in run._config.tracked if name not in latest.weights
-        )
-
-
-def print_run(run: Run) -> None:
+def print_run(run: StoredRun) -> None:
     console = Console(soft_wrap=True, highlight=False)
 
     def say(text: str = "", style: str = "") -> None:
         console.print(Text(text, style))
 
     say(f"{run.path}: {run.status} at step {run.step}", "bold")
-    if run._record.error:
-        say(run._record.error, "red")
-    test = run._record.test
-    if validated := [row for row in run._rows if _scores(row)]:
+    if run.record.error:
+        say(run.record.error, "red")
+    test = run.record.test
+    if validated := [row for row in run.history if _scores(row)]:
         say(f"\nScores at step {validated[-1]['step']}", "bold")
         print_scores(_scores(validated[-1]))
     if test:
         say(f"\nTest with the best checkpoint, of step {test['step']}", "bold")
         print_scores(_scores(test))
-    for problem in _problems(run) if run.status != "running" else ():
+    for problem in store.problems(run.folder, run.config) if run.status != "running" else ():
         say(f"\nWarning: {problem}", "yellow")
     if not run.checkpoints:
         say("\nThere is no checkpoint.")
         return
 
-    monitor = run._config.monitor
+    monitor = run.config.monitor
     ranked = any(item.score(monitor) is not None for item in run.checkpoints)
-    best = "highest" if run._config.mode == "max" else "lowest"
+    best = "highest" if run.config.mode == "max" else "lowest"
     say(
         f"\nCheckpoints (the best, with the {best} {monitor}, is step {run.best_step})"
         if ranked
@@ -95,6 +84,21 @@ def print_run(run: Run) -> None:
         say(f"\nFinal model, of step {final.step}", "bold")
         say(f"  {final.path}")
     say("\nNext", "bold")
-    if run._config.posthoc:
+    if run.config.posthoc:
         say(f"  raywake eval {shlex.quote(run.path)} --sigma-rel 0.02,0.05,0.1,0.2")
     say(f"  raywake export {shlex.quote(run.path)} -o model.safetensors")
+
+
+def print_runs(runs: Sequence[Summary]) -> None:
+    """One line for each run. Lines are never wrapped, so that a path can be copied."""
+    rows = [("RUN", "STATUS", "STEP", "TASK", "BEST")]
+    for run in runs:
+        best = (
+            ""
+            if run.best_score is None
+            else f"{run.monitor} {_number(run.best_score)} at step {run.best_step}"
+        )
+        rows.append((run.name, run.status, str(run.step), run.task or "", best))
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())

@@ -1,6 +1,5 @@
 """A shared cluster's nodes as the driver sees them: which can be used, and asking for more."""
 
-import json
 import socket
 from collections.abc import Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -8,13 +7,10 @@ from contextlib import suppress
 from typing import Any
 
 import ray
-from ray._private import ray_constants
-from ray._private.state import state
-from ray.autoscaler.v2.sdk import get_cluster_status
-from ray.experimental.internal_kv import _internal_kv_get
 from ray.util import placement_group, remove_placement_group
 
 from raywake_service.cluster.resources import Node, WorkerResources
+from raywake_service.ray_internals.cluster_state import free_resources
 
 PING_SECONDS = 3
 MOST_ASKED = 64  # workers at a time
@@ -22,21 +18,28 @@ NODE_ID = "ray.io/node-id"
 
 
 def live_nodes() -> list[Node]:
-    free = state.available_resources_per_node()
+    free = free_resources()
     return [
-        Node(id_, node["NodeManagerHostname"], node["Resources"], free.get(id_, {}), node["Labels"])
+        Node(
+            node["NodeID"],
+            node["NodeManagerHostname"],
+            node["Resources"],
+            free.get(node["NodeID"], {}),
+            node["Labels"],
+        )
         for node in ray.nodes()
-        if node["Alive"] and (id_ := node["NodeID"])
+        if node["Alive"]
     ]
 
 
-def draining() -> set[str]:
-    """Nodes that have had a notice of preemption, or that are being shut down."""
-    return set(state.get_draining_nodes())
+def beside_driver(kind: type, **options: Any) -> Any:
+    """An actor class that reserves nothing, and that no loss of another node can take away."""
+    here = {NODE_ID: ray.get_runtime_context().get_node_id()}
+    return ray.remote(num_cpus=0, label_selector=here, **options)(kind)
 
 
 def unreachable(ids: Collection[str]) -> set[str]:
-    """Those that Ray takes for alive and that do not answer. Ray needs up to a minute to find that out."""
+    """The nodes that Ray takes for alive and that do not answer. Ray needs up to a minute to notice."""
 
     def answers(node: dict[str, Any]) -> bool:
         with suppress(OSError):
@@ -51,26 +54,12 @@ def unreachable(ids: Collection[str]) -> set[str]:
         return {node["NodeID"] for node, up in zip(listed, pool.map(answers, listed), strict=True) if not up}
 
 
-def nodes_are_coming() -> bool:
-    """Whether an autoscaler, of either version, is starting some."""
-    status = get_cluster_status(ray.get_runtime_context().gcs_address)
-    older = json.loads(_internal_kv_get(ray_constants.DEBUG_AUTOSCALING_STATUS) or "{}")
-    report = older.get("autoscaler_report", {})
-    pending = (
-        status.pending_launches,
-        status.pending_nodes,
-        report.get("pending_launches"),
-        report.get("pending_nodes"),
-    )
-    return any(pending)
-
-
 def selector(resources: WorkerResources, avoided: Collection[str]) -> dict[str, str]:
     return resources.workers.labels | ({NODE_ID: f"!in({','.join(sorted(avoided))})"} if avoided else {})
 
 
 class AutoscalerRequest:
-    """Asks an autoscaler for room, through placement groups that no present node may take.
+    """Asks an autoscaler for more nodes, through placement groups that exclude the present ones.
 
     There is one for each worker, since an autoscaler grants a single request whole or not at all.
     """

@@ -58,7 +58,8 @@ class WorkerResources:
     def shortfall(self, nodes: Sequence[Node], place: str = "the cluster") -> str:
         """Why the nodes cannot hold the fewest workers: the key, the figures and the fix."""
         workers, count = self.workers, self.workers.fewest
-        if not (suited := list(filter(self.suits, nodes))):
+        suited = list(filter(self.suits, nodes))
+        if not suited:
             wanted = ", ".join(f"{key}={value}" for key, value in workers.labels.items())
             return f"workers.labels: no node of {place} has {wanted}. `ray list nodes` shows their labels."
         total = sum((Counter(node.total) for node in suited), Counter[str]())
@@ -74,20 +75,26 @@ class WorkerResources:
             return f"workers.accelerator_type: {place} has no {workers.accelerator_type}. {fix}"
         if self.gpu and total["GPU"] < count:
             fix = "Lower workers.count, or set" if total["GPU"] else "To train on CPUs, set"
-            problem = f"{need} a GPU{' each' * (count > 1)}, but {has} {total['GPU']:g}"
+            each_has = "a GPU each" if count > 1 else "a GPU"
+            problem = f"{need} {each_has}, but {has} {total['GPU']:g}"
             return f"workers.gpu: {problem}. {fix} workers.gpu=false."
         for name, each in self.bundle.items():
-            if total[name] < (needed := each * count + self.spare_cpus * (name == "CPU")):
+            spare = self.spare_cpus if name == "CPU" else 0
+            needed = each * count + spare
+            if total[name] < needed:
                 key = {"CPU": "threads", "memory": "memory"}.get(name, "resources")
-                aside = ", one of them for Ray Data" * (name == "CPU" and self.spare_cpus)
+                aside = ", one of them for Ray Data" if spare else ""
                 return (
                     f"workers.count: {need} {_amount(name, needed)}{aside}, but {has} "
                     f"{_amount(name, total[name])}. Lower workers.count or workers.{key}."
                 )
         each_one = ", ".join(_amount(name, amount) for name, amount in self.bundle.items())
-        strict = f" under workers.placement={workers.placement}" * workers.placement.startswith("strict")
+        strict = (
+            f" under workers.placement={workers.placement}" if workers.placement.startswith("strict") else ""
+        )
+        fitting = self.max_workers_that_fit(nodes)
         return (
-            f"workers.count: {need} {each_one} each, and the nodes of {place} fit {self.max_workers_that_fit(nodes)} such "
+            f"workers.count: {need} {each_one} each, and the nodes of {place} fit {fitting} such "
             f"workers{strict}. Lower workers.count, or what each worker asks for."
         )
 
@@ -97,7 +104,9 @@ def _amount(name: str, amount: float) -> str:
         return f"of type {name.removeprefix(ACCELERATOR)}"
     if name == "memory":
         return f"{format_size(round(amount))} of memory"
-    return f"{amount:g} {name}{'s' * (amount != 1)}" if name in ("CPU", "GPU") else f"{amount:g} of {name}"
+    if name in ("CPU", "GPU"):
+        return f"1 {name}" if amount == 1 else f"{amount:g} {name}s"
+    return f"{amount:g} of {name}"
 
 
 def choose_resources(workers: WorkersConfig, nodes: Sequence[Node], spare_cpus: int = 0) -> WorkerResources:

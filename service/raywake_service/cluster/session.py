@@ -6,79 +6,32 @@ import secrets
 import signal
 import site
 import socket
-import sys
 import threading
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from functools import partial
+from contextlib import ExitStack
 from pathlib import Path
 from tempfile import TemporaryDirectory, gettempdir
-from typing import Any, Self
+from typing import Self
 from urllib.parse import urlsplit
 
 import psutil
 
+from raywake.environment import LOOPBACK, environment
 from raywake.errors import InputError, RaywakeError
-from raywake_service.cluster import forkserver
-from raywake_service.processes import descendants, end_processes, environment, local_gpus, usable_cores
+from raywake_service.processes import descendants, end_processes, local_gpus, usable_cores
+from raywake_service.ray_internals import forkserver, startup
 
-# Read at import. Without a dashboard, Ray would log this line once a second.
-with environment({"RAY_DEDUP_LOGS_SKIP_REGEX": "Failed to query Ray Train Controller"}):
+with environment(startup.IMPORT_VARIABLES):
     import ray
-    from ray._private import ray_constants, services, utils
-    from ray._private.node import Node
 
 _TOKEN = secrets.token_hex(32)  # Ray reads its token once in a process
-_LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 _LONGEST_TEMP_DIR = 20  # Ray adds some 80 characters to it for its sockets, whose paths have 103 at most
-# A SIGTERM to our process group, as from `timeout`, must leave Ray the time to save. Only on Linux do its
-# daemons die with their parent from any group.
-_DAEMON = partial(services.ConsolePopen, process_group=0 if sys.platform == "linux" else None)
-
-_FOR_TRAINING = ["raywake.training.ray.worker", "torch._dynamo"]  # optimizers and DDP import the second
-
-_TUNED = {
-    # `ray.train.report` waits for the controller's next poll, which by default comes every 2 seconds.
-    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.25",
-    # The driver sees to notices of preemption, and asks for workers only when there is room for them.
-    "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
-    "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "20",
-    "RAY_TRAIN_ENABLE_PRINT_PATCH": "0",  # with it, the log has all that a task prints twice
-    "RAY_DATA_DISABLE_PROGRESS_BARS": "1",
-    "RAY_COLOR_PREFIX": "0",
-    # The newer Parquet reader starts an actor for each pass, which costs seconds at every epoch.
-    "RAY_DATA_USE_DATASOURCE_V2": "0",
-}
-_PRIVATE = {
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # binds all of Ray to 127.0.0.1
-    "RAY_USAGE_STATS_ENABLED": "0",
+_PRIVATE_VARIABLES = {
+    **startup.PRIVATE_RAY_VARIABLES,
     "RAY_AUTH_MODE": "token",
     "RAY_AUTH_TOKEN": _TOKEN,  # or Ray writes one into the home directory
-    "GLOO_SOCKET_IFNAME": _LOOPBACK,
-    "NCCL_SOCKET_IFNAME": _LOOPBACK,
-    # Nothing here is read without a dashboard, and idle workers would not have our runtime environment.
-    "RAY_TRAIN_METRICS_ENABLED": "0",
-    "RAY_enable_metrics_collection": "0",
-    "RAY_task_events_report_interval_ms": "0",
-    "REPORTER_UPDATE_INTERVAL_MS": "3600000",
-    "RAY_enable_worker_prestart": "0",
-    "RAY_prestart_worker_first_driver": "0",
-    "RAY_idle_worker_killing_time_threshold_ms": "600000",  # Ray Data's workers are needed again next epoch
+    "GLOO_SOCKET_IFNAME": LOOPBACK,
+    "NCCL_SOCKET_IFNAME": LOOPBACK,
 }
-
-
-@contextmanager
-def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
-    before = getattr(owner, name)
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        setattr(owner, name, before)
-
-
-def _left_out(*arguments: Any, **keywords: Any) -> None:
-    pass
 
 
 class Cluster:
@@ -97,15 +50,15 @@ class Cluster:
         self._init = ray.init
 
     def __enter__(self) -> Self:
-        self._cleanup.enter_context(
-            environment({name: os.environ.get(name, v) for name, v in _TUNED.items()})
+        enter = self._cleanup.enter_context
+        enter(
+            environment(
+                {name: os.environ.get(name, value) for name, value in startup.TUNING_VARIABLES.items()}
+            )
         )
-        if data := sys.modules.get("ray.data"):  # it has read the environment already
-            newer = os.environ["RAY_DATA_USE_DATASOURCE_V2"] != "0"
-            for name, value in {"use_datasource_v2": newer, "enable_progress_bars": False}.items():
-                self._cleanup.enter_context(_replaced(data.DataContext.get_current(), name, value))
+        enter(startup.data_context_tuned(os.environ["RAY_DATA_USE_DATASOURCE_V2"] != "0"))
         # Making a Ray dataset calls ray.init(), which would start a Ray that is open to the network.
-        self._cleanup.enter_context(_replaced(ray, "init", lambda *args, **kwargs: self.start()))
+        enter(startup.replaced(ray, "init", lambda *args, **kwargs: self.start()))
         return self
 
     def __exit__(self, *error: object) -> None:
@@ -119,7 +72,7 @@ class Cluster:
             return
         handler = signal.getsignal(signal.SIGTERM)
         try:
-            with _replaced(utils, "set_sigterm_handler", lambda handler: None):
+            with startup.without_sigterm_handler():
                 if self._address is None:
                     self._start_private()
                 else:
@@ -131,7 +84,8 @@ class Cluster:
     def _connect(self, address: str) -> None:
         try:
             if address != "auto":  # Ray itself tries for minutes
-                if "://" in address or not (target := urlsplit(f"//{address}")).port:
+                target = urlsplit(f"//{address}")
+                if "://" in address or not target.port:
                     raise ValueError(
                         "give the head node as HOST:PORT, or auto. `raywake submit` takes a URL."
                     )
@@ -151,23 +105,27 @@ class Cluster:
         enter = self._cleanup.enter_context
         parent = gettempdir() if len(gettempdir()) <= _LONGEST_TEMP_DIR else "/tmp"
         self.scratch = enter(TemporaryDirectory(prefix="rw-", dir=parent, ignore_cleanup_errors=True))
-        enter(environment(_PRIVATE))
-        enter(_replaced(ray_constants, "ENABLE_RAY_CLUSTER", False))  # read from the environment at import
+        enter(environment(_PRIVATE_VARIABLES))
+        enter(startup.bound_to_loopback())
         if forkserver.is_wanted():
-            # Not torch where there are GPUs: a forked process cannot use CUDA if an import has touched it.
-            trains = ["ray.train"] if self._workers and local_gpus() else _FOR_TRAINING * bool(self._workers)
             path = os.path.join(self.scratch, "forks")
-            server = enter(forkserver.fork_server(path, ["ray.data", *trains]))
+            server = enter(forkserver.fork_server(path, self._modules_to_preload()))
             self._started.add(psutil.Process(server.pid))
             enter(environment({forkserver.SOCKET_VARIABLE: path}))
-            enter(_replaced(ray_constants, "SETUP_WORKER_FILENAME", forkserver.LAUNCHER))
+            enter(startup.workers_from_fork_server())
+
+    def _modules_to_preload(self) -> list[str]:
+        if not self._workers:
+            return ["ray.data"]
+        if local_gpus():  # a forked process cannot use CUDA if an import of torch has touched it
+            return ["ray.data", "ray.train"]
+        return ["ray.data", "raywake.training.ray.worker", "torch._dynamo"]  # optimizers import the last
 
     def _start_private(self) -> None:
         self.warm_up()
         assert self.scratch is not None
-        # Ray asks the cloud metadata addresses where it is, whatever its settings, unless this file is in
-        # its home. So its daemons get a home of their own, and the workers get the user's back.
-        Path(self.scratch, "ray_bootstrap_config.yaml").write_text("{}")
+        # Ray's daemons get this directory as their home, and the workers get the user's back.
+        Path(self.scratch, startup.CLOUD_LOOKUP_BLOCKER).write_text("{}")
         self._cleanup.callback(self._stop_private)
         for _ in range(2):  # Ray gives its agents 15 seconds, which a busy machine or a cold disk can exceed
             before = descendants()
@@ -188,12 +146,7 @@ class Cluster:
         for_workers = {"HOME": os.path.expanduser("~")}
         with (
             environment({"HOME": scratch, "PYTHONUSERBASE": site.getuserbase()}),
-            _replaced(services, "ConsolePopen", _DAEMON),
-            # So the agent is the minimal one. The full one starts slowly, and takes a fixed port without
-            # which a cluster on this machine cannot run jobs.
-            _replaced(utils, "get_dashboard_dependency_error", ImportError),
-            _replaced(Node, "start_monitor", _left_out),  # the autoscaler
-            _replaced(Node, "start_api_server", _left_out),  # without a dashboard, only usage statistics
+            startup.minimal_daemons(scratch) as arguments,
         ):
             self._init(
                 address="local",
@@ -202,7 +155,7 @@ class Cluster:
                 include_dashboard=False,
                 logging_level=logging.WARNING,
                 runtime_env={"env_vars": for_workers},
-                _temp_dir=scratch,
+                **arguments,
             )
 
     def _stop_private(self) -> None:

@@ -1,4 +1,4 @@
-"""Sends all that this process and its children print to a log file, and keeps the terminal for us."""
+"""Redirects all that this process and its children print: to a log file, or to standard error."""
 
 import os
 import sys
@@ -51,3 +51,18 @@ def output_to(log: Path) -> Iterator[TextIO]:
         undo.enter_context(redirect_stderr(stream))
         undo.callback(_drain)
         yield terminal
+
+
+@contextmanager
+def prints_to_stderr() -> Iterator[None]:
+    """Keep standard output for the command's result, whatever the task or its child processes print."""
+    _flush()
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        _flush()
+        os.dup2(saved, 1)
+        os.close(saved)

@@ -1,5 +1,6 @@
 """The one live display of a run. Where there is no terminal, it prints a line now and then."""
 
+import sys
 import time
 from collections import deque
 from contextlib import suppress
@@ -12,7 +13,7 @@ from rich.spinner import Spinner
 from rich.table import Table
 from rich.text import Text
 
-from raywake.events import Message, Progress
+from raywake.events import EvalProgress, Event, LogLine, Message, Progress
 from raywake_service.config.redaction import redact
 
 LINE_SECONDS = 10.0
@@ -25,9 +26,19 @@ def clock(seconds: float) -> str:
     )
 
 
+def print_message(event: Event) -> None:
+    """Show a message where there is no display. Other events are dropped."""
+    if isinstance(event, Message):
+        print(redact(f"Warning: {event.text}" if event.warning else event.text), file=sys.stderr)
+
+
 class Display:
-    def __init__(self, terminal: TextIO) -> None:
-        self._console = Console(file=terminal, soft_wrap=True, highlight=False)
+    """Messages go to `log` too. Unless `live`, no line is redrawn, so prints and a debugger's prompt stay."""
+
+    def __init__(self, terminal: TextIO, log: TextIO | None = None, live: bool = True) -> None:
+        interactive = None if live else False
+        self._console = Console(file=terminal, soft_wrap=True, highlight=False, force_interactive=interactive)
+        self._log = log
         self._live = Live(
             console=self._console,
             refresh_per_second=4,
@@ -47,6 +58,21 @@ class Display:
     def __exit__(self, *error: object) -> None:
         self._live.stop()
 
+    def emit(self, event: Event) -> None:
+        if isinstance(event, Progress):
+            self.progress(event)
+        elif isinstance(event, EvalProgress):
+            self.counted(*event)
+        elif isinstance(event, Message):
+            self.show(event)
+        else:
+            self.log(event.text if isinstance(event, LogLine) else str(event))
+
+    def log(self, text: str) -> None:
+        if self._log is not None:
+            with suppress(OSError):  # the disk may be full
+                print(redact(text), file=self._log, flush=True)
+
     def waiting(self, text: str) -> None:
         if self._console.is_interactive:
             self._live.update(Spinner("dots", Text(text)))
@@ -54,11 +80,9 @@ class Display:
             self.show(Message(text))
 
     def counted(self, what: str, samples: int, share: float | None = None) -> None:
-        """For work other than training. `share` is how much of it is done, if that is known."""
-        text, now = (
-            f"{what}: {samples:,} samples" + (f", {share:.0%}" if share is not None else ""),
-            time.monotonic(),
-        )
+        """Show the progress of work other than training. `share` is the part that is done, if known."""
+        text = f"{what}: {samples:,} samples" + (f", {share:.0%}" if share is not None else "")
+        now = time.monotonic()
         if self._console.is_interactive:
             line = Table.grid(padding=(0, 2))
             line.add_row(ProgressBar(None if share is None else 1, share or 0, width=40), Text(text))
@@ -67,11 +91,10 @@ class Display:
             self._printed = now
             self._console.print(Text(text))
 
-    def show(self, note: Message) -> None:
-        note = note._replace(text=redact(note.text))
-        with suppress(OSError):  # the disk may be full
-            print(note.text, flush=True)  # to the log
-        self._console.print(Text(f"Warning: {note.text}", "yellow") if note.warning else Text(note.text))
+    def show(self, message: Message) -> None:
+        self.log(message.text)
+        text = redact(message.text)
+        self._console.print(Text(f"Warning: {text}", "yellow") if message.warning else Text(text))
 
     def progress(self, event: Progress) -> None:
         now = time.monotonic()

@@ -12,18 +12,19 @@ import torch
 
 from raywake.config.input_path import PathContext
 from raywake.config.schema import Config, WorkersConfig
-from raywake.errors import RaywakeError
+from raywake.errors import RaywakeError, counted
 from raywake.job import Job
 from raywake.optim.kernels.dispatch import describe_kernel
 from raywake.optim.kernels.table import Algorithm
 from raywake.storage.path import StoragePath
+from raywake.tracebacks import task_errors
+from raywake.training import preflight
 from raywake.training.ray.worker import SHARE_IT, storage_is_shared
 from raywake_service.cluster import nodes
 from raywake_service.cluster.resources import Node, WorkerResources, choose_resources
 from raywake_service.cluster.scaling_policy import OneMachine
 from raywake_service.doctor.rehearsal import rehearse
 from raywake_service.doctor.result import CheckResult, attempt
-from raywake_service.launch import preflight
 from raywake_service.processes import local_gpus, usable_cores
 
 NODE_SECONDS = 300  # a node may have packages to install
@@ -69,11 +70,11 @@ def _kernel(device: str) -> str:
 
 
 def _described(count: int) -> str:
-    return f"room for {count} worker{'s' * (count != 1)}"
+    return f"room for {counted(count, 'worker')}"
 
 
 def _check_task(config: Config) -> str:
-    with preflight.task_errors("while starting"):
+    with task_errors("while starting"):
         preflight.check_job(Job(config, PathContext(os.getcwd()), StoragePath.at(config.run.dir)))
     return f"{config.task.name} takes its keys"
 

@@ -4,14 +4,9 @@ import json
 import shutil
 import subprocess
 import sys
-from collections.abc import Iterator, Mapping
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
 
-from torch import Tensor
-
-from raywake.checkpoint import save_load
 from raywake.checkpoint.manifest import Checkpoint, list_checkpoints
 from raywake.config.schema import Config
 from raywake.config.validation import validate
@@ -19,8 +14,8 @@ from raywake.errors import RaywakeError
 from raywake.job import Rehearsal
 from raywake.storage.path import StoragePath
 from raywake.storage.run_layout import FINAL
-from raywake.training.attribute_digests import read_attributes
-from raywake.training.local_state import digest
+from raywake.training.rehearsal import changed_attributes, differences
+from raywake_service.console.exit_status import run_command
 from raywake_service.console.signals import Interrupted
 from raywake_service.processes import local_gpus
 
@@ -45,12 +40,11 @@ def rehearse(config: Config) -> str:
         shutil.rmtree(run / FINAL, ignore_errors=True)
         expected = Checkpoint.read(StoragePath.at(straight / later[-1].name))
         _train_apart(config, Rehearsal(str(resumed), expected.step - middle.step))
-        difference = next(_differences(expected, list_checkpoints(StoragePath.at(run))[-1]), None)
+        difference = next(differences(expected, list_checkpoints(StoragePath.at(run))[-1]), None)
         what = f"resumed from step {middle.step} in a new process"
         if difference is None:
             return f"{what}, the run has the same bits at step {expected.step}"
-        before, after = (read_attributes(folder, middle.step) for folder in (straight, resumed))
-        lost = list(dict.fromkeys(key[1] for key in before | after if before.get(key) != after.get(key)))
+        lost = changed_attributes(straight, resumed, middle.step)
         raise RaywakeError(
             f"{what}, the run differs at step {expected.step}: {difference}. {_cause(lost, config)}"
         )
@@ -67,7 +61,7 @@ def _shortened(config: Config, run: Path) -> Config:
 
 
 def _train_apart(config: Config, rehearsal: Rehearsal) -> None:
-    """In a new process, with a Ray of its own."""
+    """Train in a new process, which starts its own Ray."""
     message = json.dumps([config.model_dump(mode="json"), rehearsal])
     command = [sys.executable, "-P", "-m", __name__]
     result = subprocess.run(command, input=message, text=True, capture_output=True)
@@ -75,37 +69,6 @@ def _train_apart(config: Config, rehearsal: Rehearsal) -> None:
         raise Interrupted(abs(result.returncode) % 128)
     if result.returncode:
         raise RaywakeError(result.stderr.partition("Error: ")[2].strip() or result.stderr.strip())
-
-
-def _differences(expected: Checkpoint, found: Checkpoint) -> Iterator[str]:
-    theirs, ours = _entries(expected), _entries(found)
-    for name in theirs | ours:
-        a, b = theirs.get(name), ours.get(name)
-        if digest(a) == digest(b):
-            continue
-        if isinstance(a, Tensor) and isinstance(b, Tensor) and a.shape == b.shape and a.is_floating_point():
-            yield f"{name} is off by {(a.double() - b.double()).to_dense().abs().max():.3g}"
-        else:
-            yield f"{name} is not the same"
-
-
-def _entries(checkpoint: Checkpoint) -> dict[str, Any]:
-    """The weights first, since they matter most."""
-    contents = save_load.load(checkpoint)
-    entries = {
-        f"{key} of the {name} weights": item
-        for name, state in contents.weights.items()
-        for key, item in state.items()
-    }
-    return entries | dict(_leaves("the saved ", contents.components))
-
-
-def _leaves(lead: str, state: Any) -> Iterator[tuple[str, Any]]:
-    for key, item in state.items() if isinstance(state, Mapping) else enumerate(state):
-        if isinstance(item, Mapping | list):
-            yield from _leaves(f"{lead}{key}/", item)
-        else:
-            yield f"{lead}{key}", item
 
 
 def _cause(lost: list[str], config: Config) -> str:
@@ -128,10 +91,8 @@ def _train() -> None:
     from raywake_service.launch.train import launch
 
     keys, rehearsal = json.load(sys.stdin)
-    launch(validate(Config, keys), None, Rehearsal(*rehearsal))
+    launch(validate(Config, keys), rehearsal=Rehearsal(*rehearsal))
 
 
 if __name__ == "__main__":
-    from raywake_service.cli.app import run_command
-
     run_command(_train)

@@ -1,20 +1,18 @@
 """Ray's Jobs client with time limits, a token from any of Ray's places, and errors that name the fix."""
 
-import logging
 import os
+from collections.abc import Callable
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
 from urllib.parse import urlsplit
 
 import requests
-from ray.dashboard.modules.dashboard_sdk import SubmissionClient
 from ray.exceptions import AuthenticationError
-from ray.job_submission import JobSubmissionClient
 
 from raywake.errors import InputError, RaywakeError
 from raywake_service.config.redaction import redact, register_secret
 from raywake_service.jobs.bundle import Files, pack
+from raywake_service.ray_internals.jobs_client import JobsClient
 
 DEFAULT_ADDRESS = "http://127.0.0.1:8265"
 SERVICE_HEADER = "raywake-api"  # on each answer of `raywake serve`
@@ -41,7 +39,7 @@ class IsService(InputError):
 
 
 def configured_address() -> str | None:
-    """From Ray's own variables. RAY_ADDRESS may also name what is no dashboard."""
+    """The address in Ray's own variables. RAY_ADDRESS counts only if it is a URL."""
     other = os.environ.get("RAY_ADDRESS", "")
     return os.environ.get("RAY_API_SERVER_ADDRESS") or (other if other.startswith("http") else None)
 
@@ -58,10 +56,11 @@ def dashboard_url(address: str | None) -> str:
 
 
 def _find_token() -> tuple[str | None, str]:
-    """With where it came from."""
+    """The token, if there is one, and where it came from."""
     if token := os.environ.get("RAY_AUTH_TOKEN"):
         return token, "RAY_AUTH_TOKEN"
-    path = Path(named := os.environ.get("RAY_AUTH_TOKEN_PATH") or "~/.ray/auth_token").expanduser()
+    named = os.environ.get("RAY_AUTH_TOKEN_PATH") or "~/.ray/auth_token"
+    path = Path(named).expanduser()
     try:
         return path.read_text(errors="replace"), named
     except OSError as error:
@@ -70,50 +69,48 @@ def _find_token() -> tuple[str | None, str]:
         return None, ""
 
 
-class JobsApi(JobSubmissionClient):
+class JobsApi(JobsClient):
     def __init__(self, address: str | None, token: str | None) -> None:
-        url = dashboard_url(address)
-        for name in ("dashboard.modules.dashboard_sdk", "_private.runtime_env.packaging"):
-            logging.getLogger(f"ray.{name}").setLevel(logging.WARNING)
-        # Not the parent's, which lets RAY_ADDRESS win over the argument. The header stops its token search.
-        SubmissionClient.__init__(self, url, headers={"authorization": ""})
-        self.address, self._token_source = redact(url), ""
-        self._headers.clear()
+        self._url = dashboard_url(address)
+        super().__init__(self._url)
+        self.address = redact(self._url)
+        self._token_source: str | None = None  # once a token is in use
         try:
             self.ray_version = self._version()  # first without a token, which an open cluster would refuse
         except RequestRefused:
-            token, self._token_source = (token, "the token argument") if token else _find_token()
-            if not (token := (token or "").strip()):
+            token, source = (token, "the token argument") if token else _find_token()
+            token = (token or "").strip()
+            if not token:
                 raise
             register_secret(token)
             if not (token.isascii() and token.isprintable()):
-                raise InputError(
-                    f"The token from {self._token_source} is not one line of plain text."
-                ) from None
-            self._headers["authorization"] = f"Bearer {token}"
+                raise InputError(f"The token from {source} is not one line of plain text.") from None
+            self.use_token(token)
+            self._token_source = source
             self.ray_version = self._version()
 
     def upload(self, files: Files) -> str:
         """Returns the URI by which a runtime environment names them."""
         with TemporaryDirectory(prefix="raywake-") as folder:
-            pack(files, archive := Path(folder, "files.zip"))
-            return self._upload_package_if_needed(str(archive), include_gitignore=False, is_file=True)
+            archive = Path(folder, "files.zip")
+            pack(files, archive)
+            return self.upload_archive(archive)
 
     def _version(self) -> str:
-        response = self._do_request("GET", "/api/version")
+        response = self.get("/api/version")
         if SERVICE_HEADER in response.headers:
-            raise IsService(self._address)
+            raise IsService(self._url)
         try:
             return str(response.json()["ray_version"])
         except (ValueError, LookupError, TypeError):
             raise InputError(f"--address: {self.address} answers, but is not Ray's. {_GIVE_URL}") from None
 
-    def _do_request(self, method: str, endpoint: str, **options: Any) -> requests.Response:
+    def send(self, request: Callable[..., requests.Response]) -> requests.Response:
         try:
-            return super()._do_request(method, endpoint, timeout=(CONNECT_SECONDS, ANSWER_SECONDS), **options)
+            return request(timeout=(CONNECT_SECONDS, ANSWER_SECONDS))
         except AuthenticationError:
             fix = "Set RAY_AUTH_TOKEN, or RAY_AUTH_TOKEN_PATH, to the one that the cluster was started with."
-            what = f"refuses the token from {self._token_source}" if self._headers else "needs a token"
+            what = f"refuses the token from {self._token_source}" if self._token_source else "needs a token"
             raise RequestRefused(f"The cluster at {self.address} {what}. {fix}") from None
         except requests.exceptions.SSLError:
             fix = "If its certificate is your own, set REQUESTS_CA_BUNDLE; if it has none, use http://."
@@ -122,7 +119,7 @@ class JobsApi(JobSubmissionClient):
             fix = f"{_GIVE_URL} Check that it is running, and any tunnel to it."
             raise Unreachable(f"--address: no Ray dashboard answers at {self.address}. {fix}") from None
 
-    def _raise_error(self, response: requests.Response) -> None:
+    def error_for(self, response: requests.Response) -> Exception:
         reason = (response.text.strip() or response.reason).splitlines()[-1][:300]  # of a traceback
         kind = {404: NotFound, 502: Unreachable, 503: Unreachable, 504: Unreachable}.get(response.status_code)
-        raise (kind or RaywakeError)(f"The cluster at {self.address} says: {reason}")
+        return (kind or RaywakeError)(f"The cluster at {self.address} says: {reason}")

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from raywake.config.schema import Config
 from raywake.errors import InputError, RaywakeError, suggest
-from raywake_service.config.compose import ConfigSource, load_config
+from raywake_service.config.compose import ConfigSource, load_config, override
 from raywake_service.jobs.api import IsService, NotFound, Unreachable
 from raywake_service.jobs.info import NAME, JobInfo
 from raywake_service.jobs.ray_jobs import RayJobs
@@ -35,7 +35,7 @@ class Client:
 
     def submit(
         self,
-        config: ConfigSource,
+        config: ConfigSource | Config,
         overrides: Sequence[str] = (),
         *,
         pip: Sequence[str] = (),
@@ -53,7 +53,15 @@ class Client:
             secrets: the same, but kept out of Ray's records and logs.
             name: the job's id, in place of a generated one.
         """
-        return self._submit(load_config(config, overrides), pip, env or {}, secrets or {}, name)
+        keys = override(config, overrides) if isinstance(config, Config) else load_config(config, overrides)
+        if isinstance(self._backend, RayJobs):
+            from raywake_service.jobs.submission import Submission  # late: it imports torch
+
+            return self._backend.start(Submission.of(keys, pip, env or {}, secrets or {}), name)
+        if pip or env or secrets:
+            fix = "Its operator chooses those. Leave out --pip, --env and --secret."
+            raise InputError(f"The service at {self.address} takes no packages or variables. {fix}")
+        return self._backend.start(keys, name)
 
     def jobs(self) -> list[JobInfo]:
         """Those that Raywake has submitted, oldest first."""
@@ -111,20 +119,3 @@ class Client:
                     return
                 heard = time.monotonic()
             time.sleep(POLL_SECONDS)
-
-    def _submit(
-        self,
-        config: Config,
-        pip: Sequence[str],
-        env: Mapping[str, str],
-        secrets: Mapping[str, str],
-        name: str | None,
-    ) -> JobInfo:
-        if isinstance(self._backend, RayJobs):
-            from raywake_service.jobs.submission import Submission  # late: it imports torch
-
-            return self._backend.start(Submission.of(config, pip, env, secrets), name)
-        if pip or env or secrets:
-            fix = "Its operator chooses those. Leave out --pip, --env and --secret."
-            raise InputError(f"The service at {self.address} takes no packages or variables. {fix}")
-        return self._backend.start(config, name)

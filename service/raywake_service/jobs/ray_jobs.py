@@ -107,7 +107,9 @@ class RayJobs:
         """For `raywake doctor`."""
         cluster_env = self._installed()
         what = "is the same as here" if cluster_env.has_this_raywake else "will be sent with each job"
-        lacking = f", and pip will install {', '.join(cluster_env.lacking())}" * bool(cluster_env.lacking())
+        lacking = (
+            f", and pip will install {', '.join(cluster_env.lacking())}" if cluster_env.lacking() else ""
+        )
         yield CheckResult("raywake", True, f"{what}{lacking}")
         print("Checking the nodes, which first install any packages that they lack.", file=sys.stderr)
         arguments = submission.arguments("doctor", cluster_env, self._api.upload)

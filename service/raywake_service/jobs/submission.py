@@ -13,12 +13,15 @@ from packaging.requirements import InvalidRequirement, Requirement
 from raywake.config.input_path import PathContext
 from raywake.config.schema import Config
 from raywake.errors import InputError
+from raywake.files import read_text
 from raywake.job import Job, MissingPackage
 from raywake.storage.path import StoragePath
+from raywake.tracebacks import task_errors
+from raywake.training import preflight
+from raywake_service.cluster import job_payload
 from raywake_service.config.redaction import LISTED, is_secret_variable, redact, register_secret
-from raywake_service.jobs import bundle, payload, probe
+from raywake_service.jobs import bundle, probe
 from raywake_service.jobs.cluster_env import ClusterEnv
-from raywake_service.launch import preflight
 
 STOP_SECONDS = 900  # between Ray's SIGTERM and its SIGKILL, for the last checkpoint; by default there are 3
 INSTALL_SECONDS = 1800
@@ -65,18 +68,17 @@ class Submission:
         own = (
             [] if cluster_env.has_this_raywake else [bundle.own_files(cluster_env.machine == probe.machine())]
         )
-        users = self.files | {payload.NAME: payload.encode(keys, self.secrets)}
+        users = self.files | {job_payload.NAME: job_payload.encode(keys, self.secrets)}
         environment: dict[str, Any] = {
             # Not as `working_dir`, which nodes on one machine would delete from under each other.
             "py_modules": [upload(files) for files in (*own, users)],
-            "worker_process_setup_hook": payload.HOOK,
+            "worker_process_setup_hook": job_payload.HOOK,
             "env_vars": variables,
         }
         if packages := [*cluster_env.lacking(), *self.pip]:
             environment |= {"pip": packages, "config": {"setup_timeout_seconds": INSTALL_SECONDS}}
-        python = (
-            "python" if packages else shlex.quote(cluster_env.executable)
-        )  # Ray puts pip's own on the PATH
+        # With packages, Ray makes a new environment and puts its Python on the PATH.
+        python = "python" if packages else shlex.quote(cluster_env.executable)
         return {
             "entrypoint": f"exec {python} -P -m raywake_service.cli.job_entry {command}",
             "runtime_env": environment,
@@ -84,6 +86,7 @@ class Submission:
 
 
 def _check(config: Config, may_lack_packages: bool) -> None:
+    config.workers.refuse_in_process()
     if "://" not in config.run.dir and not os.path.isabs(config.run.dir):
         raise InputError(
             f"run.dir: on a cluster, {config.run.dir} would be inside a temporary copy of this directory. "
@@ -91,7 +94,7 @@ def _check(config: Config, may_lack_packages: bool) -> None:
         )
     # The run's storage is not opened: only the cluster need be able to reach it.
     job = Job(config, PathContext(os.getcwd(), elsewhere=True), StoragePath.at(os.getcwd()))
-    with preflight.task_errors("while starting"):
+    with task_errors("while starting"):
         try:
             preflight.check_job(job)
         except MissingPackage as error:
@@ -102,11 +105,12 @@ def _check(config: Config, may_lack_packages: bool) -> None:
 def _packages(item: str) -> list[str]:
     """A requirement, or the lines of a requirements file."""
     is_file = item.endswith(".txt")
-    lines = Path(item).read_text(encoding="utf-8-sig", errors="replace").splitlines() if is_file else [item]
+    lines = read_text(item, errors="replace").splitlines() if is_file else [item]
     found = []
     for number, line in enumerate(lines, 1):
         where = f"--pip: {item}, line {number}" if is_file else "--pip"
-        if not (line := re.sub(r"(^|\s)#.*", "", line).strip()):
+        line = re.sub(r"(^|\s)#.*", "", line).strip()
+        if not line:
             continue
         if redact(line) != line:
             fix = "Put it in the nodes' own pip configuration."

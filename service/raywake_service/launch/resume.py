@@ -1,17 +1,19 @@
 """Decides what a config means for the directory that it names: a new run, a resume, or a refusal."""
 
+import os
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from raywake.checkpoint import save_load
 from raywake.checkpoint.init_source import InitSource
 from raywake.checkpoint.manifest import Checkpoint, list_checkpoints
 from raywake.checkpoint.scan import CheckpointScan, require_averages
 from raywake.config.schema import Config
 from raywake.config.validation import validate
-from raywake.data.sampling.order import SampleOrder
 from raywake.errors import DamageError, InputError
 from raywake.job import Job
+from raywake.ray_internals import SNAPSHOT
+from raywake.source_code import MAIN
+from raywake.storage.path import StoragePath
 from raywake.storage.run_layout import (
     ASSET_MANIFEST,
     ASSETS,
@@ -23,10 +25,10 @@ from raywake.storage.run_layout import (
     SNAPSHOTS,
     WORK,
 )
-from raywake.training.ray import checkpoint_fs
+from raywake.training.init_lookup import find_init_source
+from raywake.training.preflight import steps_in_epoch
 from raywake_service.config.redaction import is_redacted, redacted_config
-from raywake_service.launch.init_source import find_init_source
-from raywake_service.runs.run import RunRecord
+from raywake_service.runs.run import Run, RunRecord
 
 # A change to one of these would give a run that is neither the old one nor a new one.
 FIXED = (
@@ -63,7 +65,7 @@ _OURS = (
     WORK,
     PREDICTIONS,
     MODEL_CONFIG,
-    checkpoint_fs.SNAPSHOT,
+    SNAPSHOT,
 )
 
 
@@ -91,7 +93,7 @@ def with_stored_settings(job: Job) -> Job:
     ):
         return job
     before, config = validate(Config, RunRecord.read(job.run).config), job.config.model_copy(deep=True)
-    if config.workers.count == "auto":
+    if config.workers.count == "auto" and not before.workers.in_process:
         config.workers.count = before.workers.count
     if config.checkpoint.every == "auto":
         config.checkpoint.every = before.checkpoint.every
@@ -112,17 +114,21 @@ def with_declared_mode(job: Job) -> Job:
     return replace(job, config=config)
 
 
-def plan_resume(job: Job) -> ResumePlan:
-    """Changes nothing in storage."""
+def plan_resume(job: Job, overwrite: bool = False) -> ResumePlan:
+    """Decide where the job starts. This changes nothing in storage."""
     run, config = job.run, job.config
     if not run.has(RECORD):
         if taken := list(filter(run.has, _OURS)):
             raise InputError(f"run.dir: {run} is not a run, but holds {taken[0]}. Choose another directory.")
         return _first_start(job, None)
+    if overwrite:
+        return _start_anew(job)
     previous, scan = RunRecord.read(run), CheckpointScan(run, config)
     if scan.latest is None and previous.status == "finished":
         if _changes(job, previous):
-            raise InputError(f"{run} has finished, and has no checkpoint left. Choose another run.dir.")
+            raise InputError(
+                f"{run} has finished, and has no checkpoint left. Choose another run.dir, or use --overwrite."
+            )
         return ResumePlan(previous, no_steps="has already finished")
     if scan.latest is None:
         return _first_start(job, previous)
@@ -150,11 +156,38 @@ def check_changes(job: Job) -> None:
 def _first_start(job: Job, previous: RunRecord | None) -> ResumePlan:
     if job.config.run.resume == "must":
         raise InputError(f"run.resume is must, but {job.run} has no checkpoint. Check run.dir.")
-    return ResumePlan(previous, init_source=find_init_source(job.config))
+    return ResumePlan(previous, init_source=find_init_source(job.config, _checkpoint_of_run))
+
+
+def _checkpoint_of_run(location: str, which: str | int) -> Checkpoint:
+    return Run(location).checkpoint(which)
+
+
+def _start_anew(job: Job) -> ResumePlan:
+    if job.config.run.resume == "must":
+        raise InputError("--overwrite starts the run anew, but run.resume is must. Leave one of them out.")
+    plan = _first_start(job, None)
+    source = plan.init_source and plan.init_source.source
+    if isinstance(source, Checkpoint) and _is_inside(source.folder, job.run):
+        raise InputError(
+            f"--overwrite would delete {source.path}, which `init` names. Export it first, or choose another "
+            "run.dir."
+        )
+    return plan
+
+
+def _is_inside(inner: StoragePath, outer: StoragePath) -> bool:
+    def resolved(path: StoragePath) -> str:
+        return f"{os.path.realpath(path.path) if path.is_local else path}/"
+
+    return resolved(inner).startswith(resolved(outer))
 
 
 def _changes(job: Job, previous: RunRecord) -> dict[str, tuple[Any, Any]]:
-    before, now = _flat_keys(job, validate(Config, previous.config)), _flat_keys(job, job.config)
+    stored = validate(Config, previous.config)
+    if _has_moved(stored.task.name, job.config.task.name):
+        stored.task.name = job.config.task.name
+    before, now = _flat_keys(job, stored), _flat_keys(job, job.config)
     # `init` has done its work, so it may be left out. Another one would be ignored, so that is refused.
     has_init = job.config.init.checkpoint or job.config.init.weights
     changes = {
@@ -169,17 +202,20 @@ def _changes(job: Job, previous: RunRecord) -> dict[str, tuple[Any, Any]]:
         lines = [
             "{} was {} when the run was started, and is now {}.".format(key, *changes[key]) for key in fixed
         ]
-        fix = f"Set {'them' if fixed[1:] else 'it'} back to resume {job.run}, or choose another run.dir."
+        them = "them" if len(fixed) > 1 else "it"
+        fix = f"Set {them} back to resume {job.run}, choose another run.dir, or start anew with --overwrite."
         raise InputError("\n".join([*lines, fix]))
     return changes
 
 
+def _has_moved(before: str, now: str) -> bool:
+    """Whether two task names may be one class, moved between a script or notebook and a module."""
+    (old_module, _, old_class), (new_module, _, new_class) = before.partition(":"), now.partition(":")
+    return old_class == new_class and MAIN in (old_module, new_module)
+
+
 def _why_no_steps(config: Config, start: ResumePlan, latest: Checkpoint) -> str | None:
-    order = save_load.describe_components(latest)["data"]
-    epoch = SampleOrder(
-        (order["samples"],), order["batch_size"], drop_last=order["drop_last"], limit=order["limit"]
-    )
-    steps = config.train.total_steps(epoch.batches)
+    steps = config.train.total_steps(steps_in_epoch(latest))
     if start.changes.keys() <= {KEEP}:
         finished = start.previous is not None and start.previous.status == "finished"
         return "has already finished" if finished and latest.step >= steps else None

@@ -1,30 +1,20 @@
 """Keeps workers running until the job ends: after a loss, a notice or a new node, it starts others."""
 
 import os
-import signal
 import threading
 import time
 import uuid
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, wait
-from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import ray
 import ray.train
-from ray.train.v2._internal.exceptions import (
-    WorkerGroupStartupFailedError,
-    WorkerGroupStartupTimeoutError,
-    WorkerHealthCheckFailedError,
-    WorkerHealthCheckTimeoutError,
-)
 
-from raywake.errors import RaywakeError
+from raywake.errors import RaywakeError, counted
 from raywake.events import (
-    EvalProgress,
     EventChannel,
-    LogLine,
     Message,
     Outcome,
     PeerLost,
@@ -32,21 +22,27 @@ from raywake.events import (
     WorkerStatus,
 )
 from raywake.job import Job
-from raywake.training.ray import checkpoint_fs
+from raywake.source_code import SourceCode
 from raywake.training.ray.heartbeat import POLL_SECONDS
 from raywake.training.ray.worker import WorkerArgs
+from raywake_service.cluster import job_payload
+from raywake_service.cluster.nodes import beside_driver
 from raywake_service.cluster.scaling_policy import ScalingPolicy, WorkerPlan
-from raywake_service.console.progress import Display
-from raywake_service.console.signals import Interrupted, StopSignals
-from raywake_service.jobs import payload
-from raywake_service.launch.ray_trainer import Trainer, beside_driver
+from raywake_service.console.signals import Interrupted
+from raywake_service.launch.backend import Driver
+from raywake_service.launch.ray_trainer import new_trainer
 from raywake_service.launch.watchdog import SILENT_SECONDS, find_stall
-from raywake_service.runs.lock import RunLock
+from raywake_service.ray_internals.trainer import (
+    HEALTH_CHECK_ERRORS,
+    STARTUP_FAILED,
+    STARTUP_TIMED_OUT,
+    AbortableTrainer,
+)
 
 STATUS_POLL_SECONDS = 2.0
 STARVED_SECONDS = 20  # for workers to save with the rows that they have
-MOST_UNPLACED = 10  # tries in a row at which other jobs take the room first
-_LOSSES = PeerLost, WorkerHealthCheckFailedError, WorkerHealthCheckTimeoutError, ray.exceptions.RayError
+MOST_UNPLACED = 10  # tries in a row at which other jobs take the resources first
+_LOSSES = PeerLost, *HEALTH_CHECK_ERRORS, ray.exceptions.RayError
 
 
 class WorkersLost(Exception):
@@ -58,7 +54,7 @@ class WorkersLost(Exception):
 
 
 class PlacementTimeout(Exception):
-    """Ray found no room for the workers after all."""
+    """Ray could not place the workers after all."""
 
 
 @dataclass
@@ -78,13 +74,14 @@ class Attempt:
 @dataclass
 class Supervisor:
     job: Job
-    datasets: Mapping[str, tuple[Any, int]]
-    nonce: str
+    pickled_task: bytes | None  # the job's `given_task`
+    datasets: Mapping[str, tuple[Any, int]]  # each with its row count
     scratch: str | None  # of a private Ray
     scaling_policy: ScalingPolicy
-    display: Display
-    signals: StopSignals
-    lock: RunLock
+    driver: Driver
+
+    def __post_init__(self) -> None:
+        self.display, self.signals = self.driver.display, self.driver.signals
 
     def fit(self) -> Outcome:
         failures = unplaced = 0
@@ -98,14 +95,16 @@ class Supervisor:
                 if outcome.finished or not attempt.is_pausing:
                     return outcome
             except PlacementTimeout:
-                if (unplaced := unplaced + 1) == MOST_UNPLACED:
+                unplaced += 1
+                if unplaced == MOST_UNPLACED:
                     raise RaywakeError(
                         "Ray cannot place the workers. `ray status` shows what is free."
                     ) from None
                 continue
             except WorkersLost as loss:
                 self.scaling_policy.lost(attempt.nodes)
-                failures += not attempt.is_pausing  # a node may go before its workers have saved
+                if not attempt.is_pausing:  # a node may go before its workers have saved
+                    failures += 1
                 if 0 <= limit < failures:
                     raise RaywakeError(
                         f"{loss} That is more failures than workers.max_failures ({limit}) allows. "
@@ -115,69 +114,64 @@ class Supervisor:
             unplaced = 0
 
     def _check(self) -> None:
-        """While there are no steps to lose."""
-        self.lock.check()
+        """Raise if the run is to end now. This is for times when there are no steps to lose."""
+        self.driver.lock.check()
         if self.signals.received:
             raise Interrupted(self.signals.received)
 
     def _carry_out(self, attempt: Attempt) -> Outcome:
         job, plan = self.job, attempt.plan
-        self.display.waiting(f"Starting {plan.count} worker{'s' * (plan.count > 1)} on Ray")
+        self.display.waiting(f"Starting {counted(plan.count, 'worker')} on Ray")
         work = WorkerArgs(
-            job,
+            replace(job, given_task=None),
             {split: rows for split, (_, rows) in self.datasets.items()},
             plan.threads,
             attempt.channel,
-            self.nonce,
+            self.driver.nonce,
             self.scratch and os.path.join(self.scratch, uuid.uuid4().hex),
             _is_shipped(),
+            self.pickled_task,
+            SourceCode(job.task_class()).import_paths(),
         )
         datasets = {split: dataset for split, (dataset, _) in self.datasets.items()}
-        trainer = Trainer(work, job, plan, datasets, self.scratch is not None)
-        checkpoint_fs.forget(job.run)
+        trainer = new_trainer(work, job.run, job.config, plan, datasets, is_private=self.scratch is not None)
         threading.Thread(target=_run, args=(trainer, attempt.result), daemon=True).start()
         try:
             self._follow(attempt)
         finally:
-            trainer.close()
+            trainer.abort()
             ray.kill(attempt.channel)  # a worker that has outlived the rest ends when it finds this gone
         return self._outcome(attempt)
 
     def _follow(self, attempt: Attempt) -> None:
-        done = told = False
-        called = time.monotonic()
-        while not done:
-            done = bool(wait([attempt.result], POLL_SECONDS).done)
-            self.lock.check() if attempt.is_training else self._check()
-            if self.signals.received and not told:
-                told = True
-                again = " Ctrl-C again ends it at once." * (self.signals.received == signal.SIGINT)
-                self.display.show(Message(f"Stopping, with a checkpoint.{again}"))
-            for event in self._ask(attempt.channel.collect, told or attempt.is_pausing):
+        is_done = False
+        inspected_at = time.monotonic()
+        while not is_done:
+            is_done = bool(wait([attempt.result], POLL_SECONDS).done)
+            if attempt.is_training:
+                self.driver.lock.check()
+            else:
+                self._check()
+            stop = self.driver.stop_requested() or attempt.is_pausing
+            for event in self._ask(attempt.channel.collect, stop):
                 if isinstance(event, Progress):
                     attempt.is_training = self.signals.patient = True  # from here on there are steps to lose
-                    self.display.progress(event)
-                elif isinstance(event, EvalProgress):
-                    self.display.counted(*event)
-                elif isinstance(event, LogLine):
-                    _log(event.text)
-                elif isinstance(event, Message):
-                    self.display.show(event)
-                else:
+                if isinstance(event, RaywakeError):
                     attempt.errors.append(event)
-            if not done and time.monotonic() - called >= STATUS_POLL_SECONDS:
+                else:
+                    self.display.emit(event)
+            if not is_done and time.monotonic() - inspected_at >= STATUS_POLL_SECONDS:
                 self._inspect(attempt, self._ask(attempt.channel.statuses))
-                called = time.monotonic()
+                inspected_at = time.monotonic()
 
     def _inspect(self, attempt: Attempt, ranks: Sequence[WorkerStatus]) -> None:
         attempt.nodes = [rank.heartbeat.node for rank in ranks]
         if self.scaling_policy.lost([rank.heartbeat.node for rank in ranks if rank.silent >= SILENT_SECONDS]):
             raise WorkersLost("A worker was lost, since its node does not answer.")
         if stall := find_stall(ranks, self.job.config.workers.timeout_seconds):
-            is_fsdp = self.job.config.workers.strategy == "fsdp"
-            raise WorkersLost(
-                stall + " Under fsdp, all ranks must run the same blocks in each pass." * is_fsdp
-            )
+            if self.job.config.workers.strategy == "fsdp":
+                stall += " Under fsdp, all ranks must run the same blocks in each pass."
+            raise WorkersLost(stall)
         if not attempt.is_training or len(ranks) < attempt.plan.count:
             return
         attempt.starved = (
@@ -188,7 +182,9 @@ class Supervisor:
         if attempt.is_pausing:
             return
         reason = self.scaling_policy.reason_to_pause(attempt.nodes)
-        if reason := reason or "Ray Data has lost its CPU" * bool(attempt.starved):
+        if reason is None and attempt.starved:
+            reason = "Ray Data has lost its CPU"
+        if reason:
             attempt.is_pausing = True
             self.display.show(Message(f"{reason}: saving a checkpoint, and starting the workers anew."))
 
@@ -203,12 +199,13 @@ class Supervisor:
     def _outcome(self, attempt: Attempt) -> Outcome:
         if attempt.errors:
             raise attempt.errors[0]  # the other ranks' are the same, or follow from it
-        if not (failure := attempt.result.exception()):
+        failure = attempt.result.exception()
+        if not failure:
             return attempt.result.result().return_value
-        _log(str(failure))
+        self.display.log(str(failure))
         self._check()
         cause = getattr(failure, "controller_failure", None)
-        if isinstance(cause, WorkerGroupStartupTimeoutError):
+        if isinstance(cause, STARTUP_TIMED_OUT):
             raise PlacementTimeout
         if isinstance(failure, ray.train.WorkerGroupError):
             for rank, error in failure.worker_failures.items():
@@ -221,24 +218,20 @@ class Supervisor:
                 f"A worker was lost{f' (rank {min(gone)})' if gone else ''}.",
                 "Workers may be running out of memory. ",
             )
-        if isinstance(cause, WorkerGroupStartupFailedError | ray.exceptions.RayActorError):
+        if isinstance(cause, STARTUP_FAILED | ray.exceptions.RayActorError):
             raise WorkersLost(f"A worker was lost while starting: {_last_line(failure)}")
         raise RaywakeError(f"Ray Train failed: {_last_line(failure)}")
-
-
-def _log(text: str) -> None:
-    with suppress(OSError):  # the disk may be full
-        print(text, flush=True)
 
 
 def _is_shipped() -> bool:
     environment = ray.get_runtime_context().runtime_env
     return (
-        bool(environment.get("working_dir")) or environment.get("worker_process_setup_hook") == payload.HOOK
+        bool(environment.get("working_dir"))
+        or environment.get("worker_process_setup_hook") == job_payload.HOOK
     )
 
 
-def _run(trainer: Trainer, result: Future[Any]) -> None:
+def _run(trainer: AbortableTrainer, result: Future[Any]) -> None:
     try:
         result.set_result(trainer.fit())
     except BaseException as error:

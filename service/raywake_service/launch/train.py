@@ -1,38 +1,45 @@
-"""`raywake train`: check the job, start or join Ray, run the workers, and record how it ended."""
+"""`raywake train`: check the job, take the run's lock, train, and record how it ended."""
 
 import os
-import sys
-import time
 import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
-from pathlib import Path
-from tempfile import TemporaryDirectory
 
-from raywake.checkpoint.scan import clear_leftovers
+from raywake.checkpoint import store
 from raywake.config.input_path import PathContext
 from raywake.config.schema import Config
+from raywake.config.validation import validate
 from raywake.errors import InputError, RaywakeError
 from raywake.events import Message, Outcome
 from raywake.job import Job, Rehearsal
+from raywake.source_code import SourceCode
 from raywake.storage.path import StoragePath
-from raywake.storage.run_layout import LOGS
-from raywake_service.cluster.scaling_policy import OneMachine, ScalingPolicy, SharedCluster
-from raywake_service.cluster.session import Cluster
+from raywake.task import Task
+from raywake.tracebacks import as_raywake_error, is_from_users_code, task_errors
+from raywake.training import preflight
 from raywake_service.config.compose import ConfigSource, load_config
 from raywake_service.config.redaction import redact, redacted_config
-from raywake_service.console.capture import output_to
-from raywake_service.console.progress import Display
+from raywake_service.console.progress import Display, print_message
 from raywake_service.console.signals import Interrupted, StopSignals
-from raywake_service.launch import preflight
-from raywake_service.launch.prune import lower_keep, prune
+from raywake_service.launch import task_code
+from raywake_service.launch.backend import Backend, Driver
+from raywake_service.launch.in_process import InProcess
 from raywake_service.launch.resume import ResumePlan, plan_resume, with_declared_mode, with_stored_settings
+from raywake_service.launch.run_log import logged
 from raywake_service.runs.lock import RunLock
+from raywake_service.runs.overwrite import clear_run
 from raywake_service.runs.run import Run, RunRecord
 
 
-def train(config: ConfigSource, overrides: Sequence[str] = (), *, address: str | None = None) -> Run:
+def train(
+    config: ConfigSource,
+    overrides: Sequence[str] = (),
+    *,
+    address: str | None = None,
+    task: type[Task] | None = None,
+    overwrite: bool = False,
+) -> Run:
     """Train, or resume, the job that `config` describes, and return its run.
 
     Args:
@@ -40,135 +47,161 @@ def train(config: ConfigSource, overrides: Sequence[str] = (), *, address: str |
         overrides: `key=value` strings.
         address: a Ray cluster to use. By default it is the one that this process is connected to, if
             any, and otherwise a private Ray on this machine.
+        task: a subclass of `raywake.Task`, in place of `task.name`. It may be from a script or a notebook.
+        overwrite: start the run anew, after deleting what Raywake wrote in `run.dir`.
 
     Raises:
         raywake.InputError: the config or the data is wrong.
-        raywake.RaywakeError: the job failed.
+        raywake.RaywakeError: the job failed. With `workers.count=0`, the task's own error is raised instead.
         KeyboardInterrupt: Ctrl-C or SIGTERM stopped the run, after a checkpoint.
     """
-    return launch(load_config(config, overrides), address)
-
-
-def launch(keys: Config, address: str | None, rehearsal: Rehearsal | None = None) -> Run:
-    job = Job(keys, PathContext(os.getcwd()), StoragePath.at(keys.run.dir), rehearsal=rehearsal)
-    with _storage_errors(job):
-        job = with_stored_settings(job)
-    keys = job.config
-    cluster = Cluster(keys.workers.most, address)
-    with StopSignals() as signals, _storage_errors(job), cluster:
-        with preflight.task_errors("while starting"):
-            preflight.check_job(job)
-            job = with_declared_mode(job)
-            keys = job.config
-        if cluster.is_private:
-            OneMachine(keys.workers)  # refuses GPUs that are not there
-        start = plan_resume(job)  # a refusal, or a run with nothing to do, is left without a trace
-        if start.no_steps and not start.lowers_keep:
-            _print_note(Message(f"{job.run} {start.no_steps}: nothing to do."))
-            return Run(keys.run.dir)
-        with RunLock(job.run) as lock:
-            start = plan_resume(job)  # another driver may have been at work until now
-            clear_leftovers(job.run, keys)  # first, since they may be what fills the disk
-            job.run.clear_partial_files(job.run.entries())
-            if start.no_steps and start.previous:
-                _print_note(Message(f"{job.run} {start.no_steps}."))
-                lower_keep(job.run, start.previous, keys.checkpoint.keep, _print_note)
-            else:
-                if start.lowers_keep:
-                    prune(job.run, keys, _print_note)  # now, since it may be meant to make room
-                # The cluster closes inside the log, so that Ray's last words go there.
-                with _logged(job) as display, closing(cluster):
-                    _carry_out(
-                        replace(job, init_source=start.init_source), start, cluster, display, signals, lock
-                    )
+    overrides, task = task_code.with_task(overrides, task)
+    keys = load_config(config, overrides)
+    launch(keys, address, task=task, overwrite=overwrite)
     return Run(keys.run.dir)
 
 
-def _print_note(note: Message) -> None:
-    print(f"{'Warning: ' * note.warning}{note.text}", file=sys.stderr)
-
-
-def _carry_out(
-    job: Job, start: ResumePlan, cluster: Cluster, display: Display, signals: StopSignals, lock: RunLock
+def launch(
+    config: Config,
+    address: str | None = None,
+    *,
+    task: type[Task] | None = None,
+    overwrite: bool = False,
+    rehearsal: Rehearsal | None = None,
+    backend: Backend | None = None,
 ) -> None:
-    """Run the job, and leave its record true however that ends."""
-    record = RunRecord("running", redacted_config(job.config), job.paths.directory, mark=uuid.uuid4().hex)
+    run = StoragePath.at(config.run.dir)
+    job = Job(config, PathContext(os.getcwd()), run, rehearsal=rehearsal, given_task=task)
+    if not overwrite:
+        with _storage_errors(run):
+            job = with_stored_settings(job)
+    backend = backend or _choose_backend(job.config, address)
+    with StopSignals() as signals, backend.scope():
+        job = _checked(job, backend)
+        with _storage_errors(run):
+            plan = plan_resume(job, overwrite)  # a refusal, or a run with nothing to do, leaves no trace
+        if plan.no_steps and not plan.lowers_keep:
+            print_message(Message(f"{run} {plan.no_steps}: nothing to do."))
+            return
+        with _storage_errors(run), RunLock(run) as lock:
+            plan = plan_resume(job, overwrite)  # another driver may have been at work until now
+            _clear_the_way(job, plan, overwrite)
+            if plan.no_steps:
+                return
+            with logged(run, backend.in_process) as display, closing(backend):
+                driver = Driver(display, signals, lock, uuid.uuid4().hex)
+                _train_and_record(replace(job, init_source=plan.init_source), plan, backend, driver)
+
+
+def _choose_backend(config: Config, address: str | None) -> Backend:
+    if address is not None:
+        config.workers.refuse_in_process()
+    if config.workers.in_process:
+        return InProcess()
+    from raywake_service.launch.on_ray import OnRay  # late: it imports Ray
+
+    return OnRay(config.workers.most, address)
+
+
+def _checked(job: Job, backend: Backend) -> Job:
+    with task_errors("while starting", plain=backend.in_process):
+        task_code.import_edits(job)
+        preflight.check_job(job)
+        job = with_declared_mode(job)
+    task_code.check_ray_data_is_current(job)
+    backend.check(job)
+    return job
+
+
+def _clear_the_way(job: Job, plan: ResumePlan, overwrite: bool) -> None:
+    """Delete what is to go before anything is written, since it may be what fills the disk."""
+    if overwrite:
+        clear_run(job.run, job.config)
+    store.remove_leftovers(job.run, job.config)
+    if plan.no_steps and plan.previous:
+        print_message(Message(f"{job.run} {plan.no_steps}."))
+        _lower_keep(job.run, plan.previous, job.config.checkpoint.keep)
+    elif plan.lowers_keep:
+        store.prune(job.run, job.config, print_message)
+
+
+def _lower_keep(run: StoragePath, record: RunRecord, keep: int | None) -> None:
+    """Prune a run that has no steps to take. The rest of its config stays as it was."""
+    record.config["checkpoint"]["keep"] = keep
+    removed = store.prune(run, validate(Config, record.config), print_message)
+    record.write(run)
+    steps = ", ".join(map(str, removed))
+    what = {0: "nothing", 1: f"step {steps}"}.get(len(removed), f"steps {steps}")
+    print_message(Message(f"checkpoint.keep is now {keep}, which removes {what}."))
+
+
+def _train_and_record(job: Job, plan: ResumePlan, backend: Backend, driver: Driver) -> None:
+    """Train, and leave the run's record true however that ends."""
+    signals, code = driver.signals, SourceCode(job.task_class()).digests()
+    record = RunRecord(
+        "running", redacted_config(job.config), job.paths.directory, mark=driver.nonce, code=code
+    )
     record.write(job.run)
     try:
-        with _patient(job, display):
-            outcome = _train(job, start, record.mark, cluster, display, signals, lock)
-            if not outcome.finished and job.rehearsal and not signals.received:
+        with _retrying(job, driver.display):
+            _tell_changes(job, plan, code, driver.display)
+            outcome = _train(job, plan, backend, driver)
+            if not outcome.finished and not signals.received:  # it was told to take so many steps only
                 replace(record, status="stopped").write(job.run)
                 return
             if not outcome.finished:
-                raise Interrupted(signals.received or 2)
+                raise Interrupted(signals.received or 0)
             signals.hold()
-            prune(job.run, job.config, display.show)  # Ray does not try again where it has failed
+            store.prune(job.run, job.config, driver.display.show)  # Ray does not retry a failed delete
             replace(record, status="finished", test=outcome.test).write(job.run)
     except BaseException as error:
         signals.hold()
-        if stopped := isinstance(error, KeyboardInterrupt):
+        is_stopped = isinstance(error, KeyboardInterrupt)
+        if is_stopped:
             record.status = "stopped"
-            display.show(Message(f"Stopped. The same command resumes {job.run}."))
+            driver.display.show(Message(f"Stopped. The same command resumes {job.run}."))
         else:
-            record.status, record.error = "failed", redact(str(error))
-        untouched = start.latest and not signals.patient and (stopped or isinstance(error, InputError))
-        if untouched and start.previous and start.previous.status != "running":
-            record = start.previous  # no step has run, so the run is what it was
+            report = as_raywake_error(error, "in the calling process") if is_from_users_code(error) else error
+            record.status, record.error = "failed", redact(str(report))
+        is_untouched = plan.latest and not signals.patient and (is_stopped or isinstance(error, InputError))
+        if is_untouched and plan.previous and plan.previous.status != "running":
+            record = plan.previous  # no step has run, so the run is what it was
         with suppress(RaywakeError, OSError):  # the first error says more, and readers see no driver
-            lock.check()
+            driver.lock.check()
             record.write(job.run)
         raise
 
 
-def _train(
-    job: Job,
-    start: ResumePlan,
-    mark: str,
-    cluster: Cluster,
-    display: Display,
-    signals: StopSignals,
-    lock: RunLock,
-) -> Outcome:
-    _tell_changes(job, start, display)
-    scaling_policy: ScalingPolicy
-    if cluster.is_private:
-        cluster.warm_up()
-        scaling_policy = OneMachine(job.config.workers)
-        scaling_policy.advise(display.show)
-        local = scaling_policy.chosen.count
-    else:
-        cluster.start()
-        scaling_policy, local = SharedCluster(job.config.workers, display.show), None
-    display.waiting("Preparing the data")
-    if start.latest is None:
-        for note in preflight.prepare(job):
-            display.show(note)
-    with TemporaryDirectory(prefix="raywake-") as assets, closing(scaling_policy):
-        datasets = preflight.ray_datasets(job, Path(assets), local, display.counted)
-        cluster.start()
-        from raywake_service.launch.supervisor import Supervisor  # late: importing Ray Train takes seconds
-
-        return Supervisor(job, datasets, mark, cluster.scratch, scaling_policy, display, signals, lock).fit()
+def _train(job: Job, plan: ResumePlan, backend: Backend, driver: Driver) -> Outcome:
+    backend.start(job, driver.display)
+    driver.display.waiting("Preparing the data")
+    if plan.latest is None:
+        for message in preflight.prepare(job):
+            driver.display.show(message)
+    return backend.fit(job, driver)
 
 
-def _tell_changes(job: Job, start: ResumePlan, display: Display) -> None:
+def _tell_changes(job: Job, plan: ResumePlan, code: dict[str, str], display: Display) -> None:
     optim = job.config.optim
-    for key, (before, now) in start.changes.items():
+    for key, (before, now) in plan.changes.items():
         display.show(Message(f"{key} changes from {before} to {now}."))
-    longer = start.changes.keys() & {"train.max_steps", "train.epochs"}
-    if longer and optim.schedule in ("linear", "cosine") and optim.schedule_steps is None:
+    length_changes = plan.changes.keys() & {"train.max_steps", "train.epochs"}
+    if length_changes and optim.schedule in ("linear", "cosine") and optim.schedule_steps is None:
         hint = "optim.schedule_steps keeps it as it was"
         display.show(
             Message(f"The {optim.schedule} schedule now spans the new length; {hint}.", warning=True)
         )
-    if start.previous and not start.latest:
+    if plan.previous is None:
+        return
+    if plan.latest is None:
         display.show(Message(f"{job.run} has no checkpoint, so it starts from the beginning.", warning=True))
+    elif warning := task_code.resume_warning(plan.previous.code, code):
+        display.show(warning)
 
 
 @contextmanager
-def _patient(job: Job, display: Display) -> Iterator[None]:
-    """Outside the block, a store that fails is reported promptly: there is no training to lose."""
+def _retrying(job: Job, display: Display) -> Iterator[None]:
+    """Outside this block, a store that fails is reported promptly: there is no training to lose."""
     retry = job.run.retry
     before = retry.seconds, retry.warn
     retry.seconds = job.config.run.retry_seconds
@@ -180,29 +213,14 @@ def _patient(job: Job, display: Display) -> Iterator[None]:
 
 
 @contextmanager
-def _logged(job: Job) -> Iterator[Display]:
-    """The progress display, with all other output going to a log in the run."""
-    logs, name = job.run / LOGS, time.strftime("%Y%m%d-%H%M%S.log", time.gmtime())
-    with TemporaryDirectory(prefix="raywake-") as staging:
-        path = Path(logs.path if logs.is_local else staging, name)
-        try:
-            with output_to(path) as terminal, Display(terminal) as display:
-                later = "" if logs.is_local else f", and at the end {logs / name}"
-                display.show(Message(f"Run: {job.run}\nLog: {path}{later}"))
-                yield display
-        finally:
-            if not logs.is_local and path.exists():
-                with suppress(RaywakeError):  # it is not worth hiding how the run ended
-                    logs.upload(path, name)
-
-
-@contextmanager
-def _storage_errors(job: Job) -> Iterator[None]:
+def _storage_errors(run: StoragePath) -> Iterator[None]:
     try:
-        if job.run.is_local and os.path.exists(job.run.path) and not os.path.isdir(job.run.path):
+        if run.is_local and os.path.exists(run.path) and not os.path.isdir(run.path):
             raise NotADirectoryError("it is a file")
         yield
-    except (PermissionError, NotADirectoryError, FileExistsError, FileNotFoundError) as error:
-        raise InputError(f"run.dir: cannot use {job.run}: {error}") from None
     except OSError as error:
-        raise RaywakeError(f"Cannot use the storage of {job.run}: {error}") from None
+        if is_from_users_code(error):
+            raise
+        if isinstance(error, PermissionError | NotADirectoryError | FileExistsError | FileNotFoundError):
+            raise InputError(f"run.dir: cannot use {run}: {error}") from None
+        raise RaywakeError(f"Cannot use the storage of {run}: {error}") from None

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from raywake.events import WorkerStatus
 
 NAMED = 4
-SILENT_SECONDS = 10  # beyond any interval between pulses
+SILENT_SECONDS = 10  # beyond any interval between heartbeats
 
 
 def find_stall(ranks: Sequence[WorkerStatus], timeout: float) -> str | None:
@@ -18,10 +18,10 @@ def find_stall(ranks: Sequence[WorkerStatus], timeout: float) -> str | None:
         stuck = [rank for rank in ranks if rank.silent >= timeout]
     if not 0 < len(stuck) < len(ranks):
         return None
-    more = [f"so are {len(stuck) - NAMED} more"] * (len(stuck) > NAMED)
+    more = [f"so are {len(stuck) - NAMED} more"] if len(stuck) > NAMED else []
     named = "; ".join([*map(_describe, stuck[:NAMED]), *more])
     waiter = max(ranks, key=lambda rank: (rank.heartbeat.collectives, -rank.silent)).heartbeat
-    waits = f" Rank {waiter.rank} waits at {waiter.where}." * bool(waiter.where)
+    waits = f" Rank {waiter.rank} waits at {waiter.where}." if waiter.where else ""
     return f"A collective has waited for {timeout:g} s (workers.timeout_seconds): {named}.{waits}"
 
 

@@ -1,5 +1,6 @@
 """A run as the API and the pages give it."""
 
+import posixpath
 from typing import Any, Literal, Self
 
 from pydantic import BaseModel, Field
@@ -8,8 +9,9 @@ from raywake.storage.path import StoragePath
 from raywake.storage.run_layout import LOGS
 from raywake_service.config.redaction import redact
 from raywake_service.jobs.info import JobInfo
+from raywake_service.runs.listing import find_runs
 from raywake_service.runs.posthoc_scores import Sweep, read_sweeps
-from raywake_service.runs.run import Run
+from raywake_service.runs.run import StoredRun
 
 LOG_FILES, LOG_BYTES = 3, 2**16
 
@@ -24,17 +26,17 @@ class Summary(BaseModel):
     monitor: str | None = None
     best_step: int | None = None
     best_score: float | None = None
-    job: JobInfo | None = Field(None, description="Its latest job, if the cluster remembers one.")
+    job: JobInfo | None = Field(default=None, description="Its latest job, if the cluster remembers one.")
 
     @classmethod
-    def of(cls, name: str, run: Run, **more: Any) -> Self:
-        monitor = run._config.monitor
+    def of(cls, name: str, run: StoredRun, **more: Any) -> Self:
+        monitor = run.config.monitor
         return cls(
             name=name,
             path=run.path,
             status=run.status,
-            error=run._record.error,
-            task=run._config.task.name,
+            error=run.record.error,
+            task=run.config.task.name,
             step=run.step,
             monitor=monitor,
             best_step=run.best_step,
@@ -43,6 +45,7 @@ class Summary(BaseModel):
         )
 
 
+# A checkpoint that the run has kept. The name is in the OpenAPI schema, and so is public.
 class Kept(BaseModel):
     step: int
     path: str
@@ -64,7 +67,21 @@ class Log(BaseModel):
     cut: bool = Field(default=False, description="If true, this is only its end.")
 
 
-def details(name: str, run: Run) -> Details:
+def summaries_under(location: str) -> list[Summary]:
+    """The runs in a folder at any depth, each named by its path from where the user is."""
+    summaries = []
+    for path, folder in find_runs(StoragePath.at(location)):
+        name = redact(posixpath.join(location.partition("?")[0], path)).removeprefix("./").rstrip("/")
+        try:
+            summaries.append(Summary.of(name or ".", StoredRun(folder)))
+        except (ValueError, OSError) as error:
+            summaries.append(
+                Summary(name=name or ".", path=str(folder), status="unreadable", error=str(error))
+            )
+    return summaries
+
+
+def details(name: str, run: StoredRun) -> Details:
     best = run.best_step
     kept = [
         Kept(
@@ -76,9 +93,9 @@ def details(name: str, run: Run) -> Details:
         )
         for item in run.checkpoints
     ]
-    record = run._record
+    record = run.record
     return Details.of(
-        name, run, config=record.config, checkpoints=kept, test=record.test, sweeps=read_sweeps(run._folder)
+        name, run, config=record.config, checkpoints=kept, test=record.test, sweeps=read_sweeps(run.folder)
     )
 
 

@@ -30,7 +30,8 @@ class Sweep(BaseModel):
 
 def record(run: StoragePath, step: int, split: str, recomputed_bn: bool, scores: Mapping[str, float]) -> None:
     """Adds to the widths that were scored before."""
-    name = f"{step:08d}-{split.replace('/', '-')}{'-bn' * recomputed_bn}.json"
+    suffix = "-bn" if recomputed_bn else ""
+    name = f"{step:08d}-{split.replace('/', '-')}{suffix}.json"
     try:
         if run.has(RECORD):
             sweep = Sweep.read(run / POSTHOC_SCORES, name) or Sweep(

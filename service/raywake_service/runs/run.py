@@ -2,9 +2,9 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from pydantic import TypeAdapter, ValidationError
 
@@ -12,7 +12,7 @@ from raywake.checkpoint.manifest import MANIFEST, Checkpoint, list_checkpoints, 
 from raywake.checkpoint.retention import ranked
 from raywake.config.schema import Config
 from raywake.config.validation import validate
-from raywake.errors import InputError
+from raywake.errors import DamageError, InputError
 from raywake.storage.metrics_log import MetricsRow, last_step, read_history
 from raywake.storage.path import StoragePath
 from raywake.storage.run_layout import EXPORT, RECORD
@@ -33,13 +33,14 @@ class RunRecord:
     test: Mapping[str, int | float | None] | None = None
     error: str | None = None
     mark: str = ""  # new for each command, so that a worker can tell this record from a stale copy
+    code: dict[str, str] = field(default_factory=dict)  # digests of the task's own code, by name
 
     @classmethod
     def read(cls, folder: StoragePath) -> "RunRecord":
         try:
             record = _RECORD.validate_python(folder.read_record(RECORD, FORMAT, VERSION))
         except ValidationError as error:
-            raise InputError(
+            raise DamageError(
                 f"{folder / RECORD} is damaged: it has no valid {error.errors()[0]['loc'][0]!r}."
             ) from None
         if isinstance(train := record.config.get("train"), dict):
@@ -65,12 +66,6 @@ class Run:
     def __init__(self, location: str | os.PathLike[str]) -> None:
         self._read(StoragePath.at(location))
 
-    @classmethod
-    def _in(cls, folder: StoragePath) -> "Run":
-        """Shares the folder's connection."""
-        (run := cls.__new__(cls))._read(folder)
-        return run
-
     def _read(self, folder: StoragePath) -> None:
         self._folder = folder
         self.path = str(self._folder)
@@ -91,7 +86,7 @@ class Run:
     @property
     def metrics(self) -> list[MetricsRow]:
         """One row for each step with metrics. A finished run's test scores are a last row."""
-        return [*self._rows, *map(dict, filter(None, [self._record.test]))]
+        return [*self._rows, dict(self._record.test)] if self._record.test else list(self._rows)
 
     @property
     def step(self) -> int:
@@ -122,6 +117,7 @@ class Run:
 
     def to_dict(self) -> dict[str, Any]:
         """What `raywake show --json` prints."""
+        final = self.final
         kept = [{"step": item.step, "path": item.path, "metrics": item.metrics} for item in self.checkpoints]
         return {
             "path": self.path,
@@ -131,7 +127,7 @@ class Run:
             "checkpoints": kept,
             "monitor": self._config.monitor,
             "best_step": self.best_step,
-            "final": (final := self.final) and {"step": final.step, "path": final.path},
+            "final": final and {"step": final.step, "path": final.path},
             "config": self._record.config,
             "metrics": self.metrics,
         }
@@ -143,6 +139,34 @@ class Run:
     @cached_property
     def _last_logged(self) -> int:
         return last_step(self._folder)
+
+
+class StoredRun(Run):
+    """A run for the service's own use, with the parts that are not public."""
+
+    def __init__(self, folder: StoragePath) -> None:
+        self._read(folder)  # and so it shares the folder's connection
+
+    @classmethod
+    def at(cls, location: str | os.PathLike[str]) -> Self:
+        return cls(StoragePath.at(location))
+
+    @property
+    def folder(self) -> StoragePath:
+        return self._folder
+
+    @property
+    def record(self) -> RunRecord:
+        return self._record
+
+    @property
+    def config(self) -> Config:
+        return self._config
+
+    @property
+    def history(self) -> list[MetricsRow]:
+        """The logged metrics, without the test scores."""
+        return self._rows
 
 
 def _hint(folder: StoragePath) -> str:

@@ -27,6 +27,7 @@ class Changes(BaseModel):
     overrides: list[str] = Field([], max_length=100, examples=[["train.max_steps=100"]])
 
 
+# Clients are generated from the OpenAPI schema, so the names of these classes are public.
 class Order(Changes):
     config: str | dict[str, Any] = Field(
         description="The name of a ready config, YAML text, or the keys.", examples=["lm-tiny"]
@@ -65,6 +66,7 @@ class Admission:
         )
 
     def _allowed(self, config: Config, name: str) -> Config:
+        config.workers.refuse_in_process()
         config = config.model_copy(deep=True)
         config.run.dir = str(folder := self.policy.store / name)
         with self._checking:

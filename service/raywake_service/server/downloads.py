@@ -4,16 +4,15 @@ from collections.abc import Iterator
 from contextlib import closing
 from typing import BinaryIO
 
-from raywake.checkpoint import save_load
 from raywake.checkpoint.manifest import Checkpoint
+from raywake.inference.export import encode_weights
 from raywake.storage.path import COPY_BYTES, Bytes
-from raywake_service.inference.export import as_one_file
 
 
 def weights_of(checkpoint: Checkpoint, weights: str) -> tuple[int, Iterator[Bytes]]:
     """Its size and its chunks. Damage is found before the first is sent."""
     if checkpoint.ranks:
-        chunks = as_one_file(save_load.load_weights(checkpoint, weights))
+        chunks = encode_weights(checkpoint, weights)
         return sum(map(len, chunks)), iter(chunks)
     with checkpoint.verified(checkpoint.weights_file(weights)) as path:
         return path.stat().st_size, _read(path.open("rb"))  # once open, it outlasts being pruned

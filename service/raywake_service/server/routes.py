@@ -95,7 +95,7 @@ def resume_run(
     service: Service, name: str, response: Response, changes: Changes | None = None, key: Key = None
 ) -> Started:
     """Start a job with the run's stored config."""
-    config = service.store.run(name)._record.config
+    config = service.store.run(name).record.config
     overrides = changes.overrides if changes else []
     job = service.queue.submit(
         lambda: service.admission.resumed(name, config, overrides), None, key, [name, overrides]

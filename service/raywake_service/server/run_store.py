@@ -17,7 +17,7 @@ from raywake.storage.run_layout import RECORD
 from raywake_service.jobs.info import JobInfo
 from raywake_service.pages import views
 from raywake_service.pages.views import Details, Log, Summary
-from raywake_service.runs.run import Run
+from raywake_service.runs.run import StoredRun
 from raywake_service.server.errors import Conflict, Unknown
 from raywake_service.server.job_queue import JobQueue
 
@@ -65,10 +65,10 @@ class RunStore:
             return self.root / name
         raise _no_run(name)
 
-    def run(self, name: str) -> Run:
+    def run(self, name: str) -> StoredRun:
         if not (folder := self.folder(name)).has(RECORD):
             raise Conflict(f"The run {name} never started, so its config is not stored. Submit it again.")
-        return Run._in(folder)
+        return StoredRun(folder)
 
     def logs(self, name: str) -> list[Log]:
         logs = views.stored_logs(self.folder(name))
@@ -82,7 +82,7 @@ class RunStore:
         return {str(job.run).rpartition("/")[2]: job for job in self.queue.known()}
 
     def _view(
-        self, name: str, job: JobInfo | None, kind: type[View], of: Callable[[str, Run], View]
+        self, name: str, job: JobInfo | None, kind: type[View], of: Callable[[str, StoredRun], View]
     ) -> View | None:
         folder = self.root / name
         if not (record := (folder / RECORD).info()).is_file:
@@ -91,7 +91,7 @@ class RunStore:
             status = "pending" if job.exit_status is None else job.status
             return kind(name=name, path=str(folder), status=status, error=job.message, job=job)
         try:
-            view = of(name, Run._in(folder))
+            view = of(name, StoredRun(folder))
         except (InputError, ValueError, OSError) as error:
             return kind(name=name, path=str(folder), status="unreadable", error=str(error), job=job)
         view.job = job

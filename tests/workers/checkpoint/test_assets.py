@@ -10,7 +10,7 @@ from harness import contents, make_job, train
 from raywake import InputError
 from raywake.checkpoint.assets import fetch_assets, store_assets
 from raywake.storage.path import StoragePath
-from raywake_service.launch import preflight
+from raywake.training import preflight
 
 MANIFEST = "assets-manifest.json"
 DAMAGE = {

@@ -105,7 +105,7 @@ def test_a_damaged_best_checkpoint_displaces_no_sound_one(tmp_path):
     shutil.copytree(tmp_path, resumed := tmp_path.with_name(f"{tmp_path.name}-resumed"))
     settings.append("checkpoint.keep=1")
     assert steps(raywake_service.train(config_for(tmp_path, "Worsening"), settings)) == [3, 6]
-    assert steps(train(resumed, "Worsening", *settings, "train.max_steps=7", prune=True)) == [3, 7]
+    assert steps(train(resumed, "Worsening", *settings, "train.max_steps=7")) == [3, 7]
     assert (tmp_path / "damaged/step-00000004").is_dir()
     assert (resumed / "damaged/step-00000004").is_dir()
 
@@ -152,7 +152,7 @@ def test_a_missing_twin_is_an_error_that_names_the_way_on(cli, runs, last, tmp_p
 def test_pruning_spares_a_checkpoint_that_has_lost_its_twin(last, tmp_path):
     (last / EMA_FILE).unlink()
     before, settings = contents(last), (LONGER, "checkpoint.keep=1", "ema.restart_if_missing=true")
-    run = train(tmp_path / "run", "Noisy", *settings, prune=True)
+    run = train(tmp_path / "run", "Noisy", *settings)
     assert contents(tmp_path / "run/damaged/step-00000006") == before
     assert ("has lost model-EMA.safetensors" in run.notes, steps(run)[-1]) == (True, 9)
 
@@ -175,6 +175,6 @@ def test_a_manifest_cannot_name_a_file_outside_its_directory(last, tmp_path):
     shutil.copy(manifest, (other := last.with_name("other")).mkdir() or other / ".removing")
     assert (
         "its list of files is not valid"
-        in train(tmp_path / "run", "Noisy", "checkpoint.keep=1", prune=True).notes
+        in train(tmp_path / "run", "Noisy", "checkpoint.keep=1").notes
     )
     assert (tmp_path / "run/mine").exists()

@@ -68,7 +68,7 @@ class _Stored:
 )
 def test_the_best_and_the_latest_stay(tmp_path, settings, kept):
     scores = "task.scores=[3, 1, nan, 2, -inf, nan]", "eval.every=1", "checkpoint={every: 1, keep: 2}"
-    run = train(tmp_path, "Scripted", *scores, f"checkpoint={settings}", prune=True)
+    run = train(tmp_path, "Scripted", *scores, f"checkpoint={settings}")
     assert steps(run) == kept
     assert (
         len(list(tmp_path.glob("checkpoints/*")))
@@ -128,7 +128,7 @@ def test_what_raywake_did_not_write_is_never_deleted(tmp_path):
     (store / "empty").mkdir()
     (store / "latest").symlink_to("step-00000003-keep")
     mine = {name: data for name, data in contents(store).items() if data == b"mine" or "keep" in name}
-    run = train(tmp_path, "Regression", settings, "train.max_steps=12", prune=True)
+    run = train(tmp_path, "Regression", settings, "train.max_steps=12")
     assert steps(run) == [12]
     assert "step-00000003-keep is a renamed checkpoint" in run.notes
     assert {name: data for name, data in contents(store).items() if "00012" not in name} == mine

@@ -94,11 +94,11 @@ def die_at(run_dir, count):
         synced,
     )
     torch.set_num_threads(1)
-    train(run_dir, "Noisy", *KILL_SETTINGS, prune=True)
+    train(run_dir, "Noisy", *KILL_SETTINGS)
 
 
 def test_a_kill_at_any_point_of_a_save_or_a_prune_loses_nothing_and_leaves_nothing(tmp_path):
-    straight = train(tmp_path / "straight", "Noisy", *KILL_SETTINGS, prune=True)
+    straight = train(tmp_path / "straight", "Noisy", *KILL_SETTINGS)
     expected = {folder: contents(tmp_path / "straight" / folder) for folder in ("checkpoints", "final")}
     newest, marks = 0, set()
     for count in itertools.count(1):
@@ -113,7 +113,7 @@ def test_a_kill_at_any_point_of_a_save_or_a_prune_loses_nothing_and_leaves_nothi
         step = left[-1].step if left else 0
         assert step >= newest, "a later kill has lost a checkpoint"
         newest = step
-        run = train(folder, "Noisy", *KILL_SETTINGS, prune=True)
+        run = train(folder, "Noisy", *KILL_SETTINGS)
         assert (f"Resuming from step {step}" in run.notes) == bool(step)
         assert {name: contents(folder / name) for name in expected} == expected
         assert [path.name for path in (folder / "checkpoints").iterdir()] == ["step-00000002"]
@@ -142,20 +142,20 @@ def test_a_failed_save_surfaces_and_harms_no_earlier_checkpoint(tmp_path, before
         if path.match("step-00000009/state.safetensors"):
             raise OSError(errno.EROFS, "Read-only file system")
 
-    train(tmp_path, "Regression", "checkpoint.keep=1", prune=True)
+    train(tmp_path, "Regression", "checkpoint.keep=1")
     before = contents(tmp_path / "checkpoints")
     before_writing(fail)
     every = f"checkpoint.every={3 if end == 12 else 9}"
     with pytest.raises(RaywakeError, match=r"^Step 9 could not be saved.*Read-only.*of step 6, is kept"):
-        train(tmp_path, "Regression", "checkpoint.keep=1", every, f"train.max_steps={end}", prune=True)
+        train(tmp_path, "Regression", "checkpoint.keep=1", every, f"train.max_steps={end}")
     assert contents(tmp_path / "checkpoints") == before
 
 
 def test_weights_that_turn_nan_are_not_saved_over_the_checkpoint_resumed_from(tmp_path):
     settings = "task.at=4", "checkpoint={keep: 1, monitor: null}"
-    train(tmp_path, "Spoiled", *settings, stop_at=2, prune=True)
+    train(tmp_path, "Spoiled", *settings, stop_at=2)
     with pytest.raises(RaywakeError, match=r"non-finite \(NaN or inf\) at step 6.*of step 2, is kept"):
-        train(tmp_path, "Spoiled", *settings, "checkpoint.every=6", workers=2, prune=True)
+        train(tmp_path, "Spoiled", *settings, "checkpoint.every=6", workers=2)
     assert steps(Run(tmp_path)) == [2]
 
 
@@ -170,18 +170,18 @@ def on_a_small_disk(folder):
         os._exit(77)
     run, settings = folder / "disk/run", ["checkpoint={every: 1, keep: 5, monitor: null, final: null}"]
     with pytest.raises(RaywakeError, match=r"^Step 4 could not be saved.*disk is full.*of step 3, is kept"):
-        train(run, "Heavy", *settings, prune=True)
+        train(run, "Heavy", *settings)
     assert len(list(run.glob("checkpoints/*"))) == 3
     for checkpoint in Run(run).checkpoints:
         checkpoint.verify()
 
-    train(run, "Heavy", *settings, "train.max_steps=3", prune=True)
+    train(run, "Heavy", *settings, "train.max_steps=3")
     with pytest.raises(OSError, match="No space"):
         Path(folder, "disk/filler").write_bytes(bytes(2**23))
     assert steps(
         raywake_service.train(config_for(run, "Heavy"), [*settings, "train.max_steps=3", "checkpoint.keep=1"])
     ) == [3]
-    resumed = train(run, "Heavy", *settings, "checkpoint.keep=1", prune=True)
+    resumed = train(run, "Heavy", *settings, "checkpoint.keep=1")
     assert_same_weights(resumed, train(folder / "straight", "Heavy"))
 
 

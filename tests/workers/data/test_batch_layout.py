@@ -19,11 +19,12 @@ from raywake.data.collate import collate
 from raywake.data.sources.map_style import spread_indices
 from raywake.data.sources.ray_data import RowStream
 from raywake.distributed import Ranks
+from raywake.inference.weights import WeightsSpec
 from raywake.streaming import ShardWriter, StreamingDataset
 from raywake.streaming.mds.decoding import Decoder
 from raywake.training.splits import Splits
 from raywake_service.inference.evaluate import evaluate
-from raywake_service.runs.weights import SavedModel, WeightsSpec
+from raywake_service.inference.saved import open_saved
 
 RAGGED = [[1, 2], [3, 4, 5], [6, 7, 8], [9, 10, 11], [12, 13, 14]]
 CHATS = [
@@ -212,9 +213,7 @@ def test_validation_and_eval_get_the_layout_of_training(tmp_path, task, workers)
     run = train(tmp_path, f"test_batch_layout:{task}", "train.batch_size=2", workers=workers)
     assert run.checkpoint().metrics["val/base/first"] == 7.5
     assert (
-        evaluate(SavedModel.open(run.path, "last"), "val", {WeightsSpec("base"): None}, None)[
-            "val/base/first"
-        ]
+        evaluate(open_saved(run.path, "last"), "val", {WeightsSpec("base"): None}, None)["val/base/first"]
         == 7.5
     )
 
@@ -261,7 +260,7 @@ def streamed_batches(folder):
         folder, "test_batch_layout:Extended", "train.batch_size=2", "eval.batch_size=2", "data.shuffle=false"
     )
     streams = {"train": RowStream(Blocks(RAGGED), 5), "val": RowStream(Blocks(RAGGED[1:]), 4)}
-    splits = Splits(job, job.new_task(), Ranks(torch.device("cpu")), streams)
+    splits = Splits(job.config, job.new_task(), Ranks(torch.device("cpu")), streams)
     splits.train_order()
     rounds = splits.eval_rounds("val", None)
     val = [micro_batch.batch["x"]["ids"] for micro_batches in rounds for micro_batch in micro_batches]

@@ -22,6 +22,7 @@ from raywake.recipes.retrieval import ranking
 from raywake.recipes.retrieval.loss import circle_loss
 from raywake.recipes.retrieval.regions import looks_like_features, read_regions
 from raywake.recipes.retrieval.task import Retrieval
+from raywake.task import recorded
 from raywake.training import evaluation
 from retrieval_files import COLOURS, WORDS, line, write_split
 
@@ -230,7 +231,10 @@ def test_equal_images_tie_however_their_scores_were_rounded(tmp_path, files):
 def test_it_says_how_many_images_it_holds_out(tmp_path, files):
     (tmp_path / "data/dev.captions.tsv").unlink()
     task = by_hand(tmp_path, **files, val_fraction=0.25)
-    assert "24 captions of 12 images, of which 3 images are held out" in task.context._take_notes()[0][0]
+    assert (
+        "24 captions of 12 images, of which 3 images are held out"
+        in recorded(task.context).take_messages()[0][0]
+    )
     assert len(task.dataset("val").split.images) == 3
 
 

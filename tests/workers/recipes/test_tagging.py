@@ -11,6 +11,7 @@ from encoders import HAN, tiny_encoder
 from harness import assert_same_weights, column, train, weights
 from raywake import Context, InputError
 from raywake.recipes.tagging.task import Tagging
+from raywake.task import recorded
 from raywake.training.optimization.factory import parameter_groups
 from raywake_service.config.compose import load_config
 from tagging_files import OTHERS, make_files, write_conll
@@ -130,7 +131,7 @@ def test_a_model_that_finds_no_entity_scores_0_and_says_so(tmp_path, files):
 def test_it_says_how_many_sentences_it_holds_out(tmp_path, files):
     task, _ = by_hand(tmp_path, **files | {"val": None, "val_fraction": 0.25})
     assert [len(task.dataset(split)) for split in ("train", "val")] == [15, 5]
-    assert "5 of the 20 sentences are held out" in str(task.context._take_notes())
+    assert "5 of the 20 sentences are held out" in str(recorded(task.context).take_messages())
 
 
 def test_a_resume_is_exact_and_scores_are_the_same_at_any_worker_count(tmp_path, files):

@@ -7,13 +7,13 @@ import torch
 from safetensors.torch import load_file
 
 import tasks
-from harness import PlainRuntime, assert_same_weights, column, make_job, train, weights
+from harness import assert_same_weights, column, make_job, train, weights
 from raywake.checkpoint import save_load
 from raywake.config.schema import AverageConfig
 from raywake.data import Loader
 from raywake.events import Message
-from raywake.training import loop
 from raywake.training.diagnostics import too_slow
+from raywake.training.in_process import train_in_process
 from reference import assert_matches, plain_torch
 
 
@@ -66,9 +66,9 @@ def test_keys_have_no_wrapper_prefixes_and_a_run_resumes_with_compiling_off(tmp_
 
 
 def test_a_decay_too_slow_for_the_run_is_warned_of_before_training(tmp_path):
-    host = PlainRuntime(stop_at=1)
-    loop.train(make_job(tmp_path, "Regression", "ema.decay=0.9999", "train.max_steps=500"), host)
-    before_training = host.events[: [isinstance(event, Message) for event in host.events].index(False)]
+    job, events = make_job(tmp_path, "Regression", "ema.decay=0.9999", "train.max_steps=500"), []
+    train_in_process(job, False, 1, events.append, lambda: True)
+    before_training = events[: [isinstance(event, Message) for event in events].index(False)]
     assert [note.text for note in before_training if note.warning] == [
         "ema is too slow for 500 steps: 95% of it will still be the starting weights. Try ema.decay=0.98."
     ]

@@ -32,7 +32,7 @@ def test_the_usual_metrics_have_their_direction():
 def scored(folder, scores, *keys, task="Scripted", **options):
     """Each step is validated, and has the next of these scores."""
     settings = f"task.scores={scores}", "checkpoint.monitor=score", "eval.every=1", "checkpoint.keep=2"
-    return train(folder, task, *settings, *keys, prune=True, **options)
+    return train(folder, task, *settings, *keys, **options)
 
 
 def test_an_unknown_name_is_minimised_with_a_warning(tmp_path):

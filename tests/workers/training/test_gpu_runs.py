@@ -184,12 +184,12 @@ def test_a_compiled_run_trains_as_an_eager_one(tmp_path, name, keys):
     ],
 )
 def test_a_step_never_waits_for_the_gpu(tmp_path, monkeypatch, nccl, name, strategy, key):
-    def forbid_syncs_in_steps_3_to_5(host):
-        host.asked += 1
-        torch.cuda.set_sync_debug_mode("error" if 3 <= host.asked <= 5 else "default")
+    def forbid_syncs_in_steps_3_to_5(stops):
+        stops.asked += 1
+        torch.cuda.set_sync_debug_mode("error" if 3 <= stops.asked <= 5 else "default")
         return False
 
-    monkeypatch.setattr(harness.PlainRuntime, "stop_requested", forbid_syncs_in_steps_3_to_5)
+    monkeypatch.setattr(harness.StopsAt, "__call__", forbid_syncs_in_steps_3_to_5)
     keys = *recipe(name, tmp_path, 0.1), key, "log.every=6", "eval.every=null", "checkpoint.every=null"
     keys += ("train.micro_batch_size=4",)
     try:

@@ -73,14 +73,14 @@ def test_a_run_with_compressed_gradients_is_near_one_without(tmp_path, strategy,
 def _buckets_in_a_step(run_dir, size):
     job = make_job(run_dir, "wide_tasks:Wide", f"workers.bucket_size={size}")
     task, ranks, buckets = job.new_task(), Ranks(torch.device("cpu")), []
-    train_state = TrainState(job, task, ranks, Schedule("constant", 1))
+    train_state = TrainState(job.config, task, ranks, Schedule("constant", 1))
 
     def hook(state, bucket):
         buckets.append(bucket.index())
         return dist.all_reduce(bucket.buffer(), async_op=True).get_future().then(lambda done: done.value()[0])
 
     train_state.strategy._wrapper.register_comm_hook(None, hook)
-    train_state.train_step(next(Splits(job, task, ranks, {}).train_batches(0)))
+    train_state.train_step(next(Splits(job.config, task, ranks).train_batches(0)))
     train_state.close()
     return len(buckets)
 

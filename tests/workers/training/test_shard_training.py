@@ -15,7 +15,7 @@ from raywake.recipes.language_model.model import Transformer
 from raywake.recipes.language_model.text import IGNORED
 from raywake.recipes.language_model.tokens import fold
 from raywake.streaming import ShardWriter
-from raywake_service.launch import preflight
+from raywake.training import preflight
 from shards import picture
 from tasks import points
 

@@ -40,9 +40,9 @@ def count_gradient_exchanges(job):
         exchanges.append(bucket.index())
         return dist.all_reduce(bucket.buffer(), async_op=True).get_future().then(lambda done: done.value()[0])
 
-    train_state = TrainState(job, task, ranks, Schedule("constant", 1))
+    train_state = TrainState(job.config, task, ranks, Schedule("constant", 1))
     train_state.strategy._wrapper.register_comm_hook(None, hook)
-    train_state.train_step(pieces := next(Splits(job, task, ranks, {}).train_batches(0)))
+    train_state.train_step(pieces := next(Splits(job.config, task, ranks).train_batches(0)))
     train_state.close()
     return len(pieces), len(exchanges)
 

@@ -12,7 +12,7 @@ from harness import assert_same_weights, column, make_job, steps, train
 from raywake import InputError, RaywakeError
 from raywake.checkpoint import save_load, snapshots
 from raywake.storage.path import StoragePath
-from raywake_service.launch import preflight
+from raywake.training import preflight
 from reference import CLOSE, assert_matches, plain_torch
 
 SHARDED = ["zero", "fsdp"]
@@ -113,7 +113,7 @@ def test_a_lost_or_damaged_slice_is_never_loaded(tmp_path, harm):
 
 
 def test_retention_removes_all_of_a_sharded_checkpoint(tmp_path):
-    run = spread(tmp_path, "zero", 2, "checkpoint={every: 1, keep: 1, monitor: null}", prune=True)
+    run = spread(tmp_path, "zero", 2, "checkpoint={every: 1, keep: 1, monitor: null}")
     assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["step-00000006"]
     run.checkpoint().verify()
 

@@ -34,10 +34,10 @@ def test_the_whole_state_goes_on_as_the_source_would_and_leaves_it_untouched(tmp
         "train.max_steps=12",
         "checkpoint={keep: 1, monitor: null}",
     )
-    train(tmp_path / "b", "Noisy", *settings, workers=workers, stop_at=1, prune=True)
+    train(tmp_path / "b", "Noisy", *settings, workers=workers, stop_at=1)
     assert contents(tmp_path / "a") == before
     shutil.rmtree(tmp_path / "a")  # the new run has a checkpoint of its own now
-    run = train(tmp_path / "b", "Noisy", *settings, workers=workers, prune=True)
+    run = train(tmp_path / "b", "Noisy", *settings, workers=workers)
     assert (steps(run), list(column(run, "train/loss"))) == ([12], list(range(5, 13)))
     assert_same_weights(run, train(tmp_path / "straight", "Noisy", "train.max_steps=12", workers=workers))
 

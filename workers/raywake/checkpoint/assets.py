@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -48,6 +49,19 @@ def fetch_assets(home: StoragePath, target: Path) -> None:
         folder.download(name, target / name)
         if describe(read_chunks(target / name)) != entry:
             raise DamageError(f"{folder / name} does not match its hash: it was edited or cut. {RESTORE}")
+
+
+def remove_assets(home: StoragePath) -> None:
+    """Delete the files that the manifest lists, and then the manifest. Other files stay."""
+    folder = home / ASSETS
+    present = folder.entries(recursive=True)
+    with suppress(DamageError):  # the next manifest leaves the files out, so they do no harm
+        for name in _read_manifest(home).keys() & present.keys():
+            folder.delete(name)
+    for name in reversed([name for name, info in present.items() if not info.is_file]):
+        (folder / name).delete_if_empty()
+    folder.delete_if_empty()
+    home.delete(ASSET_MANIFEST)
 
 
 def _read_manifest(home: StoragePath) -> dict[str, Any]:

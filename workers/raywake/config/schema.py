@@ -23,6 +23,7 @@ from pydantic import (
 
 from raywake.config import name_template
 from raywake.config.metric_modes import direction_of
+from raywake.errors import InputError
 from raywake.sizes import parse_size
 
 DEFAULT_STEPS = 3000
@@ -121,11 +122,11 @@ class TaskConfig(Section):
 def _counts(value: Any) -> int | list[int] | str:
     if value == "auto":
         return value
+    if value in (0, "0"):
+        return 0
     ends = [int(end) if isinstance(end, str) and end.isdecimal() else end for end in _listed(value) or ()]
     if not (len(ends) in (1, 2) and all(type(end) is int for end in ends) and 0 < ends[0] <= ends[-1]):
-        raise ValueError(
-            f"expected a whole number above 0, or [fewest, most] such as [2, 8], or auto; got {value!r}"
-        )
+        raise ValueError(f"expected a whole number, or [fewest, most] such as [2, 8], or auto; got {value!r}")
     return ends[0] if ends[0] == ends[-1] else ends
 
 
@@ -158,6 +159,18 @@ class WorkersConfig(Section):
     compile: bool | dict[str, Any] = False
 
     @property
+    def in_process(self) -> bool:
+        """Whether the loop runs in the calling process, without Ray."""
+        return self.count == 0
+
+    def refuse_in_process(self) -> None:
+        """For a job that is meant for a cluster."""
+        if self.in_process:
+            raise InputError(
+                "workers.count=0 trains in the calling process, without Ray. For a cluster, set 1 or more."
+            )
+
+    @property
     def fewest(self) -> int:
         return self._bounds[0]
 
@@ -169,7 +182,7 @@ class WorkersConfig(Section):
     def _bounds(self) -> list[int]:
         if self.count == "auto":  # a private Ray replaces it where the machine has GPUs
             return [DEFAULT_WORKERS]
-        return [self.count] if isinstance(self.count, int) else self.count
+        return [max(1, self.count)] if isinstance(self.count, int) else self.count
 
     @property
     def bucket_bytes(self) -> int:
@@ -459,6 +472,10 @@ class Config(Section):
         return self.averages | {
             f"{POSTHOC_PREFIX}{width}": AverageConfig(sigma_rel=width, **shared) for width in widths
         }
+
+    @property
+    def scored_splits(self) -> list[str]:
+        return self.eval.splits if self.eval.every else []
 
     @property
     def scored_weights(self) -> list[str]:

@@ -18,3 +18,31 @@ TRACES = "traces"
 MODEL_CONFIG = "model-config"
 LOCK = ".raywake-claim"
 EXPORT = "export.json"  # in an exported folder, in place of RECORD
+EXPORT_FORMAT, EXPORT_VERSION = "raywake.export", 1
+
+FOLDERS = (
+    CHECKPOINTS,
+    DAMAGED,
+    FINAL,
+    SNAPSHOTS,
+    METRICS,
+    TENSORBOARD,
+    ASSETS,
+    WORK,
+    PREDICTIONS,
+    POSTHOC_SCORES,
+    LOGS,
+    TRACES,
+    MODEL_CONFIG,
+)
+
+# The names of the files that Raywake writes in these folders. They have no manifest to list them.
+FILE_PATTERNS = {
+    METRICS: r"\d{6}-\d{6}\.jsonl",
+    TENSORBOARD: r"events\.out\.tfevents\..+",
+    PREDICTIONS: r"step-\d{8,}-.+",
+    POSTHOC_SCORES: r"\d{8,}-.+\.json",
+    LOGS: r"\d{8}-\d{6}\.log",
+    TRACES: r"step-\d{8,}\.json",
+    MODEL_CONFIG: r"(model|config|generation_config)\.json",
+}

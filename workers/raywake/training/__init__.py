@@ -1,1 +1,1 @@
-"""The training loop and its parts. Only the `ray_` modules know that Ray runs it."""
+"""The training loop and its parts. Only `ray/` knows that Ray runs it."""

@@ -15,11 +15,12 @@ from raywake.checkpoint.manifest import Checkpoint, weights_file
 from raywake.checkpoint.save_load import SavePlan
 from raywake.checkpoint.scan import CheckpointScan, clear_leftovers, require_averages
 from raywake.config import name_template
+from raywake.config.schema import Config
 from raywake.data.sampling.order import SampleOrder
 from raywake.distributed import Ranks
 from raywake.errors import DamageError, InputError, RaywakeError, StorageError
 from raywake.events import Message
-from raywake.job import Job
+from raywake.storage.path import StoragePath
 from raywake.storage.run_layout import CHECKPOINTS
 from raywake.training.runtime import Runtime
 from raywake.training.train_state import TrainState
@@ -33,23 +34,22 @@ class Checkpointer:
     """
 
     def __init__(
-        self, job: Job, train_state: TrainState, order: SampleOrder, ranks: Ranks, runtime: Runtime
+        self,
+        run: StoragePath,
+        config: Config,
+        train_state: TrainState,
+        order: SampleOrder,
+        ranks: Ranks,
+        runtime: Runtime,
     ) -> None:
-        self._job, self._train_state, self._order, self._ranks, self._runtime = (
-            job,
-            train_state,
-            order,
-            ranks,
-            runtime,
-        )
+        self._run, self._config, self._train_state = run, config, train_state
+        self._order, self._ranks, self._runtime = order, ranks, runtime
         self._saver = AsyncSaver()
         sliced = train_state.strategy.model_state.is_sliced
         self._writers = ranks.for_another_thread() if sliced else Ranks(ranks.device, alone=True)
         self._writes = sliced or ranks.rank == 0
         self._saved_at = time.monotonic()
-        self._top_scores: list[
-            float
-        ] = []  # of the saved checkpoints, best first and signed so that it is least
+        self._top_scores: list[float] = []  # of the saved checkpoints, signed so that the best is least
         self._stored_step: int | None = None
         self.step: int | None = None
 
@@ -58,8 +58,8 @@ class Checkpointer:
         return self.step != self._stored_step
 
     def resume(self) -> list[Checkpoint]:
-        """Restore the newest sound checkpoint, if there is one. Returns the sound ones, oldest first."""
-        run, config = self._job.run, self._job.config
+        """Restore the newest valid checkpoint, if there is one. Returns the valid ones, oldest first."""
+        run, config = self._run, self._config
         scan = self._ranks.broadcast_from_rank0(lambda: CheckpointScan(run, config))
         while (latest := scan.latest) and (damage := self._restore(latest)):
             scan.mark_corrupt(latest, damage)
@@ -82,7 +82,7 @@ class Checkpointer:
 
     def _restore(self, checkpoint: Checkpoint) -> str | None:
         """Returns the damage that any rank has found."""
-        require_averages(checkpoint, list(self._job.config.tracked), self._job.config)
+        require_averages(checkpoint, list(self._config.tracked), self._config)
         damage = None
         try:
             contents = self._train_state.select(save_load.load(checkpoint, lazy=True), checkpoint.path)
@@ -91,7 +91,8 @@ class Checkpointer:
         seen = self._ranks.gather(damage)
         if damage := self._ranks.broadcast_from_rank0(lambda: next(filter(None, seen), None)):
             return damage
-        for name, (before, now) in self._order.changes(contents.components["data"]).items():
+        if changes := self._order.changes(contents.components["data"]):
+            name, (before, now) = next(iter(changes.items()))
             raise InputError(
                 f"The training data has changed since {checkpoint.path} was saved: {name} was {before} "
                 f"and is {now}. Bring that data back, or start a new run with another run.dir."
@@ -102,17 +103,17 @@ class Checkpointer:
 
     def status(self) -> tuple[bool, bool]:
         """Whether a save has ended, and whether the clock calls for one. Only rank 0's answer counts."""
-        limit = self._job.config.checkpoint.every_seconds
+        limit = self._config.checkpoint.every_seconds
         overdue = limit is not None and not self._in_flight and time.monotonic() - self._saved_at >= limit
         return self._saver.has_ended, overdue
 
     def would_keep(self, scores: Mapping[str, float]) -> bool:
         """Whether a checkpoint with these scores would be among the best. If all are kept: the very best."""
-        score, keep = retention.signed_score(scores, self._job.config), self._job.config.checkpoint.keep or 1
+        score, keep = retention.signed_score(scores, self._config), self._config.checkpoint.keep or 1
         return score is not None and (len(self._top_scores) < keep or score < self._top_scores[keep - 1])
 
     def _note_score(self, scores: Mapping[str, float | None]) -> None:
-        score = retention.signed_score(scores, self._job.config)
+        score = retention.signed_score(scores, self._config)
         if score is not None:
             bisect.insort(self._top_scores, score)
 
@@ -123,24 +124,24 @@ class Checkpointer:
             self._save_plan()
 
     def preallocate(self) -> None:
-        """Once the optimizer has its state, so that the first save is as quick as the others."""
+        """Allocate the staging memory once the optimizer has its state, so that the first save is quick."""
         if self._writes:
             self._saver.preallocate(self._save_plan())
 
-    def save(self, scores: Mapping[str, float], first: Callable[[], None]) -> None:
-        """Returns once the state is copied. `first` runs in the background, before anything is written."""
+    def save(self, scores: Mapping[str, float], flush_metrics: Callable[[], None]) -> None:
+        """Returns once the state is copied. `flush_metrics` runs in the background, before the write."""
         self.commit_pending()
         if self._writes:
-            self._start(scores, first)
+            self._start(scores, flush_metrics)
         self._note_score(scores)
         self.step, self._saved_at = self._train_state.step, time.monotonic()
 
-    def emergency_save(self, first: Callable[[], None]) -> None:
+    def emergency_save(self, flush_metrics: Callable[[], None]) -> None:
         """Save what can be saved on the way out of an error. The other ranks may be gone: no collective."""
         if self._writes and self._writers.size == 1:
             with suppress(RaywakeError):  # the error that led here says more
                 self._saver.collect()
-                self._start({}, first)
+                self._start({}, flush_metrics)
                 self._saver.collect()
 
     def commit_pending(self) -> None:
@@ -166,7 +167,7 @@ class Checkpointer:
         return replace(checkpoint, metrics=scores)
 
     def diverged(self, what: str) -> RaywakeError:
-        """Any rank may ask."""
+        """The error for a run that has diverged. This is no collective."""
         return RaywakeError(
             f"{what}. {self._kept()} Check the data, or lower optim.lr and run the command again."
         )
@@ -189,15 +190,15 @@ class Checkpointer:
         contents.components["data"] = self._order.settings()
         return SavePlan.of(contents)
 
-    def _start(self, scores: Mapping[str, float], first: Callable[[], None]) -> None:
-        config, step, trained = self._job.config, self._train_state.step, self._train_state.structure.trained
+    def _start(self, scores: Mapping[str, float], flush_metrics: Callable[[], None]) -> None:
+        config, step, trained = self._config, self._train_state.step, self._train_state.structure.trained
         template = config.checkpoint.name
         named = {name: scores.get(config.full_name(name)) for name in name_template.metrics_in(template)}
         name = name_template.render(template, step, step / self._order.batches, named)
 
         def write(plan: SavePlan) -> Checkpoint:
             base = plan.tensors[weights_file("base")]
-            parent = self._job.run / CHECKPOINTS
+            parent = self._run / CHECKPOINTS
             if not all(
                 self._writers.all_gather_object(
                     lambda: all(_is_finite(base[key]) for key in trained & base.keys())
@@ -205,7 +206,7 @@ class Checkpointer:
             ):
                 raise self.diverged(f"The weights are non-finite (NaN or inf) at step {step}")
             try:
-                self._writers.all_gather_object(first)
+                self._writers.all_gather_object(flush_metrics)
                 return plan.write_together(
                     self._writers, parent, lambda: atomic.unused(parent, name).name, step, scores
                 )
@@ -218,22 +219,22 @@ class Checkpointer:
         self._saver.start(self._save_plan(), write)
 
     def _finish(self) -> Checkpoint:
-        config, scan = self._job.config, CheckpointScan(self._job.run, self._job.config)
+        config, scan = self._config, CheckpointScan(self._run, self._config)
         while True:
             if (last := scan.latest) is None:
-                raise RaywakeError(f"The checkpoints of {self._job.run} have gone. Run the command again.")
+                raise RaywakeError(f"The checkpoints of {self._run} have gone. Run the command again.")
             if scan.verify(best := retention.ranked(scan.valid, config)[0]):
                 break
         scan.quarantine(self._runtime.emit)
         if config.checkpoint.final:
             write_final(
-                self._job.run, best if config.checkpoint.final == "best" else last, config, self._runtime.emit
+                self._run, best if config.checkpoint.final == "best" else last, config, self._runtime.emit
             )
         return best
 
 
 def _is_finite(tensor: torch.Tensor) -> bool:
-    """Without the temporary tensor that `isfinite` would make."""
+    """Checks without the temporary tensor that `isfinite` would make."""
     if tensor.is_complex():
         tensor = torch.view_as_real(tensor)
     return not tensor.numel() or all(limit.isfinite() for limit in tensor.aminmax())

@@ -10,6 +10,7 @@ from raywake.data.sampling.order import SampleOrder
 from raywake.distributed import Ranks
 from raywake.ema import EMA
 from raywake.ema.decay import Decay
+from raywake.errors import counted
 from raywake.events import Message
 from raywake.modules import parts_in_eval_mode
 from raywake.optim.fused import FusedOptimizer
@@ -32,8 +33,12 @@ def startup_report(
     config, steps, optimizer = cadence.config, cadence.steps, train_state.optimizer
     size = sum(param.numel() for param in train_state.model.parameters())
     passes = steps / cadence.epoch_steps
-    epochs = f"{passes:{',.0f' if passes >= 100 else '.3g'}} epoch{'s' * (steps != cadence.epoch_steps)}"
-    workers = f"{ranks.size} {ranks.device.type.upper()} worker{'s' * (ranks.size > 1)}"
+    epochs = f"{passes:{',.0f' if passes >= 100 else '.3g'}} epoch"
+    if steps != cadence.epoch_steps:
+        epochs += "s"
+    workers = counted(ranks.size, f"{ranks.device.type.upper()} worker")
+    if config.workers.in_process and ranks.size == 1:
+        workers = f"in this process, on the {'GPU' if ranks.device.type == 'cuda' else 'CPU'}"
     strategy = f", {config.workers.strategy}" if train_state.strategy.model_state.is_sliced else ""
     yield Message(f"{size:,} parameters, {steps:,} steps ({epochs}), {workers}{strategy}.")
     if ranks.size > 1 and config.workers.strategy == "fsdp" and not train_state.strategy.has_blocks:
@@ -67,9 +72,8 @@ def startup_report(
         yield Message(f"Resuming from step {train_state.step}.")
     for name, average in config.averages.items():
         key = "ema" if name == "ema" else f"ema.averages.{name}"
-        span = (
-            train_state.averages[name].step + steps - train_state.step
-        )  # it may have started at another step
+        # The average may have started at another step than the run.
+        span = train_state.averages[name].step + steps - train_state.step
         if steps > train_state.step and (warning := too_slow(key, average, span, config.train.batch_size)):
             yield Message(warning, warning=True)
 

@@ -5,22 +5,21 @@ import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
 from torch import nn
 
+from raywake.config.schema import Config
 from raywake.data.sampling.partition import MicroBatch
 from raywake.distributed import Ranks
 from raywake.errors import InputError
 from raywake.events import EvalProgress
-from raywake.job import Job
 from raywake.modules import evaluating
-from raywake.seeds import SeedDomain
+from raywake.seeds import SeedDomain, derive, seed_all
+from raywake.storage.outputs import store_written
 from raywake.storage.path import StoragePath
-from raywake.task import Task
+from raywake.task import Task, recorded
 from raywake.training.losses import autocast, summed
 from raywake.training.metrics.accumulator import MetricAccumulator, merge
 from raywake.training.splits import Splits
@@ -32,24 +31,15 @@ class Stopped(Exception):
     """All ranks have left an evaluation together, because the run was asked to stop."""
 
 
-def store_written(target: StoragePath, hook: str, write: Callable[[Path], None]) -> None:
-    """A task's hook writes a local file of the target's name, which is stored once it is whole."""
-    with TemporaryDirectory(prefix="raywake-") as staging:
-        write(written := Path(staging, target.name))
-        if not written.is_file():
-            raise InputError(f"The task's {hook}() wrote no file at the output path that it was given.")
-        target.parent.upload(written, target.name)
-
-
 @dataclass
 class Evaluator:
-    job: Job
+    config: Config
     task: Task
     splits: Splits
     ranks: Ranks
     stop_requested: Callable[[], bool] = lambda: False
     call: Callable[[Callable[[], None]], None] = operator.call  # runs code that uses the model
-    lockstep: bool = False  # whether a rank that has no batch must run a filler
+    lockstep: bool = False  # whether a rank that has no batch must run a padding one
     emit: Callable[[EvalProgress], None] = lambda _: None
 
     def score(
@@ -65,7 +55,7 @@ class Evaluator:
         `whole` sets `eval.limit_batches` aside. `output` is a file for the task's predictions.
         """
         context, statistics = self.task.context, MetricAccumulator()
-        limit = None if whole else self.job.config.eval.limit_batches
+        limit = None if whole else self.config.eval.limit_batches
         context.split, context.weights = split, weights
         told = time.monotonic()
         try:
@@ -87,7 +77,7 @@ class Evaluator:
         return {f"{split}/{weights}/{name}": value for name, value in metrics.items()}
 
     def _progress(self, split: str, weights: str, batches: int, limit: int | None) -> EvalProgress:
-        size, samples = self.job.config.eval_batch_size, self.splits.size(split) or 1
+        size, samples = self.config.eval_batch_size, self.splits.size(split) or 1
         total = min(samples, limit * size) if limit else samples
         done = min(batches * size, total)
         return EvalProgress(f"Scoring the {weights} weights on {split}", done, done / total)
@@ -96,18 +86,20 @@ class Evaluator:
         self, model: nn.Module, micro_batch: MicroBatch, number: int, statistics: MetricAccumulator
     ) -> None:
         # The same draws for a batch whatever the step, the weights and the rank, so that scores compare.
-        self.job.seed(SeedDomain.EVAL, self.task.context, number)
+        seed = derive(self.config.run.seed, SeedDomain.EVAL, number)
+        seed_all(seed, self.ranks.device)
         batch = micro_batch.batch
-        with autocast(self.job.config.train.precision, self.ranks.device):
+        with autocast(self.config.train.precision, self.ranks.device):
             values = self.task.evaluate(model, batch)
             if not isinstance(values, Mapping):
                 raise InputError(f"The task's evaluate() must return a dict; got {type(values).__name__}.")
             if "loss" not in values:
-                self.job.seed(SeedDomain.EVAL, self.task.context, number)
+                seed_all(seed, self.ranks.device)
                 values = {"loss": summed(self.task.loss(model, batch), micro_batch.samples), **values}
-        values = dict(self.task.context._take_values()) | dict(values)
-        for name, value in values.items() if micro_batch.samples else ():
-            statistics.add(name, value, micro_batch.samples, number)
+        values = dict(recorded(self.task.context).take_values()) | dict(values)
+        if micro_batch.samples:
+            for name, value in values.items():
+                statistics.add(name, value, micro_batch.samples, number)
 
     def _summarize(self, merged: Mapping[str, Any], output: StoragePath | None) -> dict[str, float]:
         if output is not None:

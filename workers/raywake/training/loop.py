@@ -1,22 +1,18 @@
 """The training loop: step, log, validate, save. Every rank runs it, and takes each branch together."""
 
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 from raywake.checkpoint import save_load
 from raywake.checkpoint.huggingface import weight_names
 from raywake.checkpoint.manifest import Checkpoint
-from raywake.devices import backend_settings, peak_memory
+from raywake.devices import peak_memory
 from raywake.distributed import Ranks
 from raywake.events import Message, Outcome, Progress
 from raywake.job import Job
-from raywake.seeds import SeedDomain
 from raywake.storage.run_layout import PREDICTIONS
-from raywake.task import Context, Task
-from raywake.training.attribute_digests import write_attributes
+from raywake.task import Context, Task, recorded
 from raywake.training.cadence import Cadence
 from raywake.training.checkpointer import Checkpointer
 from raywake.training.diagnostics import AverageQualityCheck, lane_notes, ranking_notes, startup_report
@@ -24,34 +20,22 @@ from raywake.training.evaluation import Evaluator, Stopped
 from raywake.training.metrics.accumulator import MetricAccumulator, merge
 from raywake.training.metrics.logger import MetricsLogger, Throughput
 from raywake.training.metrics.profiler import StepProfiler
+from raywake.training.optimization.torch_optimizer import torch_optimizer_class
 from raywake.training.posthoc import SnapshotWriter
+from raywake.training.rehearsal import write_attributes
 from raywake.training.runtime import Runtime
-from raywake.training.splits import Splits, check_sizes, split_names
+from raywake.training.splits import Splits, check_sizes, ray_shards_folder, split_names
 from raywake.training.train_state import TrainState
 from raywake.training.warm_start import check_start, warm_start
 
 CHECK_FINITE_EVERY = 100  # steps, on a GPU, however seldom the run logs
 
 
-@contextmanager
-def worker_task(job: Job, context: Context) -> Iterator[Task]:
-    """The task as a worker has it: in the user's directory, with its assets loaded, and set up."""
-    train = job.config.train
-    tf32 = True if train.tf32 == "auto" else train.tf32
-    settings = backend_settings(context.device, tf32, train.cudnn_benchmark, train.deterministic)
-    with settings, TemporaryDirectory(prefix="raywake-") as assets:
-        task = job.open_task(Path(assets), context)
-        with job.task_environment():
-            job.seed(SeedDomain.TASK, context)
-            task.setup()
-            yield task
-
-
 def train(job: Job, runtime: Runtime) -> Outcome:
     ranks = Ranks(runtime.device, timeout=job.config.workers.backstop_seconds)
     job.run.retry.warn = lambda text: runtime.emit(Message(text, warning=True))
     context = Context(rank=ranks.rank, world_size=ranks.size, device=ranks.device)
-    with worker_task(job, context) as task, ExitStack() as cleanup:
+    with job.running_task(context) as task, ExitStack() as cleanup:
         return Loop(job, task, ranks, runtime, cleanup).run()
 
 
@@ -59,16 +43,16 @@ class Loop:
     def __init__(self, job: Job, task: Task, ranks: Ranks, runtime: Runtime, cleanup: ExitStack) -> None:
         self.job, self.config, self.context = job, job.config, task.context
         self.task, self.ranks, self.runtime = task, ranks, runtime
-        self.splits = Splits(job, task, ranks, runtime.streams)
+        self.splits = Splits(job.config, task, ranks, runtime.streams, ray_shards_folder(job.config, job.run))
         check_sizes(self.config, {split: self.splits.size(split) for split in split_names(self.config)})
         self.order = self.splits.train_order()
         self.cadence = Cadence(self.config, self.order.batches)
         self.train_state = cleanup.enter_context(
-            closing(TrainState(job, task, ranks, self.cadence.schedule()))
+            closing(TrainState(job.config, task, ranks, self.cadence.schedule(), torch_optimizer_class(job)))
         )
         strategy = self.train_state.strategy
         self.evaluator = Evaluator(
-            job,
+            job.config,
             task,
             self.splits,
             ranks,
@@ -78,7 +62,7 @@ class Loop:
             runtime.emit,
         )
         self.snapshot_writer = SnapshotWriter(job.run, self.train_state, ranks)
-        self.checkpointer = Checkpointer(job, self.train_state, self.order, ranks, runtime)
+        self.checkpointer = Checkpointer(job.run, job.config, self.train_state, self.order, ranks, runtime)
         self.found = self.checkpointer.resume()
         if not self.found and job.init_source:
             for note in warm_start(job.init_source, self.train_state, self.config, self.order):
@@ -148,7 +132,9 @@ class Loop:
         if not self.found:
             check_start(step, steps)
         notes = startup_report(self.train_state, self.cadence, self.ranks, resumed=bool(self.found))
-        ranking = ranking_notes(self.cadence, has_scores=any(map(self.splits.size, self.scored_splits())))
+        ranking = ranking_notes(
+            self.cadence, has_scores=any(map(self.splits.size, self.config.scored_splits))
+        )
         for note in (*notes, *ranking, *lane_notes(self.order, len(self.ranks.nodes()))):
             self.runtime.emit(note)
         self.checkpointer.check_storable()
@@ -172,9 +158,6 @@ class Loop:
         if self.job.rehearsal:
             folder = Path(self.job.rehearsal.folder)
             write_attributes(folder, train_state.step, self.task, train_state.model, train_state.optimizer)
-
-    def scored_splits(self) -> list[str]:
-        return self.config.eval.splits if self.config.eval.every else []
 
     def has_unsaved_steps(self) -> bool:
         return self.train_state.step not in (self.first_step, self.checkpointer.step)
@@ -209,7 +192,7 @@ class Loop:
         self.pass_on_notes()
         if self.logger:
             self.logger.add(self.train_state.step, metrics)
-            self.logger.add_images(self.train_state.step, self.context._take_images())
+            self.logger.add_images(self.train_state.step, recorded(self.context).take_images())
             self.runtime.emit(Progress(self.train_state.step, self.cadence.steps, metrics))
 
     def flush(self) -> None:
@@ -235,8 +218,8 @@ class Loop:
         return scores
 
     def pass_on_notes(self) -> None:
-        for note in self.context._take_notes():
-            self.runtime.emit(Message(*note))
+        for message in recorded(self.context).take_messages():
+            self.runtime.emit(message)
 
     def validate_and_save(self, is_overdue: bool) -> None:
         step, cadence = self.train_state.step, self.cadence
@@ -296,7 +279,7 @@ class Loop:
             with self.train_state.strategy.scoring():
                 scores |= self.score_split("test", weights, whole=True)
         if self.logger:
-            self.logger.add_images(best.step, self.context._take_images())
+            self.logger.add_images(best.step, recorded(self.context).take_images())
             if "test" not in self.config.eval.splits:
                 self.logger.plot(best.step, scores)
         return {"step": best.step, **scores}

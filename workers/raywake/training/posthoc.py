@@ -11,6 +11,7 @@ from raywake.checkpoint.save_load import CheckpointState, SavePlan
 from raywake.checkpoint.sharded import LocalShard
 from raywake.config.schema import POSTHOC_PREFIX
 from raywake.distributed import Ranks
+from raywake.ema.average import moving_tensors
 from raywake.storage.path import StoragePath
 from raywake.storage.run_layout import SNAPSHOTS
 from raywake.training.train_state import TrainState
@@ -20,12 +21,8 @@ class SnapshotWriter:
     """All ranks call each method."""
 
     def __init__(self, run: StoragePath, train_state: TrainState, ranks: Ranks) -> None:
-        self._run, self._train_state, self._ranks, self._model_state = (
-            run,
-            train_state,
-            ranks,
-            train_state.strategy.model_state,
-        )
+        self._run, self._train_state, self._ranks = run, train_state, ranks
+        self._model_state = train_state.strategy.model_state
         self._writers = ranks if self._model_state.is_sliced else Ranks(ranks.device, alone=True)
         self._writes = self._writers.rank == ranks.rank
 
@@ -37,7 +34,7 @@ class SnapshotWriter:
                 item for name, item in self._train_state.averages.items() if name.startswith(POSTHOC_PREFIX)
             )
             state = self._train_state.base_weights()
-            keys = snapshots.moving_keys(self._train_state.model, profile._moving())
+            keys = snapshots.moving_keys(self._train_state.model, moving_tensors(profile))
             self._write(
                 0, CheckpointState({"base": {key: state[key] for key in keys.values()}}, {"keys": keys})
             )

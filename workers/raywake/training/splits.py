@@ -1,7 +1,7 @@
 """A task's datasets, as the sources that training and evaluation read."""
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -24,8 +24,7 @@ from raywake.data.sources.ray_data import RayDataSource, RowStream, is_ray_datas
 from raywake.data.sources.streaming import ShardSource, open_source, ranks_on_node
 from raywake.distributed import Ranks
 from raywake.errors import InputError
-from raywake.job import Job
-from raywake.seeds import SeedDomain
+from raywake.seeds import SeedDomain, derive, seed_all
 from raywake.storage.path import StoragePath
 from raywake.storage.run_layout import RAY_SHARDS
 from raywake.task import Task
@@ -33,19 +32,19 @@ from raywake.task import Task
 
 def split_names(config: Config) -> list[str]:
     """Every split that a run asks its task for."""
-    return list(dict.fromkeys(["train", *(config.eval.splits if config.eval.every else []), "test"]))
+    return list(dict.fromkeys(["train", *config.scored_splits, "test"]))
 
 
-def shards_of(job: Job, split: str) -> StoragePath:
-    """Where `data.ray_data=shards` keeps a split."""
-    return job.run / RAY_SHARDS / split
+def ray_shards_folder(config: Config, run: StoragePath) -> StoragePath | None:
+    """Where a run keeps its Ray datasets as shards. None if it streams them."""
+    return run / RAY_SHARDS if config.data.ray_data == "shards" else None
 
 
-def make_dataset(job: Job, task: Task, split: str) -> Any:
-    """Seeded, so that a dataset drawn or split at random is the same in every process."""
-    if job.config.data.ray_data == "shards" and ray_materialize.is_written(shards_of(job, split)):
-        return ray_materialize.StoredRows(shards_of(job, split))
-    job.seed(SeedDomain.TASK, task.context)
+def make_dataset(task: Task, split: str, seed: int, ray_shards: StoragePath | None) -> Any:
+    """The call is seeded, so that a dataset drawn or split at random is the same in every process."""
+    if ray_shards is not None and ray_materialize.is_written(ray_shards / split):
+        return ray_materialize.StoredRows(ray_shards / split)
+    seed_all(derive(seed, SeedDomain.TASK), task.context.device)
     dataset = task.dataset(split)
     if not (dataset is None or is_indexable(dataset) or is_ray_dataset(dataset)):
         raise InputError(
@@ -60,12 +59,12 @@ def collate_of(task: Task) -> batches.Collate:
     return batches.collate if getattr(task.collate, "__func__", None) is Task.collate else task.collate
 
 
-def _train_collator(job: Job, task: Task, opened: Collator | None) -> Collator | None:
-    """Outside training the train split is not open yet, and its data may be gone."""
+def _train_collator(task: Task, make_train: Callable[[], Any], opened: Collator | None) -> Collator | None:
+    """The train split's collator. Outside training that split is not open, and its data may be gone."""
     if opened is not None:
         return opened
     try:
-        dataset = make_dataset(job, task, "train")
+        dataset = make_train()
         if not is_ray_dataset(dataset):
             return open_source(dataset, collate_of(task), 0).collator
         source = RayDataSource(RowStream.of(dataset), collate_of(task), 1, None, keep=False)
@@ -81,7 +80,7 @@ def check_sizes(config: Config, sizes: Mapping[str, int | None]) -> None:
         raise InputError("The task's train split has no samples.")
     if config.data.drop_last and samples < config.train.batch_size:
         raise InputError(f"data.drop_last leaves nothing: train.batch_size is above the {samples} samples.")
-    for split in config.eval.splits if config.eval.every else []:
+    for split in config.scored_splits:
         if sizes[split] == 0:
             raise InputError(f"The task's {split} split is empty. Give it samples, or set eval.every=null.")
         if sizes[split] is None and split != "val":
@@ -101,8 +100,18 @@ def train_order(config: Config, source: BatchSource, workers: int, sharing: Sequ
 
 
 class Splits:
-    def __init__(self, job: Job, task: Task, ranks: Ranks, streams: Mapping[str, RowStream]) -> None:
-        self._job, self._task, self._ranks, self._streams = job, task, ranks, streams
+    """`streams` are the splits that Ray Train delivers, and `ray_shards` is from `ray_shards_folder`."""
+
+    def __init__(
+        self,
+        config: Config,
+        task: Task,
+        ranks: Ranks,
+        streams: Mapping[str, RowStream] | None = None,
+        ray_shards: StoragePath | None = None,
+    ) -> None:
+        self._config, self._task, self._ranks = config, task, ranks
+        self._streams, self._ray_shards = streams or {}, ray_shards
         self._sources: dict[str, BatchSource | None] = {}
 
     def size(self, split: str) -> int | None:
@@ -110,13 +119,13 @@ class Splits:
 
     def train_order(self) -> SampleOrder:
         rank, size = self._ranks.rank, self._ranks.size
-        return train_order(self._job.config, self._open("train"), size, ranks_on_node(rank, size))
+        return train_order(self._config, self._open("train"), size, ranks_on_node(rank, size))
 
     def train_batches(self, step: int, lockstep: bool = False) -> Iterator[list[MicroBatch]]:
         """This rank's micro-batches for each step that follows `step` finished ones, without end."""
         order = self.train_order()
         epoch, start = divmod(step, order.batches)
-        partitioner = even_partition(self._ranks.size, self._job.config.train.micro_batch_size)
+        partitioner = even_partition(self._ranks.size, self._config.train.micro_batch_size)
         partitioner = with_padding(partitioner) if lockstep else partitioner
         return on_device(
             self._open("train").read(order, partitioner, itertools.count(epoch), start), self._ranks.device
@@ -129,11 +138,11 @@ class Splits:
     def eval_rounds(
         self, split: str, limit: int | None, lockstep: bool = False
     ) -> Iterator[list[MicroBatch]]:
-        """Rounds in which each rank gets one batch, or once they run out none; `lockstep`, a filler."""
-        size, source = self._job.config.eval_batch_size, self._open(split)
+        """Rounds in which each rank gets one batch, until they run out. In lockstep it then gets padding."""
+        size, source = self._config.eval_batch_size, self._open(split)
         if isinstance(train := self._sources.get("train"), RayDataSource):
             train.share_head()  # this split's layout may follow it, and no step may have been taken
-        order = source.stored_order(size * self._ranks.size, self._job.config.run.seed)
+        order = source.stored_order(size * self._ranks.size, self._config.run.seed)
         if limit is not None and limit * size < order.samples:
             order = replace(order, limit=-(-limit // self._ranks.size))
         partitioner = with_padding(whole_batches(size)) if lockstep else whole_batches(size)
@@ -159,17 +168,21 @@ class Splits:
             if source is not None and split != "train":  # one `loss` gets the batches of all splits
                 train = self._sources.get("train")
                 opened = None if train is None else train.collator
-                source.collator.leader = partial(_train_collator, self._job, self._task, opened)
+                source.collator.leader = partial(
+                    _train_collator, self._task, partial(self._make, "train"), opened
+                )
         return self._sources[split]
 
+    def _make(self, split: str) -> Any:
+        return make_dataset(self._task, split, self._config.run.seed, self._ray_shards)
+
     def _new_source(self, split: str) -> BatchSource | None:
-        data, collate = self._job.config.data, collate_of(self._task)
-        dataset = self._streams.get(split) or make_dataset(self._job, self._task, split)
-        if is_ray_dataset(dataset) and data.ray_data == "shards":  # the driver could not make it
-            self._ranks.broadcast_from_rank0(
-                lambda: ray_materialize.write_rows(dataset, shards_of(self._job, split))
-            )
-            dataset = make_dataset(self._job, self._task, split)
+        data, collate = self._config.data, collate_of(self._task)
+        dataset = self._streams.get(split) or self._make(split)
+        if is_ray_dataset(dataset) and self._ray_shards is not None:  # the driver has not written it
+            folder = self._ray_shards / split
+            self._ranks.broadcast_from_rank0(lambda: ray_materialize.write_rows(dataset, folder))
+            dataset = self._make(split)
         if is_ray_dataset(dataset):
             dataset = RowStream.of(dataset)
         if isinstance(dataset, RowStream):

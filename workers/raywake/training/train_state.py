@@ -8,21 +8,22 @@ import torch
 from torch import Tensor, nn
 
 from raywake.checkpoint.save_load import WORKER_STATES, CheckpointState
+from raywake.config.schema import Config
 from raywake.data.sampling.partition import MicroBatch
 from raywake.distributed import Ranks
 from raywake.ema import EMA
 from raywake.errors import InputError
 from raywake.events import Message
-from raywake.job import Job
 from raywake.modules import plain_state
+from raywake.optim.fused import shard_gradient_norm
 from raywake.optim.schedules import Schedule
-from raywake.seeds import SeedDomain
-from raywake.task import Task
+from raywake.seeds import SeedDomain, derive, seed_all
+from raywake.task import Task, recorded
 from raywake.training.local_state import LocalState, WorkerStates, declare_late_buffers
 from raywake.training.losses import autocast
 from raywake.training.metrics.accumulator import MetricAccumulator
 from raywake.training.model.structure import Structure
-from raywake.training.optimization.factory import build_optimizer
+from raywake.training.optimization.factory import build_optimizer, parameter_groups
 from raywake.training.optimization.optimizer_state import OptimizerState
 from raywake.training.optimization.scaler import LossScaler
 from raywake.training.optimization.torch_optimizer import TorchOptimizer
@@ -52,10 +53,17 @@ def strategy_class(name: str, workers: int) -> type[Strategy]:
 class TrainState:
     """Results of a step stay on the device; reading one makes the host wait for a GPU."""
 
-    def __init__(self, job: Job, task: Task, ranks: Ranks, schedule: Schedule) -> None:
-        self._job, self._task, self._ranks, self._schedule = job, task, ranks, schedule
-        config = job.config
-        self.strategy = strategy_class(config.workers.strategy, ranks.size)(job, task, ranks)
+    def __init__(
+        self,
+        config: Config,
+        task: Task,
+        ranks: Ranks,
+        schedule: Schedule,
+        optimizer_class: type[torch.optim.Optimizer] | None = None,
+    ) -> None:
+        self._config, self._task, self._ranks, self._schedule = config, task, ranks, schedule
+        kind = strategy_class(config.workers.strategy, ranks.size)
+        self.strategy = kind(config.workers, config.train, config.run.seed, task, ranks)
         self.model, self._model_state = self.strategy.model, self.strategy.model_state
         self._buffers = Buffers(self.model, ranks)
         self._buffers.share()
@@ -67,12 +75,16 @@ class TrainState:
             }
         except InputError as error:
             raise InputError(f"ema: {error}") from None
-        self.optimizer = build_optimizer(
-            job, task, self.model, self._model_state.local_shard, list(self.averages.values())
-        )
+        groups = parameter_groups(config.optim, task, self.model)
+        for group in groups:
+            group["params"] = [self._model_state.local_shard(param) for param in group["params"]]
+        self.optimizer = build_optimizer(config.optim, optimizer_class, groups, list(self.averages.values()))
         self._torch_optimizer = self.optimizer if isinstance(self.optimizer, TorchOptimizer) else None
         if self._model_state.is_sliced:
-            self.optimizer._total = ranks.all_reduce_sum
+            if isinstance(self.optimizer, TorchOptimizer):
+                self.optimizer.all_reduce_sum = ranks.all_reduce_sum
+            else:
+                shard_gradient_norm(self.optimizer, ranks.all_reduce_sum)
         self._peak_rates = [group["lr"] for group in self.optimizer.param_groups]
         self.scaler = None
         if config.train.precision == "fp16":
@@ -140,7 +152,7 @@ class TrainState:
 
     def _count_nonfinite(self, is_bad: Tensor) -> None:
         """A streak that has reached the limit stays, since on a GPU the loop looks only now and then."""
-        counts = self.bad_steps < self._job.config.train.max_nonfinite_steps
+        counts = self.bad_steps < self._config.train.max_nonfinite_steps
         self.bad_steps = torch.where(counts, (self.bad_steps + 1) * is_bad, self.bad_steps)
         self.last_counted_step.masked_fill_(counts, self.step)
 
@@ -150,9 +162,10 @@ class TrainState:
         context.step = self.step
         for micro_batch in micro_batches:
             last = micro_batch is micro_batches[-1]
-            self._job.seed(SeedDomain.TRAIN, context, self.step, micro_batch.batch_slice.start)
+            seed = derive(self._config.run.seed, SeedDomain.TRAIN, self.step, micro_batch.batch_slice.start)
+            seed_all(seed, device)
             with self.strategy.accumulating(not last):
-                with autocast(self._job.config.train.precision, device):
+                with autocast(self._config.train.precision, device):
                     total, count = self.strategy.loss(micro_batch)
                 if micro_batch is micro_batches[0]:
                     scale = self._gradient_scale(count, micro_batch.samples)
@@ -161,7 +174,7 @@ class TrainState:
                 if last:
                     wait_for_tally = self.strategy.start_sum(tally)
                 (total * scale).backward()
-            for name, value in context._take_values():
+            for name, value in recorded(context).take_values():
                 if micro_batch.samples:
                     self.logged.add(name, value, micro_batch.samples)
         wait_for_tally()
@@ -169,7 +182,7 @@ class TrainState:
 
     def _gradient_scale(self, count: Tensor | float, samples: int) -> Tensor | float:
         """Roughly one over the global count, times any loss scale. It is divided out exactly later."""
-        batch_size = self._job.config.train.batch_size
+        batch_size = self._config.train.batch_size
         if self.scaler is None:
             return 1 / batch_size
         # In fp16 the size matters, so estimate the units in a sample from the first micro-batches.
@@ -180,7 +193,7 @@ class TrainState:
         return (self.scaler.scale / (batch_size * torch.where(seen[0] > 0, seen[0] / seen[1], 1))).float()
 
     def metrics(self) -> dict[str, float]:
-        """Of the last step."""
+        """The loss, rate and gradient norm of the last step."""
         values = {"loss": self.loss, "lr": self.optimizer.param_groups[0]["lr"]}
         if self._torch_optimizer and self._torch_optimizer.sets_own_rate:
             values["lr"] = self._torch_optimizer.used_rate
@@ -197,7 +210,8 @@ class TrainState:
             with self.strategy.scoring():
                 yield
         if weights != "base":
-            self._model_state.all_gather_params()  # not after an error: the run ends then, and saves only what it holds
+            # Not after an error: the run ends then, and saves only what it holds.
+            self._model_state.all_gather_params()
 
     def _as_base(self) -> AbstractContextManager[None]:
         return self._torch_optimizer.evaluating() if self._torch_optimizer else nullcontext()
@@ -231,9 +245,9 @@ class TrainState:
         return CheckpointState(weights, stored.components | {"optimizer": optimizer})
 
     def restore(self, step: int, contents: CheckpointState, source: str) -> list[Message]:
-        """From what `select` gave. An average that it lacks starts from the base weights."""
-        for state in contents.components.get(WORKER_STATES, [])[:1]:
-            declare_late_buffers(self.model, state)
+        """Load what `select` returned. An average that it lacks starts from the base weights."""
+        if worker_states := contents.components.get(WORKER_STATES):
+            declare_late_buffers(self.model, worker_states[0])
         self._model_state.put(contents.weights["base"], source)
         notes = []
         for name, average in self.averages.items():
@@ -242,7 +256,7 @@ class TrainState:
                 average.load_state_dict(state | {"weights": contents.weights[name]})
                 continue
             average.reset()
-            if name in self._job.config.averages:
+            if name in self._config.averages:
                 notes.append(Message(f"The average {name} starts again from the base weights.", warning=True))
         for name, component in self._components.items():
             if name in contents.components:  # an older checkpoint, or one without fp16, lacks some

@@ -7,17 +7,16 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from raywake.errors import InputError
-from raywake.job import Job
 from raywake.modules import evaluating, plain_state
-from raywake.seeds import SeedDomain
-from raywake.task import Task
+from raywake.seeds import SeedDomain, derive, seed_all
+from raywake.task import Task, recorded
 from raywake.training.losses import autocast
 from raywake.training.splits import Splits
 
 
 @torch.no_grad()
 def measured_statistics(
-    job: Job, task: Task, splits: Splits, model: nn.Module, steps: int
+    task: Task, splits: Splits, model: nn.Module, steps: int, seed: int, precision: str
 ) -> dict[str, Tensor]:
     """The `state_dict` entries of the model's BatchNorm statistics over the first training batches.
 
@@ -35,15 +34,16 @@ def measured_statistics(
 
     hooks = [layer.register_forward_pre_hook(weigh) for layer in layers]
     try:
-        with evaluating(model):  # for its undoing
+        with evaluating(model):  # it puts the modes and buffers back afterwards
             for module in training:
                 module.training = True
             for step, micro_batches in enumerate(islice(splits.train_batches(0), steps)):
                 for micro_batch in micro_batches:
-                    job.seed(SeedDomain.TRAIN, task.context, step, micro_batch.batch_slice.start)
-                    with autocast(job.config.train.precision, task.context.device):
+                    start = micro_batch.batch_slice.start
+                    seed_all(derive(seed, SeedDomain.TRAIN, step, start), task.context.device)
+                    with autocast(precision, task.context.device):
                         task.loss(model, micro_batch.batch)
-            task.context._take_values()
+            recorded(task.context).take_values()
             wanted = {id(item) for layer in layers for item in (layer.running_mean, layer.running_var)}
             return {
                 key: item.to("cpu", copy=True)

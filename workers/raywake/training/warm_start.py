@@ -1,4 +1,4 @@
-"""Gives a new run's learner what `init.checkpoint` or `init.weights` names."""
+"""Gives a new run's train state what `init.checkpoint` or `init.weights` names."""
 
 from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import Any
@@ -75,8 +75,9 @@ def _weights_alone(init_source: InitSource, train_state: TrainState, strict: boo
     for average in train_state.averages.values():
         average.reset()
     if problems:
-        lead = f"Starting from {len(fitting)} keys of {init_source}. The rest of the model starts as it was built."
-        yield Message("\n".join([lead, *problems]), warning=True)
+        lead = f"Starting from {len(fitting)} keys of {init_source}."
+        rest = "The rest of the model starts as it was built."
+        yield Message("\n".join([f"{lead} {rest}", *problems]), warning=True)
     else:
         yield Message(f"Starting from {init_source}. No key is missing or unexpected.")
 
@@ -110,9 +111,8 @@ def _compare(
             fitting[key] = given[key]
         else:
             misshapen.append(f"{key} {shape} for {_shape(own[key])}")
-    covered = {
-        id(own[key]) for key in fitting.keys() & own.keys()
-    }  # a tied weight is often stored under one of its names
+    # A tied weight is often stored under just one of its names.
+    covered = {id(own[key]) for key in fitting.keys() & own.keys()}
     kinds = {
         "Missing keys": [key for key, item in own.items() if key not in given and id(item) not in covered],
         "Unexpected keys": [key for key in given if key not in own and key not in any_size],
@@ -127,5 +127,5 @@ def _shape(item: Any) -> list[int] | None:
 
 def _some(keys: Sequence[str]) -> str:
     if len(keys) > KEYS_SHOWN:
-        print("\n".join(keys))  # to the log
-    return ", ".join(keys[:KEYS_SHOWN]) + (", and more in the log" if len(keys) > KEYS_SHOWN else "")
+        print("\n".join(keys))  # under Ray this goes to the log
+    return ", ".join(keys[:KEYS_SHOWN]) + (", and more in the log or above" if len(keys) > KEYS_SHOWN else "")

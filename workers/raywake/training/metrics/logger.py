@@ -60,7 +60,7 @@ class MetricsLogger:
                 self._tensorboard.add_image(name, image, step)
 
     def flush(self) -> None:
-        """Returns once the history so far is stored. From any thread."""
+        """Returns once the history so far is stored. Any thread may call it."""
         with self._flushing:
             self._history.flush()
 

@@ -47,7 +47,9 @@ class TensorBoardWriter:
                 self._writer.write_event(self._events.popleft())
             self._writer.flush()
             self._unsent = self._staging is not None
-        for path in self._directory.iterdir() if self._unsent else ():
+        if not self._unsent:
+            return
+        for path in self._directory.iterdir():
             self._folder.upload(path, path.name)
             if path.stat().st_size > PART_BYTES:
                 self.close()

@@ -6,16 +6,15 @@ import torch
 from torch import Tensor, nn
 
 from raywake.errors import InputError
-from raywake.job import Job
 from raywake.modules import own_buffers, own_parameters, start_training
-from raywake.seeds import SeedDomain
+from raywake.seeds import SeedDomain, derive, seed_all
 from raywake.task import Task
 
 BLANK_BYTE = 0xA5  # marks whole numbers and truth values that are not set, as NaN marks floats
 
 
-def new_model(job: Job, task: Task) -> nn.Module:
-    job.seed(SeedDomain.MODEL, task.context)
+def new_model(task: Task, seed: int) -> nn.Module:
+    seed_all(derive(seed, SeedDomain.MODEL), task.context.device)
     model = task.build_model()
     if not isinstance(model, nn.Module):
         raise InputError(
@@ -30,7 +29,7 @@ def new_model(job: Job, task: Task) -> nn.Module:
 
 
 def blocks_of(task: Task, model: nn.Module) -> list[nn.Module]:
-    """Each before any that contains it."""
+    """The task's blocks, each before any block that contains it."""
     named, inside = set(task.blocks(model)), _inner_first(model)
     if not named <= set(inside):
         raise InputError("The task's blocks() must give submodules of the model.")
@@ -38,7 +37,11 @@ def blocks_of(task: Task, model: nn.Module) -> list[nn.Module]:
 
 
 def materialize(
-    job: Job, task: Task, model: nn.Module, shard: Callable[[nn.Module], None] | None = None
+    task: Task,
+    model: nn.Module,
+    seed: int,
+    channels_last: bool,
+    shard: Callable[[nn.Module], None] | None = None,
 ) -> None:
     """Move the model to the device, and give what is on the meta device its values.
 
@@ -47,12 +50,15 @@ def materialize(
     names = {module: name for name, module in model.named_modules()}
     numbers = {module: number for number, module in enumerate(names)}
     on_meta = any(tensor.is_meta for module in names for tensor in _own_tensors(module).values())
-    for unit in [*(blocks_of(task, model) if shard or on_meta else ()), model]:
-        for module in _inner_first(unit) if on_meta else ():
-            job.seed(SeedDomain.MODEL, task.context, numbers[module])  # the same weights under any strategy
-            _initialize(task, model, module, names[module])
+    blocks = blocks_of(task, model) if shard or on_meta else []
+    for unit in [*blocks, model]:
+        if on_meta:
+            for module in _inner_first(unit):
+                # A seed for each module gives the same weights under any strategy.
+                seed_all(derive(seed, SeedDomain.MODEL, numbers[module]), task.context.device)
+                _initialize(task, model, module, names[module])
         unit.to(task.context.device)
-        if job.config.train.channels_last:
+        if channels_last:
             _convolutions_to_channels_last(unit)
         if shard and unit is not model:
             shard(unit)
@@ -79,8 +85,9 @@ def _initialize(task: Task, model: nn.Module, module: nn.Module, name: str) -> N
         task.initialize(model, module)
     for key in empty:
         if _has_blanks(_own_tensors(module)[key]):
+            full_name = f"{name}.{key}" if name else key
             raise InputError(
-                f"{name}{'.' * bool(name)}{key} was built on the meta device, and nothing gave it values. "
+                f"{full_name} was built on the meta device, and nothing gave it values. "
                 f"Set it in the task's initialize(), or in a reset_parameters() of {type(module).__name__}."
             )
 

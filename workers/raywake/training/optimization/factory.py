@@ -1,21 +1,21 @@
 """Builds a run's optimizer from the task's groups and the config's name patterns."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from raywake.config.schema import OptimConfig
 from raywake.ema import EMA
 from raywake.errors import InputError, suggest
-from raywake.job import Job
 from raywake.modules import named_parameters
 from raywake.optim import SGD, Adam, AdamW
 from raywake.optim.fused import FusedOptimizer
 from raywake.task import Task
-from raywake.training.optimization.torch_optimizer import TorchOptimizer, optimizer_class
+from raywake.training.optimization.torch_optimizer import TorchOptimizer
 
 FUSED: dict[str, Any] = {"adamw": AdamW, "adam": Adam, "sgd": SGD}
 
@@ -30,20 +30,18 @@ def trainable(model: nn.Module) -> dict[Tensor, list[str]]:
 
 
 def build_optimizer(
-    job: Job, task: Task, model: nn.Module, own: Callable[[Tensor], Tensor], emas: Sequence[EMA]
+    config: OptimConfig,
+    torch_class: type[Optimizer] | None,
+    groups: list[dict[str, Any]],
+    emas: Sequence[EMA],
 ) -> FusedOptimizer | TorchOptimizer:
-    """`local_shard` gives the tensor that this worker updates for one of the model's parameters."""
-    config = job.config.optim
-    groups = parameter_groups(config, task, model)
-    for group in groups:
-        group["params"] = list(map(own, group["params"]))
-    if config.is_fused:
+    """`torch_class` is what `optim.name` names, or None for a fused optimizer."""
+    if torch_class is None:
         fused = {"max_grad_norm": config.max_grad_norm, "ema": emas, "skip_nonfinite": True}
         return FUSED[config.name](groups, **config.arguments(), **fused)
-    kind = optimizer_class(job)
     try:
         return TorchOptimizer(
-            kind(groups, **config.arguments()), config.max_grad_norm, emas, config.has_schedule
+            torch_class(groups, **config.arguments()), config.max_grad_norm, emas, config.has_schedule
         )
     except ValueError as error:
         raise InputError(f"optim: {config.name} refuses its arguments: {error}") from None

@@ -38,14 +38,15 @@ ELEMENTWISE = (
 )
 
 
-def optimizer_class(job: Job) -> type[torch.optim.Optimizer]:
-    """The class that `optim.name` gives the import path of, checked against the config's arguments."""
-    config = job.config.optim
+def torch_optimizer_class(job: Job) -> type[torch.optim.Optimizer] | None:
+    """The class that `optim.name` gives the import path of, checked. None for a fused optimizer."""
+    config, strategy = job.config.optim, job.config.workers.strategy
+    if config.is_fused:
+        return None
     path = config.name if ":" in config.name else ":".join(config.name.rsplit(".", 1))
     kind = import_object(path, "optim.name", job.paths.directory)
     if not (isinstance(kind, type) and issubclass(kind, torch.optim.Optimizer)):
         raise InputError(f"optim.name: {config.name} is not a subclass of torch.optim.Optimizer.")
-    strategy = job.config.workers.strategy
     if strategy != "ddp" and kind not in (getattr(torch.optim, name) for name in ELEMENTWISE):
         raise InputError(
             f"optim.name: {strategy} gives the optimizer flat slices of the parameters, which may not suit "
@@ -68,7 +69,9 @@ class TorchOptimizer:
 
     grad_scale: Tensor
     found_inf: Tensor
-    _total: Callable[[Scalar], Scalar] | None = None  # as in FusedOptimizer
+    all_reduce_sum: Callable[[Scalar], Scalar] | None = (
+        None  # set where each rank has a shard of the gradients
+    )
 
     def __init__(
         self,
@@ -101,8 +104,10 @@ class TorchOptimizer:
         grads = [param.grad.values() if param.grad.is_sparse else param.grad for param in params]
         scale = float(self.grad_scale)  # waits for a GPU, as the choice to skip must
         self.grad_norm = torch.nn.utils.get_total_norm(grads).double() / scale
-        if self._total:
-            self.grad_norm = torch.as_tensor(self._total(self.grad_norm.square()), dtype=torch.float64).sqrt()
+        if self.all_reduce_sum:
+            self.grad_norm = torch.as_tensor(
+                self.all_reduce_sum(self.grad_norm.square()), dtype=torch.float64
+            ).sqrt()
         self.skipped = self.found_inf | ~self.grad_norm.isfinite()
         if self.skipped:
             return

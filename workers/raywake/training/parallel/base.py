@@ -7,11 +7,11 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from raywake.config.schema import TrainConfig, WorkersConfig
 from raywake.data.pytree import map_leaves
 from raywake.data.sampling.partition import MicroBatch
 from raywake.distributed import Ranks
 from raywake.errors import InputError
-from raywake.job import Job
 from raywake.task import Loss, Task
 from raywake.training.losses import summed
 from raywake.training.model.activation_checkpointing import checkpoint_activations
@@ -37,24 +37,27 @@ class Strategy:
     """Builds the model, and runs the task's code on it.
 
     Attributes:
-        holding: the state that this worker updates and saves.
-        trains_in_step, scores_in_step: whether forward passes hold collectives, so that all ranks must
-            make the same number of them.
+        model_state: the state that this worker updates and saves.
+        training_needs_lockstep, scoring_needs_lockstep: whether forward passes hold collectives, so that all
+            ranks must make the same number of them.
     """
 
     model_state: ReplicatedState
     training_needs_lockstep = scoring_needs_lockstep = has_blocks = shards_blocks = False
 
-    def __init__(self, job: Job, task: Task, ranks: Ranks) -> None:
-        self._job, self._task, self._ranks, self._config = job, task, ranks, job.config.workers
-        self.model = new_model(job, task)
+    def __init__(
+        self, workers: WorkersConfig, train: TrainConfig, seed: int, task: Task, ranks: Ranks
+    ) -> None:
+        self._config, self._train, self._seed = workers, train, seed
+        self._task, self._ranks = task, ranks
+        self.model = new_model(task, seed)
         self._norm = None
-        if self._config.sync_batchnorm and ranks.size > 1:
-            from raywake.training.parallel.sync_batchnorm import (
-                SyncBatchNorm,  # late: it imports torch's compiler
-            )
+        if workers.sync_batchnorm and ranks.size > 1:
+            # Imported late, since it imports torch's compiler.
+            from raywake.training.parallel.sync_batchnorm import SyncBatchNorm
 
-            self._norm, self.training_needs_lockstep = SyncBatchNorm(self.model), True
+            self._norm = SyncBatchNorm(self.model)
+            self.training_needs_lockstep = True
         self._task_loss = self._compile_and_checkpoint()
         self._wrapper: nn.Module = LossWrapper(self.model)
         self._parallelize()
@@ -76,8 +79,11 @@ class Strategy:
 
     def _parallelize(self) -> None:
         """Put the model on the device, with the same weights on all ranks, and set `model_state`."""
-        materialize(self._job, self._task, self.model)
+        self._materialize()
         self.model_state = ReplicatedState(self.model)
+
+    def _materialize(self, shard: Callable[[nn.Module], None] | None = None) -> None:
+        materialize(self._task, self.model, self._seed, self._train.channels_last, shard)
 
     def loss(self, micro_batch: MicroBatch) -> Loss:
         if self._norm:
@@ -87,7 +93,7 @@ class Strategy:
 
     def _summed(self, micro_batch: MicroBatch) -> Loss:
         batch = micro_batch.batch
-        if self._job.config.train.channels_last:  # for `zero` and `fsdp`, whose weights cannot be
+        if self._train.channels_last:  # for `zero` and `fsdp`, whose weights cannot be
             batch = map_leaves(batch, _channels_last)
         total, count = summed(
             self._task_loss(self.model, batch), micro_batch.batch_slice.stop - micro_batch.batch_slice.start
@@ -107,7 +113,7 @@ class Strategy:
         return nullcontext()
 
     def start_sum(self, tally: Tensor) -> Callable[[], object]:
-        """Sum it over the ranks during a step's last backward pass. Call the result after that pass."""
+        """Sum `tally` over the ranks during a step's last backward pass. Call the result after that pass."""
         return self._ranks.start_sum(tally)
 
     def end_backward(self) -> None:

@@ -11,7 +11,6 @@ from raywake.errors import InputError
 from raywake.modules import has_sparse_gradients
 from raywake.torch_versions import DDP_SYNCS_BUFFERS
 from raywake.training.model.activation_checkpointing import without_reentrance
-from raywake.training.model.model_setup import materialize
 from raywake.training.parallel.base import Strategy
 from raywake.training.parallel.comm_hooks import AllReduceHook
 from raywake.training.parallel.flat_allreduce import FlatAllReduce, can_use_flat_allreduce
@@ -24,19 +23,19 @@ HIDDEN_PARAMETERS = (
 
 
 class Ddp(Strategy):
-    _message: FlatAllReduce | None = None
+    _flat_allreduce: FlatAllReduce | None = None
 
     def _parallelize(self) -> None:
         config = self._config
-        materialize(self._job, self._task, self.model)
-        for (
-            param
-        ) in self.model.parameters():  # DDP's own start would send the buffers too, which may be sparse
-            dist.broadcast(first := param.detach().contiguous(), src=0)
-            param.detach().copy_(first)
-        self.model_state = self._hold()
+        self._materialize()
+        # DDP's own broadcast would send the buffers too, which may be sparse.
+        for param in self.model.parameters():
+            values = param.detach().contiguous()
+            dist.broadcast(values, src=0)
+            param.detach().copy_(values)
+        self.model_state = self._new_model_state()
         if can_use_flat_allreduce(self.model, config):
-            self._message = FlatAllReduce(self.model, self._ranks)
+            self._flat_allreduce = FlatAllReduce(self.model, self._ranks)
             return
         self._wrapper = wrapper = DistributedDataParallel(
             self._wrapper,
@@ -49,10 +48,10 @@ class Ddp(Strategy):
             **{DDP_SYNCS_BUFFERS: False},  # type: ignore[arg-type]  # see Buffers.share
         )
         if config.compression or config.hierarchical or has_sparse_gradients(self.model):
-            exchange = AllReduceHook(self._ranks, config.compression, config.hierarchical)
-            wrapper.register_comm_hook(exchange, AllReduceHook.average)
+            hook = AllReduceHook(self._ranks, config.compression, config.hierarchical)
+            wrapper.register_comm_hook(hook, AllReduceHook.average)
 
-    def _hold(self) -> ReplicatedState:
+    def _new_model_state(self) -> ReplicatedState:
         return ReplicatedState(self.model)
 
     @contextmanager
@@ -70,13 +69,13 @@ class Ddp(Strategy):
             raise InputError(HIDDEN_PARAMETERS) from None
 
     def start_sum(self, tally: Tensor) -> Callable[[], object]:
-        return self._message.later(tally) if self._message else super().start_sum(tally)
+        return self._flat_allreduce.later(tally) if self._flat_allreduce else super().start_sum(tally)
 
 
 class Zero(Ddp):
     """Each worker updates and averages a slice of each parameter, and then sends it to the others."""
 
-    def _hold(self) -> ReplicatedState:
+    def _new_model_state(self) -> ReplicatedState:
         for param in self.model.parameters():
             param.data = param.data.contiguous()
         return ShardedState(self.model, self._ranks, self._config.bucket_bytes)

@@ -19,7 +19,6 @@ from raywake.sizes import parse_size
 from raywake.task import Loss
 from raywake.torch_versions import reduce_unused_parameters
 from raywake.training.losses import HALF_TYPES, half_type
-from raywake.training.model.model_setup import materialize
 from raywake.training.parallel.base import Strategy
 from raywake.training.parallel.model_state import ShardedState
 
@@ -48,7 +47,7 @@ class Fsdp(Strategy):
         del params  # or the whole ones would stay
         self._mesh = DeviceMesh.from_group(dist.group.WORLD, self._ranks.device.type)  # type: ignore[arg-type]
         self._units: list[Any] = []
-        materialize(self._job, self._task, self.model, self._shard)
+        self._materialize(self._shard)
         self.has_blocks = bool(self._units)
         self._shard(self._wrapper)
         reduce_unused_parameters(self._units[-1])  # the ranks may differ in what they use
@@ -71,7 +70,7 @@ class Fsdp(Strategy):
             module.flatten_parameters = lambda: None  # type: ignore[method-assign]
         half = None
         if unit is not self._wrapper and not recurrent:
-            half = half_type(self._job.config.train.precision, self._ranks.device)
+            half = half_type(self._train.precision, self._ranks.device)
         if half is not None:
             self._prepare_half_gather(unit)
         reduced = HALF_TYPES.get(self._config.compression or "", None if half is None else torch.float32)

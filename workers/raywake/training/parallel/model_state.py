@@ -34,11 +34,11 @@ class ReplicatedState:
         return param
 
     def weights_to_save(self, state: State) -> State:
-        """From a `state_dict` of `module`, or an average of it."""
+        """What to save of a `state_dict` of `module`, or of an average of it."""
         return state
 
     def moments_to_save(self, states: Mapping[str, State]) -> Mapping[str, State]:
-        """From the optimizer's state of each parameter, by name."""
+        """What to save of the optimizer's state, which is given by parameter name."""
         return states
 
     def select_weights(self, state: Mapping[str, Any], source: str) -> State:
@@ -53,7 +53,7 @@ class ReplicatedState:
         put_weights(self._model, state, source, strict)
 
     def take_gradients(self) -> None:
-        """From the model to `module`."""
+        """Move the gradients from the model to `module`."""
 
     def all_gather_params(self) -> None:
         """Bring the model up to date with the trainable parameters of `module`. A collective."""
@@ -69,8 +69,8 @@ class _ShardLayout(NamedTuple):
 class ShardedState(ReplicatedState):
     """`module` has the model's names and buffers, and a flat view of this worker's part of each parameter.
 
-    So the optimizer, the averages and their kernels need to know nothing of sharding. The parameters are
-    FSDP's, whose local rows are the part, or whole ones, which `all_gather_params` fills from the workers' parts.
+    So the optimizer, the averages and their kernels need to know nothing of sharding. Under FSDP the part is
+    a parameter's local rows. Under ZeRO the parameters are whole, and `all_gather_params` fills them.
     """
 
     is_sliced = True

@@ -1,7 +1,6 @@
-"""The parts of ours that Ray's controller loads. They avoid torch, which takes seconds to import."""
+"""The backend that Ray's controller loads. It avoids torch, which takes seconds to import."""
 
 from ray.train.backend import Backend, BackendConfig
-from ray.train.v2._internal.execution.scaling_policy import FixedScalingPolicy
 
 
 class _SharedGpus(Backend):
@@ -9,16 +8,7 @@ class _SharedGpus(Backend):
 
 
 class NoProcessGroupConfig(BackendConfig):
-    """Leaves the process group to `ray_group.join`."""
+    """Leaves the process group to `join_process_group`."""
 
     backend = "own"
     backend_cls = _SharedGpus
-
-
-class NoAutoscalerPolicy(FixedScalingPolicy):
-    """For a private Ray. The stock policy starts an actor, and waits for it, to inform an autoscaler."""
-
-    def _send_resource_request(self) -> None:
-        pass
-
-    _maybe_send_resource_request = _cancel_resource_request = _send_resource_request

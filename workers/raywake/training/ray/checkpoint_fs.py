@@ -1,52 +1,34 @@
-"""Ray's checkpoint store, on our storage. This is all that knows of Ray's private files.
+"""The file system through which Ray's checkpoint store reaches a run.
 
-Ray keeps its list of checkpoints in a snapshot, and fails for good if that is stale, cut off or cannot be
-written. It also prunes by deleting a directory with all that is in it, in any order. So the snapshot is
-made anew from the manifests at each start, and Ray gets a file system whose writes and deletes are ours.
+Ray prunes by deleting a directory with all that is in it, in any order. On this file system the writes and
+deletes are ours, so a prune is atomic and spares the user's files.
 """
 
 import io
-import json
 import logging
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NoReturn
 
 import pyarrow as pa
 from pyarrow import fs
 
-from raywake.checkpoint import atomic
-from raywake.checkpoint.manifest import MANIFEST, Checkpoint
-from raywake.checkpoint.scan import lost_averages
+from raywake.checkpoint.store import remove_pruned
 from raywake.errors import RaywakeError
+from raywake.ray_internals import SNAPSHOT, forget_checkpoints
 from raywake.storage.path import StoragePath
 from raywake.storage.retry import RetryPolicy
 from raywake.storage.run_layout import CHECKPOINTS
-
-SNAPSHOT = "checkpoint_manager_snapshot.json"
-
-
-def forget(run: StoragePath) -> None:
-    """Before `fit`. The workers then report the checkpoints that are really there."""
-    run.delete(SNAPSHOT)
-
-
-def drop_missing(run: StoragePath) -> None:
-    """Take checkpoints that went behind Ray's back off its list, so that `Result.from_path` reads it."""
-    with suppress(FileNotFoundError, RaywakeError, LookupError, TypeError):  # the next start makes it anew
-        snapshot = run.read_json(SNAPSHOT)
-        pairs = list(zip(snapshot["checkpoint_results"], snapshot["checkpoint_report_indices"], strict=False))
-        kept = [pair for pair in pairs if (run / pair[0]["checkpoint_dir_name"]).has(MANIFEST)]
-        if len(kept) < len(pairs):
-            snapshot["checkpoint_results"] = [result for result, _ in kept]
-            snapshot["checkpoint_report_indices"] = [index for _, index in kept]
-            snapshot["latest_checkpoint_result"] = max(kept, key=lambda pair: pair[1], default=[None])[0]
-            run.write(SNAPSHOT, json.dumps(snapshot).encode())
 
 
 def filesystem(run: StoragePath) -> fs.FileSystem:
     """For Ray's `storage_filesystem`, and for the checkpoints that are reported to it."""
     return fs.PyFileSystem(_Handler(run))
+
+
+def for_new_trainer(run: StoragePath) -> fs.FileSystem:
+    """The same, after deleting Ray's list of the run's checkpoints. The workers report them again."""
+    forget_checkpoints(run)
+    return filesystem(run)
 
 
 class _Handler(fs.FileSystemHandler):
@@ -74,11 +56,7 @@ class _Handler(fs.FileSystemHandler):
         """The run is there already."""
 
     def delete_dir(self, path: str) -> None:
-        """One that has lost a twin has lost its score too. It stays, for a `Survey` to set aside."""
-        with suppress(FileNotFoundError):
-            checkpoint = Checkpoint.read(self._at(path))
-            if not lost_averages(checkpoint, checkpoint.folder.entries()):
-                atomic.remove(checkpoint)
+        remove_pruned(self._at(path))
 
     def open_input_stream(self, path: str) -> pa.NativeFile:
         file = self._at(path)

@@ -1,4 +1,4 @@
-"""A worker's thread that carries its events and its pulse to the driver, and the order to stop back."""
+"""A worker's thread that sends its events and heartbeats to the driver, and learns when to stop."""
 
 import os
 import queue
@@ -18,7 +18,7 @@ HEARTBEATS_A_SECOND = 200  # from all ranks together, so that one actor can take
 
 
 class HeartbeatThread:
-    """Made on the loop's thread."""
+    """Create it on the loop's thread, whose position each heartbeat reports."""
 
     def __init__(self, channel: Any, rank: int, size: int) -> None:
         self.events: queue.SimpleQueue[Event] = queue.SimpleQueue()

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 from raywake.config.schema import WorkersConfig
+from raywake.distributed import init_process_group
 from raywake.errors import InputError
 
 
@@ -30,7 +31,7 @@ def choose_device(workers: WorkersConfig, where: str) -> torch.device:
     )
 
 
-def init_process_group(workers: WorkersConfig, device: torch.device, rendezvous_file: str | None) -> None:
+def join_process_group(workers: WorkersConfig, device: torch.device, rendezvous_file: str | None) -> None:
     """Workers on a private Ray meet through a file, since torch's TCP store listens on every interface."""
     context = ray.train.get_context()
     rank, size = context.get_world_rank(), context.get_world_size()
@@ -43,15 +44,8 @@ def init_process_group(workers: WorkersConfig, device: torch.device, rendezvous_
     }
     os.environ.update({name: str(value) for name, value in places.items()} | workers.nccl)
     timeout = timedelta(seconds=workers.backstop_seconds)
-    on_nccl = device.type == "cuda" and workers.backend != "gloo"
-    dist.init_process_group(
-        "nccl" if on_nccl else "gloo",
-        store=dist.FileStore(rendezvous_file, size) if rendezvous_file else _tcp_store(rank, size, timeout),
-        rank=rank,
-        world_size=size,
-        timeout=timeout,
-        device_id=device if on_nccl else None,
-    )
+    store = dist.FileStore(rendezvous_file, size) if rendezvous_file else _tcp_store(rank, size, timeout)
+    init_process_group(store, rank, size, device, workers.backend, workers.backstop_seconds)
 
 
 def _tcp_store(rank: int, size: int, timeout: timedelta) -> dist.Store:

@@ -1,9 +1,10 @@
 """A worker under Ray Train: its entry, which errors restart it, and its side of Ray's checkpoint store."""
 
-import ctypes
 import os
+import pickle
 import re
 import socket
+import sys
 import time
 import traceback
 from collections.abc import Mapping, Sequence
@@ -19,6 +20,7 @@ import torch.distributed as dist
 from raywake.checkpoint.manifest import Checkpoint
 from raywake.checkpoint.retention import ranked
 from raywake.data.sources.ray_data import RowStream
+from raywake.devices import keep_freed_memory
 from raywake.errors import InputError
 from raywake.events import Event, LogLine, Message, Outcome, PeerLost
 from raywake.job import Job
@@ -28,12 +30,11 @@ from raywake.tracebacks import as_raywake_error
 from raywake.training.loop import train
 from raywake.training.ray import checkpoint_fs
 from raywake.training.ray.heartbeat import HeartbeatThread
-from raywake.training.ray.process_group import choose_device, init_process_group
+from raywake.training.ray.process_group import choose_device, join_process_group
 
 LISTED_AGAIN = 20
 SHOWS_WITHIN_SECONDS = 5  # a network file system may serve an old file for a moment
 _LOST_PEER = re.compile(r"gloo.transport|NCCL (error|communicator)|DataLoader worker .* (killed|exited)")
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 @dataclass
@@ -43,10 +44,12 @@ class WorkerArgs:
     job: Job = field(repr=False)  # its config may hold secrets
     rows: Mapping[str, int]  # of each split in the trainer's `datasets`
     threads: int
-    channel: Any  # a `Mailbox` actor
+    channel: Any  # an `EventChannel` actor
     nonce: str  # the driver has written it into the run's record
     rendezvous_file: str | None
     shipped: bool  # the job's directory came with it, and a worker starts in its node's copy
+    pickled_task: bytes | None = field(repr=False)  # the job's `given_task`
+    import_paths: Sequence[str]  # where the driver found the user's modules
 
     def __call__(self) -> Outcome:
         """The trainer's `train_loop_per_worker`."""
@@ -56,17 +59,20 @@ class WorkerArgs:
         if self.shipped:
             job = replace(job, paths=job.paths._replace(directory=os.getcwd()))
         torch.set_num_threads(self.threads)
-        _keep_freed_memory()
+        keep_freed_memory()
         with closing(HeartbeatThread(self.channel, rank, context.get_world_size())) as heartbeat:
             try:
                 if not storage_is_shared(job.run, RECORD, self.nonce):
                     raise InputError(f"run.dir: {where} cannot see {job.run}. {SHARE_IT}")
+                sys.path += [folder for folder in self.import_paths if folder not in sys.path]
+                if self.pickled_task is not None:
+                    job = replace(job, given_task=pickle.loads(self.pickled_task))
                 device = choose_device(job.config.workers, where)
                 if ray.get_gpu_ids() and device.type == "cpu":
                     heartbeat.events.put(
                         Message(f"Worker {rank} has a GPU that torch cannot use.", warning=True)
                     )
-                init_process_group(job.config.workers, device, self.rendezvous_file)
+                join_process_group(job.config.workers, device, self.rendezvous_file)
                 return train(job, RayRuntime(job, self.rows, device, heartbeat))
             except BaseException as error:
                 if _is_fault(error):
@@ -89,14 +95,6 @@ def storage_is_shared(folder: StoragePath, name: str, nonce: str) -> bool:
         if time.monotonic() > give_up:
             return False
         time.sleep(0.5)
-
-
-def _keep_freed_memory() -> None:
-    """Or glibc returns each step's activations to the system, and the next step faults them in again."""
-    with suppress(AttributeError):  # another C library
-        set_option = ctypes.CDLL(None).mallopt
-        set_option(_M_MMAP_THRESHOLD, 32 * 2**20)
-        set_option(_M_TRIM_THRESHOLD, 256 * 2**20)
 
 
 def _is_fault(error: BaseException) -> bool:

@@ -1,5 +1,7 @@
 """Finds what `init.checkpoint` or `init.weights` names, and checks it before any worker starts."""
 
+from collections.abc import Callable
+
 from raywake.checkpoint import save_load
 from raywake.checkpoint.init_source import InitSource
 from raywake.checkpoint.manifest import MANIFEST, STATE, Checkpoint, weights_file
@@ -7,13 +9,13 @@ from raywake.checkpoint.scan import lost_averages, require_averages
 from raywake.config.schema import POSTHOC_PREFIX, Config
 from raywake.errors import DamageError, InputError, suggest
 from raywake.storage.path import StoragePath
-from raywake.storage.run_layout import EXPORT, RECORD
+from raywake.storage.run_layout import EXPORT, EXPORT_FORMAT, EXPORT_VERSION, RECORD
 from raywake.training.warm_start import check_start
-from raywake_service.runs.run import Run
-from raywake_service.runs.weights import EXPORT_FORMAT, EXPORT_VERSION
+
+RunLookup = Callable[[str, str | int], Checkpoint]  # from a run's location, and "best", "last" or a step
 
 
-def find_init_source(config: Config) -> InitSource | None:
+def find_init_source(config: Config, checkpoint_of_run: RunLookup) -> InitSource | None:
     init = config.init
     key, location = (
         ("init.checkpoint", init.checkpoint) if init.checkpoint else ("init.weights", init.weights)
@@ -25,7 +27,8 @@ def find_init_source(config: Config) -> InitSource | None:
         raise InputError(f"{key}: {place} holds one worker's slices. Give its checkpoint, {place.parent}.")
     if not place.parent.has(place.name) and not place.parent.has(MANIFEST):
         raise InputError(f"{key}: there is no file or folder {place}.")
-    if (found := _checkpoint(place, config, key)) is not None:
+    found = _checkpoint(place, config, key, checkpoint_of_run)
+    if found is not None:
         init_source = _from_checkpoint(*found, config, key)
     elif init.checkpoint:
         raise InputError(
@@ -38,19 +41,22 @@ def find_init_source(config: Config) -> InitSource | None:
     return init_source
 
 
-def _checkpoint(place: StoragePath, config: Config, key: str) -> tuple[Checkpoint, str | None] | None:
+def _checkpoint(
+    place: StoragePath, config: Config, key: str, checkpoint_of_run: RunLookup
+) -> tuple[Checkpoint, str | None] | None:
     """The checkpoint that is meant, and its weights if the path is that of their file."""
     step, named = config.init.step, None
     if not place.info().is_file and place.has(RECORD):
-        run = Run(config.init.checkpoint or config.init.weights or "")  # as typed, with a URI's options
+        run = config.init.checkpoint or config.init.weights or ""  # as typed, with a URI's options
         default = "last" if config.init.checkpoint else "best"
-        return run.checkpoint(default if step is None else step), None
+        return checkpoint_of_run(run, default if step is None else step), None
     try:
         if not place.info().is_file and place.has(MANIFEST):
             checkpoint = Checkpoint.read(place)
         elif place.name.startswith("model") and place.parent.has(MANIFEST) and place.parent.has(STATE):
             checkpoint = Checkpoint.read(place.parent)
-            if not (named := {weights_file(name): name for name in checkpoint.weights}.get(place.name)):
+            named = {weights_file(name): name for name in checkpoint.weights}.get(place.name)
+            if named is None:
                 return None
         else:
             return None
@@ -73,7 +79,8 @@ def _from_checkpoint(checkpoint: Checkpoint, named: str | None, config: Config, 
     if name not in checkpoint.weights:
         names = [item for item in checkpoint.weights if not item.startswith(POSTHOC_PREFIX)]
         raise InputError(f"init.use: {folder} has no weights named {name}. {suggest(name, names)}")
-    if lost := checkpoint.lacks(name, present := folder.entries()):
+    present = folder.entries()
+    if lost := checkpoint.lacks(name, present):
         raise InputError(checkpoint.missing(lost))
     profiles = [item for item in checkpoint.weights if item.startswith(POSTHOC_PREFIX) and item != name]
     return InitSource(checkpoint.without([*lost_averages(checkpoint, present), *profiles]), name)
@@ -94,11 +101,13 @@ def _from_file(place: StoragePath, config: Config) -> InitSource:
 def _check_whole_state(init_source: InitSource, config: Config) -> None:
     checkpoint = init_source.source
     assert isinstance(checkpoint, Checkpoint)
-    if "optimizer" not in (components := save_load.describe_components(checkpoint)):
+    components = save_load.describe_components(checkpoint)
+    if "optimizer" not in components:
         raise InputError(
             f"init.checkpoint: {checkpoint.path} has no training state. Give it as init.weights."
         )
-    if (name := components["optimizer"].get("name", config.optim.name)) != config.optim.name:
+    name = components["optimizer"].get("name", config.optim.name)
+    if name != config.optim.name:
         raise InputError(
             f"optim.name is {config.optim.name}, but init.checkpoint has the state of {name}. "
             "Set it back, or use init.weights."

@@ -1,42 +1,34 @@
 """The driver's work before any worker starts: checks, the task's `prepare`, and its Ray datasets."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from raywake.checkpoint.assets import store_assets
+from raywake.checkpoint import save_load
+from raywake.checkpoint.assets import remove_assets, store_assets
+from raywake.checkpoint.manifest import Checkpoint
 from raywake.config import name_template
 from raywake.config.schema import Config
 from raywake.data.ingest.ray_materialize import write_rows
-from raywake.data.sampling.order import without_lanes
+from raywake.data.sampling.order import SampleOrder, without_lanes
 from raywake.data.sources.map_style import is_indexable
 from raywake.data.sources.ray_data import is_ray_dataset
 from raywake.data.sources.streaming import open_source
 from raywake.errors import InputError, suggest
 from raywake.events import Message
 from raywake.job import Job, overrides
-from raywake.seeds import SeedDomain
+from raywake.seeds import SeedDomain, derive, host_generators_kept, seed_all
 from raywake.storage.run_layout import ASSET_MANIFEST, ASSETS, WORK
-from raywake.task import Task
-from raywake.tracebacks import as_raywake_error
-from raywake.training.optimization.torch_optimizer import optimizer_class
-from raywake.training.splits import check_sizes, make_dataset, shards_of, split_names, train_order
-
-
-@contextmanager
-def task_errors(where: str) -> Iterator[None]:
-    """Around a call into the user's code."""
-    try:
-        yield
-    except (Exception, SystemExit) as error:
-        raise as_raywake_error(error, where) from None
+from raywake.task import Task, recorded
+from raywake.tracebacks import task_errors
+from raywake.training.optimization.torch_optimizer import torch_optimizer_class
+from raywake.training.splits import check_sizes, make_dataset, ray_shards_folder, split_names, train_order
 
 
 def check_job(job: Job) -> None:
-    """What can be told from the config and the code that it names."""
+    """Refuse what is wrong in the config and the code that it names."""
     config, task = job.config, job.new_task()
     if config.monitor is not None:
         _check_metric(config, task, "checkpoint.monitor", config.monitor, "Set the monitor to null")
@@ -44,8 +36,7 @@ def check_job(job: Job) -> None:
         _check_metric(config, task, "checkpoint.name", config.full_name(name), "Use {step} and {epoch} only")
     if config.eval.predictions:
         require_hook(job, "write_predictions", "eval.predictions: ")
-    if not job.config.optim.is_fused:
-        optimizer_class(job)
+    torch_optimizer_class(job)
 
 
 def require_hook(job: Job, hook: str, lead: str = "") -> None:
@@ -69,23 +60,47 @@ def _check_metric(config: Config, task: Task, key: str, metric: str, fix: str) -
 
 def prepare(job: Job) -> list[Message]:
     """Run the task's `prepare`, and store its assets in the run. Returns what it has to say."""
-    for name in (ASSET_MANIFEST, ASSETS, WORK):
-        job.run.delete(name)  # of an earlier start that saved no checkpoint
-    with task_errors("in prepare()"), job.task_environment(), TemporaryDirectory(prefix="raywake-") as assets:
+    _clear_prepared(job)
+    errors = task_errors("in prepare()", plain=job.config.workers.in_process)
+    with (
+        errors,
+        host_generators_kept(),
+        job.task_environment(),
+        TemporaryDirectory(prefix="raywake-") as assets,
+    ):
         task = job.new_task()
         if overrides(type(task), "prepare") and job.run.is_local:
             Path(task.context.work_dir).mkdir(parents=True)
         before = set(vars(task))
-        job.seed(SeedDomain.TASK, task.context)
+        seed_all(derive(job.config.run.seed, SeedDomain.TASK), task.context.device)
         task.prepare()
-        if (made := sorted(set(vars(task)) - before)) and not overrides(type(task), "load_assets"):
+        made = sorted(set(vars(task)) - before)
+        if made and not overrides(type(task), "load_assets"):
             raise InputError(
                 f"The task's prepare() sets self.{made[0]}, which workers would not have. Write it in "
                 "save_assets() and read it in load_assets(), or make it in setup()."
             )
         task.save_assets(Path(assets))
         store_assets(job.run, Path(assets))
-    return [Message(*note) for note in task.context._take_notes()]
+    return recorded(task.context).take_messages()
+
+
+def _clear_prepared(job: Job) -> None:
+    """Delete what `prepare` made in an earlier start of this run."""
+    job.run.delete(WORK)
+    if job.run.has(ASSET_MANIFEST):
+        remove_assets(job.run)
+    elif overrides(job.task_class(), "save_assets"):  # from Raywake 0.1, or from a start that was killed
+        job.run.delete(ASSETS)
+
+
+def steps_in_epoch(checkpoint: Checkpoint) -> int:
+    """The length of an epoch in the run that saved this checkpoint."""
+    data = save_load.describe_components(checkpoint)["data"]
+    order = SampleOrder(
+        (data["samples"],), data["batch_size"], drop_last=data["drop_last"], limit=data["limit"]
+    )
+    return order.batches
 
 
 def ray_datasets(
@@ -99,17 +114,19 @@ def ray_datasets(
     sizes: dict[str, int | None] = {}
     with task_errors("while making its datasets"), job.task_environment():
         task = job.open_task(assets)
+        seed, ray_shards = job.config.run.seed, ray_shards_folder(job.config, job.run)
         for split in split_names(job.config):
             try:
-                dataset = make_dataset(job, task, split)
+                dataset = make_dataset(task, split, seed, ray_shards)
             except Exception as error:
                 if isinstance(error, InputError) or not overrides(type(task), "setup"):
                     raise
                 return found  # it may need setup(), which only workers run: they make it, and check again
-            if is_ray_dataset(dataset) and job.config.data.ray_data == "shards":
+            if is_ray_dataset(dataset) and ray_shards is not None:
                 report = partial(counted, f"Writing {split} as shards")
-                write_rows(dataset, shards_of(job, split), report)
-                report(len(dataset := make_dataset(job, task, split)), 1)
+                write_rows(dataset, ray_shards / split, report)
+                dataset = make_dataset(task, split, seed, ray_shards)
+                report(len(dataset), 1)
             if split == "train" and is_indexable(dataset):
                 source = open_source(dataset, task.collate, 0, job.config.data.loader_workers)
                 workers = local_workers or job.config.workers.fewest

@@ -11,25 +11,25 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 
-from raywake.checkpoint import save_load
 from raywake.checkpoint.huggingface import weight_names
 from raywake.checkpoint.manifest import MANIFEST, STATE, STATE_TENSORS, weights_file
 from raywake.errors import InputError, RaywakeError
+from raywake.events import Emit, Message
+from raywake.inference.weights import SavedModel
 from raywake.job import overrides
 from raywake.storage.run_layout import ASSET_MANIFEST, ASSETS, EXPORT, RECORD
-from raywake.task import Context
-from raywake_service.config.redaction import redact
-from raywake_service.launch.preflight import task_errors
-from raywake_service.runs.weights import SavedModel
+from raywake.tracebacks import task_errors
 
 WEIGHTS = weights_file("base")
 LIBRARY_WEIGHTS = "pretrained.safetensors"  # where `save_model` has written other weights under our name
 _RESERVED = ASSET_MANIFEST, ASSETS, EXPORT, MANIFEST, RECORD, STATE, STATE_TENSORS
 
 
-def write_model_files(saved: SavedModel, state: dict[str, Any], assets: Path, directory: Path) -> None:
+def write_model_files(
+    saved: SavedModel, state: dict[str, Any], assets: Path, directory: Path, emit: Emit
+) -> None:
     """Fill the empty `directory`. `assets` holds the task's, and `state` is what `WEIGHTS` will hold."""
-    _save_model(saved, state, directory)
+    _save_model(saved, state, directory, emit)
     if taken := [name for name in _RESERVED if (directory / name).exists()]:
         raise InputError(
             f"The task's save_model() wrote {taken[0]}, a name that the export needs. Choose another one."
@@ -37,16 +37,12 @@ def write_model_files(saved: SavedModel, state: dict[str, Any], assets: Path, di
     written = {path.name for path in directory.iterdir()}
     is_described = not written.isdisjoint([weight_names.CONFIG, weight_names.ADAPTER_CONFIG])
     companions = weight_names.companions(saved.job.run, assets, is_described)
-    if (
-        written.isdisjoint([weight_names.CONFIG, WEIGHTS])
-        and weight_names.CONFIG in companions
-        and _misleads(saved, state)
-    ):
-        del companions[weight_names.CONFIG]
+    config = weight_names.CONFIG
+    if written.isdisjoint([config, WEIGHTS]) and config in companions and _misleads(saved, state):
+        del companions[config]
         if not is_described:
-            _warn(
-                f"The export has no {weight_names.CONFIG}, since transformers cannot read the keys of {WEIGHTS}."
-            )
+            text = f"The export has no {config}, since transformers cannot read the keys of {WEIGHTS}."
+            emit(Message(text, warning=True))
     for name, source in companions.items():
         if not (directory / name).exists():
             source.parent.download(source.name, directory / name)
@@ -58,50 +54,43 @@ def _misleads(saved: SavedModel, state: Mapping[str, Any]) -> bool:
     return weight_names.needs_model(saved.job.run, state) and any(map(weight_names.is_wrapped_key, state))
 
 
-def _save_model(saved: SavedModel, state: dict[str, Any], directory: Path) -> None:
+def _save_model(saved: SavedModel, state: dict[str, Any], directory: Path, emit: Emit) -> None:
     """Calls the hook where it can add something. Only a task's own hook must succeed."""
     job = saved.job
     try:
         with task_errors("while starting"), redirect_stdout(sys.stderr):
             has_own_hook = overrides(job.task_class(), "save_model")
     except RaywakeError as error:
-        _warn(f"The export lacks what the task's save_model() may add. {error}")
+        emit(Message(f"The export lacks what the task's save_model() may add. {error}", warning=True))
         return
     if not (has_own_hook or weight_names.needs_model(job.run, state)):
         return
     try:
-        _call_hook(saved, state, directory)
+        _call_hook(saved, state, directory, emit)
     except RaywakeError as error:
         if has_own_hook:
             raise
         shutil.rmtree(directory)
         directory.mkdir()
-        _warn(f"The model could not be saved for from_pretrained; a save_model() can do that. {error}")
+        emit(
+            Message(
+                f"The model could not be saved for from_pretrained; a save_model() can do that. {error}",
+                warning=True,
+            )
+        )
 
 
-def _call_hook(saved: SavedModel, state: dict[str, Any], directory: Path) -> None:
-    from raywake.training.local_state import LocalState, declare_late_buffers
-    from raywake.training.loop import worker_task
-    from raywake.training.model.model_setup import (
-        materialize,  # late: most exports build no model
-        new_model,
-    )
+def _call_hook(saved: SavedModel, state: dict[str, Any], directory: Path, emit: Emit) -> None:
+    from raywake.inference.loaded_model import loaded_model  # late: most exports build no model
 
-    job, context = saved.job, Context(saved.checkpoint.step, restoring=True)
-    with task_errors("during the export"), redirect_stdout(sys.stderr), worker_task(job, context) as task:
-        model = new_model(job, task)
-        materialize(job, task, model)
-        local, own = LocalState(task, model), save_load.first_workers_state(saved.checkpoint)
-        declare_late_buffers(model, own)
-        save_load.put_weights(model, state, saved.checkpoint.path)
-        local.load_state_dict(own)
+    with (
+        task_errors("during the export"),
+        redirect_stdout(sys.stderr),
+        loaded_model(saved, emit, use_gpu=False) as loaded,
+    ):
+        loaded.load(state)
         with torch.no_grad():
-            task.save_model(model.eval(), directory)
-    for text, warning in context._take_notes():
-        if warning:
-            _warn(text)
-        else:
-            print(redact(text), file=sys.stderr)
+            loaded.task.save_model(loaded.model.eval(), directory)
 
 
 def _make_way(state: Mapping[str, Any], directory: Path) -> None:
@@ -145,7 +134,3 @@ def _is_same(path: Path, state: Mapping[str, Any]) -> bool:
         return False
     rest = (item for key, item in state.items() if key not in keys and isinstance(item, torch.Tensor))
     return all(any(equal(item, state[key]) for key in keys) for item in rest)
-
-
-def _warn(text: str) -> None:
-    print(redact(f"Warning: {text}"), file=sys.stderr)

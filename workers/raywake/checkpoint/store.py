@@ -1,0 +1,88 @@
+"""What the driver does to a run's checkpoints as a whole, while no worker is saving."""
+
+import re
+from collections.abc import Callable, Iterator
+
+from raywake import ray_internals
+from raywake.checkpoint import atomic
+from raywake.checkpoint.assets import remove_assets
+from raywake.checkpoint.manifest import MANIFEST, Checkpoint, list_checkpoints, read_final, weights_file
+from raywake.checkpoint.scan import CheckpointScan, clear_leftovers, lost_averages
+from raywake.config.schema import Config
+from raywake.errors import DamageError
+from raywake.events import Message
+from raywake.storage.path import StoragePath
+from raywake.storage.run_layout import ASSET_MANIFEST, CHECKPOINTS, DAMAGED, SNAPSHOTS
+
+_CHECKPOINT_FILE = re.compile(
+    r"(rank-\d+\.)?(model(-EMA(-.+)?)?|state)\.safetensors|state\.json|manifest\.json"
+)
+
+
+def remove_leftovers(run: StoragePath, config: Config) -> None:
+    """Delete what killed writes, saves and prunes have left in the run."""
+    clear_leftovers(run, config)
+    run.clear_partial_files(run.entries())
+
+
+def prune(run: StoragePath, config: Config, emit: Callable[[Message], None]) -> list[int]:
+    """Apply `checkpoint.keep` while Ray is not running. Returns the steps that were removed."""
+    clear_leftovers(run, config)
+    scan = CheckpointScan(run, config)
+    removed = scan.to_prune()
+    for checkpoint in removed:
+        atomic.remove(checkpoint)
+    scan.quarantine(emit)
+    ray_internals.drop_missing_checkpoints(run, lambda name: (run / name).has(MANIFEST))
+    return sorted(checkpoint.step for checkpoint in removed)
+
+
+def remove_pruned(folder: StoragePath) -> None:
+    """Delete a checkpoint that retention has dropped.
+
+    A checkpoint whose EMA file is gone has no valid score either. It stays, for a scan to quarantine.
+    """
+    try:
+        checkpoint = Checkpoint.read(folder)
+    except FileNotFoundError:
+        return
+    if not lost_averages(checkpoint, folder.entries()):
+        atomic.remove(checkpoint)
+
+
+def problems(run: StoragePath, config: Config) -> Iterator[str]:
+    """The damage that shows without reading any weights."""
+    scan = CheckpointScan(run, config)
+    for damage in scan.damaged:
+        yield f"{damage.reason} A resume passes over that checkpoint."
+    if scan.valid:
+        latest = scan.valid[-1]
+        yield from (
+            latest.missing(weights_file(name)) for name in config.tracked if name not in latest.weights
+        )
+
+
+def remove_all(run: StoragePath, config: Config) -> None:
+    """Delete the run's checkpoints, snapshots, final model and assets. Renamed copies stay."""
+    clear_leftovers(run, config)
+    if final := read_final(run):
+        atomic.remove(final)
+    for checkpoint in [*list_checkpoints(run), *list_checkpoints(run, SNAPSHOTS)]:
+        atomic.remove(checkpoint)
+    damaged = [damage.folder for damage in CheckpointScan(run, config).damaged]
+    for folder in [*damaged, *(run / DAMAGED).folders()]:
+        _remove_damaged(folder)
+    for name in (CHECKPOINTS, SNAPSHOTS, DAMAGED):
+        (run / name).delete_if_empty()
+    ray_internals.forget_checkpoints(run)
+    if run.has(ASSET_MANIFEST):
+        remove_assets(run)
+
+
+def _remove_damaged(folder: StoragePath) -> None:
+    try:
+        atomic.remove(Checkpoint.read(folder))
+    except (FileNotFoundError, DamageError):  # without a manifest, the names tell which files are ours
+        for name in filter(_CHECKPOINT_FILE.fullmatch, folder.entries()):
+            folder.delete(name)
+        folder.delete_if_empty()

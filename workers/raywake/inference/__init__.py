@@ -1,0 +1,1 @@
+"""Puts saved weights to use in one process: evaluation, prediction and export."""

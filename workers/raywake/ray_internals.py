@@ -1,0 +1,53 @@
+"""All that the worker side knows of Ray's private parts: the text of its errors, and its snapshot file.
+
+Ray keeps its list of checkpoints in a snapshot, and fails for good if that is stale, cut off or cannot be
+written. So the snapshot is deleted before each start, and the workers report the checkpoints again.
+"""
+
+import json
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+from raywake.errors import RaywakeError
+
+if TYPE_CHECKING:
+    from raywake.storage.path import StoragePath
+
+SNAPSHOT = "checkpoint_manager_snapshot.json"
+
+
+def remote_traceback(error: BaseException) -> str:
+    """The traceback of an error from another process, which Ray hands over as text. Empty for other errors.
+
+    Of a chain of exceptions, only the innermost is returned.
+    """
+    if not type(error).__name__.startswith("RayTaskError"):
+        return ""
+    without_colours = re.sub(r"\x1b\[\d+m", "", str(error))
+    return re.split(r"\n\n(?:The above exception|During handling)", without_colours)[0]
+
+
+def without_ray_data_hint(message: str) -> str:
+    return message.partition("\nFailed to apply UDF")[0].strip()
+
+
+def forget_checkpoints(run: "StoragePath") -> None:
+    run.delete(SNAPSHOT)
+
+
+def drop_missing_checkpoints(run: "StoragePath", exists: Callable[[str], bool]) -> None:
+    """Take checkpoints that Ray did not delete itself off its list, so that `Result.from_path` can read it.
+
+    `exists` is given a checkpoint's path within the run.
+    """
+    with suppress(FileNotFoundError, RaywakeError, LookupError, TypeError):  # the next start makes it anew
+        snapshot = run.read_json(SNAPSHOT)
+        pairs = list(zip(snapshot["checkpoint_results"], snapshot["checkpoint_report_indices"], strict=False))
+        kept = [(result, index) for result, index in pairs if exists(result["checkpoint_dir_name"])]
+        if len(kept) < len(pairs):
+            snapshot["checkpoint_results"] = [result for result, _ in kept]
+            snapshot["checkpoint_report_indices"] = [index for _, index in kept]
+            snapshot["latest_checkpoint_result"] = max(kept, key=lambda pair: pair[1], default=[None])[0]
+            run.write(SNAPSHOT, json.dumps(snapshot).encode())
