@@ -32,6 +32,7 @@ gpu-bundle: setup
 lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
 
 setup: $(VENV)/.installed

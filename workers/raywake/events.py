@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 from raywake.errors import RaywakeError
 
+POLL_SECONDS = 0.5  # how often rank 0 posts its events, and the driver collects them
+
 
 class Progress(NamedTuple):
     step: int

@@ -22,6 +22,7 @@ from raywake.config.validation import validate
 from raywake.devices import backend_settings
 from raywake.errors import InputError, suggest
 from raywake.seeds import SeedDomain, derive, seed_all
+from raywake.source_code import SourceCode
 from raywake.storage.path import StoragePath
 from raywake.storage.run_layout import WORK
 from raywake.streaming.defaults import Defaults, using
@@ -100,6 +101,11 @@ class Job:
         if not (isinstance(found.Config, type) and issubclass(found.Config, BaseModel)):
             raise InputError(f"task.name: the Config of {name} must be a subclass of pydantic.BaseModel.")
         return found
+
+    def source_code(self) -> SourceCode:
+        """The user's own code that this job runs: the task's, and that of an optimizer which it names."""
+        optimizer_module, colon, _ = self.config.optim.name.partition(":")
+        return SourceCode(self.task_class(), sys.modules.get(optimizer_module) if colon else None)
 
     def _import_task(self) -> Any:
         name = self.config.task.name

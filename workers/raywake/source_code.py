@@ -10,8 +10,9 @@ import inspect
 import os
 import sys
 import sysconfig
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from importlib.machinery import SourceFileLoader
 from importlib.util import resolve_name
 from pathlib import Path
 from site import getusersitepackages
@@ -42,33 +43,34 @@ def edited_modules() -> set[str]:
     return {name for name, path in paths.items() if path and _stamp(path) not in (_stamps[name][1], None)}
 
 
-def forget_modules(names: Iterable[str]) -> None:
-    """Make the next import of these modules read their files."""
-    for name in names:
-        module = sys.modules.pop(name)
-        parent, _, child = name.rpartition(".")
-        if parent in sys.modules and vars(sys.modules[parent]).get(child) is module:
-            delattr(sys.modules[parent], child)
+def reload_modules(names: Sequence[str]) -> None:
+    """Run these modules' files again, in this order. After an error, all still count as edited."""
+    modules = {name: sys.modules[name] for name in names}
+    stamps = {name: (module.__spec__, _stamp(str(module.__file__))) for name, module in modules.items()}
+    for name, module in modules.items():
         with suppress(OSError, TypeError):  # bytecode counts as current after an edit in the same second
             os.remove(vars(module).get("__cached__"))  # type: ignore[arg-type]
+        SourceFileLoader(name, str(module.__file__)).exec_module(module)
+    _stamps.update(stamps)
 
 
 class SourceCode:
-    """What a class refers to in the user's own code, directly or not.
+    """What some classes or modules refer to in the user's own code, directly or not.
 
     A module counts as a whole. Of a script or a notebook only the definitions in use count, since the rest
     of it is free to change. Modules that have not been imported yet are not found.
 
     Attributes:
-        modules: the file of each module, by its name.
+        modules: the file of each module, by its name. A module comes after those that it imports.
     """
 
-    def __init__(self, root: type) -> None:
+    def __init__(self, *roots: object) -> None:
         self.modules: dict[str, str] = {}
         self._definitions: dict[str, list[str]] = {}  # of the script or notebook, by name
         self._imports: dict[str, set[str]] = {}  # what each module imports
         self._seen: set[int] = set()
-        self._visit(root)
+        for root in roots:
+            self._visit(root)
 
     def digests(self) -> dict[str, str]:
         """A digest of each module, and of each definition in the script or notebook, by name."""
@@ -82,13 +84,13 @@ class SourceCode:
                 found[name] = _digest(Path(path).read_bytes())
         return found
 
-    def affected_by(self, edited: set[str]) -> set[str]:
-        """The names of the modules that are edited, or that import an edited one, directly or not."""
+    def affected_by(self, edited: set[str]) -> list[str]:
+        """The modules that are edited or import an edited one, directly or not. Importers come later."""
         affected = edited & self.modules.keys()
         while True:
             importers = {name for name, imported in self._imports.items() if imported & affected}
             if importers <= affected:
-                return affected
+                return [name for name in self.modules if name in affected]
             affected |= importers
 
     def import_paths(self) -> list[str]:
@@ -119,10 +121,10 @@ class SourceCode:
         path = _users_file(module)
         if path is None:
             return
-        self.modules[module.__name__] = path
         self._imports[module.__name__] = names = _imported_names(path, module.__package__)
-        for name in names:
+        for name in sorted(names):
             self._visit(sys.modules.get(name))
+        self.modules[module.__name__] = path
 
     def _visit_class(self, kind: type) -> None:
         for base in kind.__bases__:

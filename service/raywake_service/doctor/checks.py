@@ -14,8 +14,6 @@ from raywake.config.input_path import PathContext
 from raywake.config.schema import Config, WorkersConfig
 from raywake.errors import RaywakeError, counted
 from raywake.job import Job
-from raywake.optim.kernels.dispatch import describe_kernel
-from raywake.optim.kernels.table import Algorithm
 from raywake.storage.path import StoragePath
 from raywake.tracebacks import task_errors
 from raywake.training import preflight
@@ -33,9 +31,9 @@ NODE_SECONDS = 300  # a node may have packages to install
 def on_this_machine(config: Config | None, with_rehearsal: bool = False) -> Iterator[CheckResult]:
     yield CheckResult("versions", True, versions())
     yield CheckResult("machine", True, f"{usable_cores()} cores, {local_gpus()} GPUs")
-    yield CheckResult("kernel", True, f"on CPUs, {_kernel('cpu')}")
+    yield CheckResult("kernel", True, f"on CPUs, {preflight.describe_update('cpu')}")
     if local_gpus():
-        yield CheckResult("kernel", True, f"on GPUs, {_kernel('cuda')}")
+        yield CheckResult("kernel", True, f"on GPUs, {preflight.describe_update('cuda')}")
     if config is not None:
         yield attempt("config", lambda: _check_task(config))
         yield attempt("storage", lambda: _check_storage(config))
@@ -63,10 +61,6 @@ def on_the_cluster(config: Config | None) -> Iterator[CheckResult]:
 
 def versions() -> str:
     return f"Python {platform.python_version()}, Ray {ray.__version__}, torch {torch.__version__}"
-
-
-def _kernel(device: str) -> str:
-    return describe_kernel(torch.device(device), 1, Algorithm.ADAM)
 
 
 def _described(count: int) -> str:
@@ -139,10 +133,10 @@ def _visit(hosts: list[Node], folder: StoragePath | None, mark: str) -> Iterator
 def _look(has_gpus: bool, folder: StoragePath | None, mark: str) -> list[CheckResult]:
     results = [
         CheckResult("versions", True, versions()),
-        CheckResult("kernel", True, f"on CPUs, {_kernel('cpu')}"),
+        CheckResult("kernel", True, f"on CPUs, {preflight.describe_update('cpu')}"),
     ]
     if has_gpus and torch.cuda.is_available():
-        results.append(CheckResult("kernel", True, f"on GPUs, {_kernel('cuda')}"))
+        results.append(CheckResult("kernel", True, f"on GPUs, {preflight.describe_update('cuda')}"))
     elif has_gpus:
         problem = (
             f"Ray lists GPUs, but torch {torch.__version__} finds none. Install a CUDA build, and the driver."

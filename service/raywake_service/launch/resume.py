@@ -1,31 +1,20 @@
 """Decides what a config means for the directory that it names: a new run, a resume, or a refusal."""
 
-import os
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from raywake.checkpoint.init_source import InitSource
+from raywake.checkpoint import store
 from raywake.checkpoint.manifest import Checkpoint, list_checkpoints
 from raywake.checkpoint.scan import CheckpointScan, require_averages
 from raywake.config.schema import Config
 from raywake.config.validation import validate
 from raywake.errors import DamageError, InputError
 from raywake.job import Job
-from raywake.ray_internals import SNAPSHOT
 from raywake.source_code import MAIN
-from raywake.storage.path import StoragePath
 from raywake.storage.run_layout import (
-    ASSET_MANIFEST,
-    ASSETS,
-    CHECKPOINTS,
-    METRICS,
-    MODEL_CONFIG,
-    PREDICTIONS,
     RECORD,
-    SNAPSHOTS,
-    WORK,
 )
-from raywake.training.init_lookup import find_init_source
+from raywake.training.init_lookup import InitSource, find_init_source
 from raywake.training.preflight import steps_in_epoch
 from raywake_service.config.redaction import is_redacted, redacted_config
 from raywake_service.runs.run import Run, RunRecord
@@ -56,17 +45,6 @@ INCIDENTAL = (
     "ema.restart_if_missing",
 )
 KEEP = "checkpoint.keep"
-_OURS = (
-    CHECKPOINTS,
-    SNAPSHOTS,
-    METRICS,
-    ASSETS,
-    ASSET_MANIFEST,
-    WORK,
-    PREDICTIONS,
-    MODEL_CONFIG,
-    SNAPSHOT,
-)
 
 
 @dataclass
@@ -118,7 +96,7 @@ def plan_resume(job: Job, overwrite: bool = False) -> ResumePlan:
     """Decide where the job starts. This changes nothing in storage."""
     run, config = job.run, job.config
     if not run.has(RECORD):
-        if taken := list(filter(run.has, _OURS)):
+        if taken := store.reserved_names_in(run):
             raise InputError(f"run.dir: {run} is not a run, but holds {taken[0]}. Choose another directory.")
         return _first_start(job, None)
     if overwrite:
@@ -167,20 +145,12 @@ def _start_anew(job: Job) -> ResumePlan:
     if job.config.run.resume == "must":
         raise InputError("--overwrite starts the run anew, but run.resume is must. Leave one of them out.")
     plan = _first_start(job, None)
-    source = plan.init_source and plan.init_source.source
-    if isinstance(source, Checkpoint) and _is_inside(source.folder, job.run):
+    if plan.init_source is not None and plan.init_source.is_checkpoint_in(job.run):
         raise InputError(
-            f"--overwrite would delete {source.path}, which `init` names. Export it first, or choose another "
-            "run.dir."
+            f"--overwrite would delete {plan.init_source}, which `init` names. Export it first, or choose "
+            "another run.dir."
         )
     return plan
-
-
-def _is_inside(inner: StoragePath, outer: StoragePath) -> bool:
-    def resolved(path: StoragePath) -> str:
-        return f"{os.path.realpath(path.path) if path.is_local else path}/"
-
-    return resolved(inner).startswith(resolved(outer))
 
 
 def _changes(job: Job, previous: RunRecord) -> dict[str, tuple[Any, Any]]:

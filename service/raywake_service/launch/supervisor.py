@@ -14,6 +14,7 @@ import ray.train
 
 from raywake.errors import RaywakeError, counted
 from raywake.events import (
+    POLL_SECONDS,
     EventChannel,
     Message,
     Outcome,
@@ -22,8 +23,6 @@ from raywake.events import (
     WorkerStatus,
 )
 from raywake.job import Job
-from raywake.source_code import SourceCode
-from raywake.training.ray.heartbeat import POLL_SECONDS
 from raywake.training.ray.worker import WorkerArgs
 from raywake_service.cluster import job_payload
 from raywake_service.cluster.nodes import beside_driver
@@ -131,7 +130,7 @@ class Supervisor:
             self.scratch and os.path.join(self.scratch, uuid.uuid4().hex),
             _is_shipped(),
             self.pickled_task,
-            SourceCode(job.task_class()).import_paths(),
+            job.source_code().import_paths(),
         )
         datasets = {split: dataset for split, (dataset, _) in self.datasets.items()}
         trainer = new_trainer(work, job.run, job.config, plan, datasets, is_private=self.scratch is not None)

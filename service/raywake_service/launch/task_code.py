@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from raywake.errors import InputError
 from raywake.events import Message
 from raywake.job import Job
-from raywake.source_code import MAIN, SourceCode, edited_modules, forget_modules
+from raywake.source_code import MAIN, SourceCode, edited_modules, reload_modules
 from raywake.task import Task
 from raywake_service.cluster.on_demand import connected_job_id
 from raywake_service.console.progress import print_message
@@ -34,31 +34,37 @@ def import_edits(job: Job) -> None:
     edited = edited_modules()
     if not edited:
         return
-    code = SourceCode(job.task_class())
+    try:
+        code = job.source_code()
+    except InputError as error:
+        if not isinstance(error.__context__, ImportError | AttributeError):
+            raise
+        # A task that is imported for the first time may need what an edit has added.
+        code = SourceCode(*(sys.modules[name] for name in edited))
     stale = code.affected_by(edited)
     if not stale:
         return
-    files = ", ".join(sorted(code.modules[name] for name in stale & edited))
+    files = ", ".join(sorted(code.modules[name] for name in edited.intersection(stale)))
     if job.given_task is not None:
         name = job.given_task.__name__
         raise InputError(
             f"task: {name} uses {files}, edited since this process imported it. Reload that with "
             f"importlib.reload and define {name} again, or restart Python."
         )
-    forget_modules(stale)
-    print_message(Message(f"Importing the task again, after an edit of {files}."))
+    print_message(Message(f"Reloading the task's code, after an edit of {files}."))
+    reload_modules(stale)
 
 
 def note_use_by_ray_data(job: Job) -> None:
     connection = connected_job_id()
     if connection is not None:
-        _imported_by_ray_data[connection] = SourceCode(job.task_class()).file_digests()
+        _imported_by_ray_data[connection] = job.source_code().file_digests()
 
 
 def check_ray_data_is_current(job: Job) -> None:
     """Ray keeps the processes that run Ray Data's functions, with the modules that they have imported."""
     imported = _imported_by_ray_data.get(connected_job_id() or "")
-    edited = imported and _changed(imported, SourceCode(job.task_class()).file_digests())
+    edited = imported and _changed(imported, job.source_code().file_digests())
     if edited:
         raise InputError(
             f"The processes of Ray Data still have the old code of {', '.join(edited)}. Call ray.shutdown() "

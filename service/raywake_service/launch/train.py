@@ -13,7 +13,6 @@ from raywake.config.validation import validate
 from raywake.errors import InputError, RaywakeError
 from raywake.events import Message, Outcome
 from raywake.job import Job, Rehearsal
-from raywake.source_code import SourceCode
 from raywake.storage.path import StoragePath
 from raywake.task import Task
 from raywake.tracebacks import as_raywake_error, is_from_users_code, task_errors
@@ -137,7 +136,7 @@ def _lower_keep(run: StoragePath, record: RunRecord, keep: int | None) -> None:
 
 def _train_and_record(job: Job, plan: ResumePlan, backend: Backend, driver: Driver) -> None:
     """Train, and leave the run's record true however that ends."""
-    signals, code = driver.signals, SourceCode(job.task_class()).digests()
+    signals, code = driver.signals, job.source_code().digests()
     record = RunRecord(
         "running", redacted_config(job.config), job.paths.directory, mark=driver.nonce, code=code
     )

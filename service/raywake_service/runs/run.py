@@ -8,8 +8,8 @@ from typing import Any, Literal, Self
 
 from pydantic import TypeAdapter, ValidationError
 
+from raywake.checkpoint import store
 from raywake.checkpoint.manifest import MANIFEST, Checkpoint, list_checkpoints, read_final
-from raywake.checkpoint.retention import ranked
 from raywake.config.schema import Config
 from raywake.config.validation import validate
 from raywake.errors import DamageError, InputError
@@ -95,7 +95,7 @@ class Run:
 
     @property
     def best_step(self) -> int | None:
-        return ranked(self.checkpoints, self._config)[0].step if self.checkpoints else None
+        return store.best(self.checkpoints, self._config).step if self.checkpoints else None
 
     @property
     def final(self) -> Checkpoint | None:

@@ -173,8 +173,5 @@ def test_a_manifest_cannot_name_a_file_outside_its_directory(last, tmp_path):
     manifest = last / "manifest.json"
     manifest.write_text(manifest.read_text().replace('"state.json"', '"../../mine"'))
     shutil.copy(manifest, (other := last.with_name("other")).mkdir() or other / ".removing")
-    assert (
-        "its list of files is not valid"
-        in train(tmp_path / "run", "Noisy", "checkpoint.keep=1").notes
-    )
+    assert "its list of files is not valid" in train(tmp_path / "run", "Noisy", "checkpoint.keep=1").notes
     assert (tmp_path / "run/mine").exists()

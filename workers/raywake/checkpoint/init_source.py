@@ -1,5 +1,6 @@
 """What a new run starts from: another run's checkpoint, or a file of weights."""
 
+import os
 import pickle
 import re
 import warnings
@@ -31,6 +32,12 @@ class InitSource:
             name = self.source.weights_file(self.weights)
             return str(self.source.folder / (f"rank-*.{name}" if self.source.ranks else name))
         return str(self.source)
+
+    def is_checkpoint_in(self, run: StoragePath) -> bool:
+        def resolved(path: StoragePath) -> str:
+            return f"{os.path.realpath(path.path) if path.is_local else path}/"
+
+        return isinstance(self.source, Checkpoint) and resolved(self.source.folder).startswith(resolved(run))
 
     def read_weights(self) -> dict[str, Any]:
         if isinstance(self.source, Checkpoint):

@@ -1,22 +1,43 @@
 """What the driver does to a run's checkpoints as a whole, while no worker is saving."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 from raywake import ray_internals
 from raywake.checkpoint import atomic
 from raywake.checkpoint.assets import remove_assets
 from raywake.checkpoint.manifest import MANIFEST, Checkpoint, list_checkpoints, read_final, weights_file
+from raywake.checkpoint.retention import ranked
 from raywake.checkpoint.scan import CheckpointScan, clear_leftovers, lost_averages
 from raywake.config.schema import Config
 from raywake.errors import DamageError
 from raywake.events import Message
 from raywake.storage.path import StoragePath
-from raywake.storage.run_layout import ASSET_MANIFEST, CHECKPOINTS, DAMAGED, SNAPSHOTS
+from raywake.storage.run_layout import (
+    ASSET_MANIFEST,
+    ASSETS,
+    CHECKPOINTS,
+    DAMAGED,
+    METRICS,
+    MODEL_CONFIG,
+    PREDICTIONS,
+    SNAPSHOTS,
+    WORK,
+)
 
 _CHECKPOINT_FILE = re.compile(
     r"(rank-\d+\.)?(model(-EMA(-.+)?)?|state)\.safetensors|state\.json|manifest\.json"
 )
+
+
+def reserved_names_in(folder: StoragePath) -> list[str]:
+    """The entries of a folder that a run there would write to, or delete."""
+    names = CHECKPOINTS, SNAPSHOTS, METRICS, ASSETS, ASSET_MANIFEST, WORK, PREDICTIONS, MODEL_CONFIG
+    return list(filter(folder.has, [*names, ray_internals.SNAPSHOT]))
+
+
+def best(checkpoints: Sequence[Checkpoint], config: Config) -> Checkpoint:
+    return ranked(checkpoints, config)[0]
 
 
 def remove_leftovers(run: StoragePath, config: Config) -> None:

@@ -6,6 +6,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+import torch
+
 from raywake.checkpoint import save_load
 from raywake.checkpoint.assets import remove_assets, store_assets
 from raywake.checkpoint.manifest import Checkpoint
@@ -19,6 +21,8 @@ from raywake.data.sources.streaming import open_source
 from raywake.errors import InputError, suggest
 from raywake.events import Message
 from raywake.job import Job, overrides
+from raywake.optim.kernels.dispatch import describe_kernel
+from raywake.optim.kernels.table import Algorithm
 from raywake.seeds import SeedDomain, derive, host_generators_kept, seed_all
 from raywake.storage.run_layout import ASSET_MANIFEST, ASSETS, WORK
 from raywake.task import Task, recorded
@@ -37,6 +41,11 @@ def check_job(job: Job) -> None:
     if config.eval.predictions:
         require_hook(job, "write_predictions", "eval.predictions: ")
     torch_optimizer_class(job)
+
+
+def describe_update(device: str) -> str:
+    """Which kernel the optimizer's update would run on, for "cpu" or "cuda"."""
+    return describe_kernel(torch.device(device), 1, Algorithm.ADAM)
 
 
 def require_hook(job: Job, hook: str, lead: str = "") -> None:

@@ -1,6 +1,8 @@
 """Reads any sized, indexable dataset, in this process or in loader workers."""
 
 import gc
+import os
+import signal
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing
 from functools import partial
@@ -75,8 +77,15 @@ def _unchanged(item: Any) -> Any:
 
 
 def _start_worker(number: int) -> None:
-    """Keep a forked worker from collecting its parent's garbage: freeing a GPU tensor would abort it."""
-    gc.freeze()
+    gc.freeze()  # or it would collect its parent's garbage, and freeing a GPU tensor would abort it
+    if signal.getsignal(signal.SIGINT) not in (
+        signal.default_int_handler,
+        signal.SIG_DFL,
+        signal.SIG_IGN,
+        None,
+    ):
+        # The parent finishes its step after a signal, so a signal to its group must spare its workers.
+        os.setpgid(0, 0)
 
 
 def is_indexable(dataset: Any) -> bool:

@@ -10,10 +10,9 @@ from typing import Any
 import ray
 
 from raywake.distributed import collectives_begun
-from raywake.events import Event, Heartbeat
+from raywake.events import POLL_SECONDS, Event, Heartbeat
 from raywake.tracebacks import position
 
-POLL_SECONDS = 0.5
 HEARTBEATS_A_SECOND = 200  # from all ranks together, so that one actor can take them
 
 
