@@ -97,11 +97,11 @@ def nodes(tmp_path_factory):
 
 
 def test_every_page_with_commands_is_followed():
-    """Those of deploying.md need Docker or Kubernetes, and that of data.md is a benchmark."""
+    """Those of deploying.md need Docker or Kubernetes, and that of benchmarks.md is a benchmark."""
     pages = {path.name for path in REPOSITORY.glob("docs/*.md") if blocks(path, "sh")}
     assert pages - {*re.findall(r'"docs/(\w+\.md)"', Path(__file__).read_text())} == {
         "deploying.md",
-        "data.md",
+        "benchmarks.md",
     }
 
 
