@@ -4,14 +4,19 @@ BIN := $(VENV)/bin
 GPU_PYTHON_VERSION ?= 3.12
 GPU_BUNDLE ?= dist/raywake-gpu-check.tar.gz
 
-.PHONY: demo test test-gpu gpu-check gpu-bundle lint setup pins
+.PHONY: demo test test-all test-gpu gpu-check gpu-bundle lint setup pins
 
 demo: setup
 	$(BIN)/raywake train lm-tiny
 
 # Two files at a time, since starting Ray keeps only one core busy.
+PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder --durations 10
+
 test: setup
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder --durations 10
+	$(PYTEST) --tier quick
+
+test-all: test
+	$(PYTEST) --tier slow
 
 test-gpu: setup
 	$(BIN)/python -m pytest -m gpu

@@ -88,7 +88,14 @@ def cli(monkeypatch, capfd):
     return run
 
 
-@pytest.fixture(params=["c", "reference", "triton", pytest.param("gpu", marks=pytest.mark.gpu)])
+@pytest.fixture(
+    params=[
+        "c",
+        "reference",
+        pytest.param("triton", marks=pytest.mark.slow),
+        pytest.param("gpu", marks=pytest.mark.gpu),
+    ]
+)
 def kernel(request, monkeypatch, need):
     """Runs a test with the C kernel, as without a compiler, in Triton's interpreter, and on a GPU."""
     from raywake.optim.kernels import cpu, dispatch, fingerprint
@@ -123,16 +130,33 @@ def device(request):
     return request.param
 
 
+def pytest_addoption(parser):
+    parser.addoption("--tier", choices=["quick", "slow"], help="run one tier of the tests; by default, both")
+
+
+def tier_of(item):
+    """`quick` with arguments brings only the cases of those ids back into the quick tier."""
+    quick = item.get_closest_marker("quick")
+    if quick and (not quick.args or item.callspec.id in quick.args):
+        return "quick"
+    return "slow" if item.get_closest_marker("slow") or item.get_closest_marker("ray") else "quick"
+
+
 def pytest_collection_modifyitems(config, items):
     """Files that use Ray are slow, and go first, so that quick ones fill the end of a parallel run.
 
     Without a GPU, tests that need one are left out, so that they do not bury the skips that matter.
     """
-    slow = {item.path for item in items if item.get_closest_marker("ray")}
-    items.sort(key=lambda item: item.path not in slow)
-    if not torch.cuda.is_available() and "gpu" not in config.option.markexpr:
-        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("gpu")])
-        items[:] = [item for item in items if not item.get_closest_marker("gpu")]
+    leaves_out_gpu = not torch.cuda.is_available() and "gpu" not in config.option.markexpr
+
+    def is_selected(item):
+        is_in_tier = config.option.tier in (None, tier_of(item))
+        return is_in_tier and not (leaves_out_gpu and item.get_closest_marker("gpu"))
+
+    config.hook.pytest_deselected(items=[item for item in items if not is_selected(item)])
+    items[:] = filter(is_selected, items)
+    with_ray = {item.path for item in items if item.get_closest_marker("ray")}
+    items.sort(key=lambda item: item.path not in with_ray)
 
 
 def pytest_runtest_setup(item):

@@ -153,6 +153,7 @@ def read_run(folder):
     save_load.load_weights(run.checkpoint("last"), "ema")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["run.json", "checkpoints/*/manifest.json", "metrics/*"])
 def test_runs(tmp_path, name):
     train(tmp_path, "Regression", "train.max_steps=3", "task.test=3", "checkpoint.final=null")

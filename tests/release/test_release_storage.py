@@ -16,6 +16,7 @@ from raywake.streaming import StreamingDataset
 from release_program import RUNS, SHARDS, STEPS, STOP, TO_PREDICT
 from releases import COMMAND, call
 
+pytestmark = pytest.mark.slow  # the release first has to store its runs
 TIMINGS = "train/steps_per_s", "train/samples_per_s", "train/data_wait", "train/prefetch_depth"
 # Later keys whose default changes the results on a GPU, where these tests cannot see it. A run that was
 # stored without such a key must resume with the value that does what its release did.
@@ -128,7 +129,7 @@ def test_released_exports_score_and_predict_as_they_did(output, tmp_path, name):
 def test_stopped_runs_end_as_the_releases_uninterrupted_ones(output, stored, tmp_path, name):
     task, workers, overrides = RUNS[name]
     run = shutil.copytree(f"stopped/{name}", tmp_path / "run")
-    resumed = train(run, task, *overrides, workers=workers, directory=stored)
+    resumed = train(run, task, *overrides, f"workers.count={workers}", workers=workers, directory=stored)
     # A run that began again would end with the same weights, but with other timings.
     assert_holds(resumed.metrics[:STOP], read(f"expected/{name}/show-stopped.json")["metrics"])
     assert_ends_as_released(output, run, name, tmp_path)

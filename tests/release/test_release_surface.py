@@ -43,6 +43,8 @@ def test_public_names_with_their_members_and_bases(released):
 def broken_calls(before, now):
     """Why a call that fitted `before` would fail or mean something else now."""
     for name, old in before.items():
+        if name.startswith("_"):  # a dataclass's private field
+            continue
         if old["kind"].startswith("VAR_"):
             if old["kind"] not in [new["kind"] for new in now.values()]:
                 yield f"*{name} has gone"

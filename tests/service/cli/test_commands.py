@@ -100,6 +100,7 @@ def test_refusals(cli, run, tmp_path, arguments, message):
     assert message in err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("code", "absent"),
     [

@@ -98,6 +98,8 @@ def test_large_files_are_cut_without_losing_or_repeating_a_row(tmp_path, monkeyp
     for name in ("a.txt", "a.parquet"):
         assert len(discovery.Inputs.find([tmp_path / name]).parts()) > 2
         assert converted(tmp_path / name)[1] == [{"text": line} for line in lines]
+    (tmp_path / "wide.txt").write_text("\n".join(lines), encoding="utf-16")
+    assert converted(tmp_path / "wide.txt")[1] == [{"text": line} for line in lines]
     (tmp_path / "b.jsonl").write_text('{"a": 1}\n' * 1001 + '{"a": "x"}')
     with pytest.raises(InputError, match=r"b\.jsonl, line 1002: the column a is int.*--column"):
         converted(tmp_path / "b.jsonl")

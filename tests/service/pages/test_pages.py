@@ -38,8 +38,8 @@ def page(need):
 @pytest.fixture
 def store(tmp_path):
     train(tmp_path / "store" / ODD_NAME, "Regression", f"task.file={MARKUP}", "optim.lr=0.02", "task.test=5")
-    (logs := tmp_path / "store" / ODD_NAME / "logs").mkdir()
-    (logs / "1.log").write_text(f"</script><!--{MARKUP}\n")
+    (logs := tmp_path / "store" / ODD_NAME / "logs").mkdir(exist_ok=True)
+    (logs / "99991231.log").write_text(f"</script><!--{MARKUP}\n")
     train(tmp_path / "store/plain", "Regression", *PLAIN, stop_at=6)
     return tmp_path / "store"
 

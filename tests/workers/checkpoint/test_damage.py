@@ -60,6 +60,7 @@ def test_a_resume_falls_back_loudly_and_sets_the_damaged_one_aside(runs, last, t
     assert column(run, "train/loss") == column(runs[1], "train/loss")
 
 
+@pytest.mark.slow
 def test_all_ranks_fall_back_together_and_a_second_damaged_one_has_its_own_place(tmp_path):
     train(tmp_path, "Noisy", workers=2)
     for harm in (alter, truncate):
@@ -164,14 +165,15 @@ def test_a_twin_is_not_needed_with_the_ema_off_and_can_be_added_later(last, tmp_
         train(tmp_path / "run", "Noisy", "train.max_steps=12")
     run = train(tmp_path / "run", "Noisy", "train.max_steps=12", "ema.restart_if_missing=true")
     assert run.checkpoint("last").weights == ["base", "ema"]
-    assert steps(run) == [3, 9, 12]  # that of step 6 has lost its twin
+    assert steps(run) == [3, 9, 12]  # that of step 6 has lost its EMA file
     assert (tmp_path / "run/damaged/step-00000006/model.safetensors").exists()
 
 
-def test_a_manifest_cannot_name_a_file_outside_its_directory(last, tmp_path):
+def test_a_manifest_cannot_name_a_file_outside_its_directory(last, tmp_path, capfd):
     (tmp_path / "run/mine").write_text("mine")
     manifest = last / "manifest.json"
     manifest.write_text(manifest.read_text().replace('"state.json"', '"../../mine"'))
     shutil.copy(manifest, (other := last.with_name("other")).mkdir() or other / ".removing")
-    assert "its list of files is not valid" in train(tmp_path / "run", "Noisy", "checkpoint.keep=1").notes
+    train(tmp_path / "run", "Noisy", "checkpoint.keep=1")
+    assert "its list of files is not valid" in capfd.readouterr().err
     assert (tmp_path / "run/mine").exists()

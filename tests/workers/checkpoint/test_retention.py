@@ -86,6 +86,7 @@ def test_a_checkpoint_is_ranked_only_by_a_score_of_its_own_weights(cli, tmp_path
     )
 
 
+@pytest.mark.slow
 def test_saving_by_the_clock_changes_no_result(tmp_path):
     settings = "train.max_steps=24", "eval.every=null", "checkpoint={every: null, keep: null}"
     timed = train(tmp_path / "timed", "Slow", *settings, "checkpoint.every_seconds=0.2", workers=2)
@@ -113,7 +114,7 @@ def test_lowering_k_prunes_a_finished_run_and_nothing_else(tmp_path, capfd):
 
 def test_what_raywake_did_not_write_is_never_deleted(tmp_path):
     settings = "checkpoint={keep: 1, monitor: null}"
-    train(tmp_path, "Regression", settings)
+    train(tmp_path, "Regression", settings, "checkpoint.keep=2")
     store = tmp_path / "checkpoints"
     shutil.copytree(store / "step-00000003", store / "step-00000003-keep")
     for name in (

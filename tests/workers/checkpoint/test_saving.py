@@ -97,6 +97,7 @@ def die_at(run_dir, count):
     train(run_dir, "Noisy", *KILL_SETTINGS)
 
 
+@pytest.mark.slow
 def test_a_kill_at_any_point_of_a_save_or_a_prune_loses_nothing_and_leaves_nothing(tmp_path):
     straight = train(tmp_path / "straight", "Noisy", *KILL_SETTINGS)
     expected = {folder: contents(tmp_path / "straight" / folder) for folder in ("checkpoints", "final")}

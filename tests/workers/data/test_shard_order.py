@@ -68,6 +68,7 @@ def test_each_sample_comes_once_at_any_world_size(made, options):
     check_epochs(StreamingDataset(made(options.pop("count"), 7)), **options)
 
 
+@pytest.mark.slow
 @settings(max_examples=8)
 @given(st.fixed_dictionaries(OPTIONS), st.integers(1, 3), st.booleans())
 @example({"count": 5, "batch": 8, "world": 8, "drop_last": False, "pad": True}, 3, True)
@@ -213,6 +214,7 @@ def test_ten_streams_are_in_every_batch_and_each_sample_comes_once(made):
     assert sorted(flat(batches)) == ids(dataset)
 
 
+@pytest.mark.slow
 @given(
     weights=st.lists(st.integers(0, 9), min_size=3, max_size=3).filter(any),
     size=st.none() | st.integers(20, 150),

@@ -86,6 +86,7 @@ def test_one_snapshot_is_held_at_a_time_and_what_cannot_be_summed_is_copied():
     assert rebuilt == {"running_var": 1, "mask": torch.inf, "n": 100}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("task", "lr"), [("Noisy", 0.01), ("Unusual", 0.01), ("PartlyFrozen", 0.01), ("Noisy", 1e-5)]
 )
@@ -102,6 +103,7 @@ def test_a_run_rebuilds_the_average_that_it_tracked(tmp_path, task, lr):
             assert distance(rebuilt, tracked, part) < 0.01 * distance(tracked, base, part)
 
 
+@pytest.mark.slow
 def test_skipped_steps_and_a_resume_do_not_disturb_the_snapshots(tmp_path):
     settings = DIRECT, "task.at=30", "train.max_steps=40", "eval.every=null", "checkpoint.every=20"
     straight = train(tmp_path / "straight", "NotFiniteOnce", "ema.posthoc.every=2", *settings)

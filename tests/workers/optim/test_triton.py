@@ -27,6 +27,7 @@ def _triton(need):
     dispatch.checked_triton.cache_clear()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("averages", "algorithm"), [(0, Algorithm.ADAM), (3, Algorithm.ADAM), (1, Algorithm.SGD)]
 )
@@ -73,6 +74,7 @@ def compile_kernels(capability):
         print(compiled.asm["ptx"], usage, end="\f")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("capability", [80, 90])
 def test_compiles_with_vectorised_loads_and_stores(capability, tmp_path):
     env = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}

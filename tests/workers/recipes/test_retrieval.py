@@ -249,6 +249,7 @@ def test_scores_that_are_not_numbers_rank_last():
     assert (found["mean_r1"], found["text_to_image_mean_rank"]) == (0, 3)
 
 
+@pytest.mark.slow
 def test_a_resume_is_exact_and_scores_are_the_same_at_any_worker_count(tmp_path, files):
     settings = *keys(files), "eval.batch_size=3"
     whole = train(tmp_path / "whole", "retrieval", *settings)
@@ -262,6 +263,7 @@ def test_a_resume_is_exact_and_scores_are_the_same_at_any_worker_count(tmp_path,
     assert [three[name] for name in names] == [whole.metrics[-2][name] for name in names]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", [{}, {"joint_layers": 1, "pooling": "mean"}], ids=["joint", "late"])
 def test_it_trains_sharded_with_activation_checkpointing(tmp_path, files, form):
     settings = *keys(files | form), "optim.name=sgd", "task.negatives=batch", "train.batch_size=3"
@@ -271,6 +273,7 @@ def test_it_trains_sharded_with_activation_checkpointing(tmp_path, files, form):
     assert_same_weights(plain, run, rtol=1e-3, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_the_papers_config_trains_in_fp16_and_drops_its_rate_twice(tmp_path, files):
     small = (
         "data.loader_workers=0",
@@ -302,6 +305,7 @@ def test_eval_shows_progress_and_takes_other_files(tmp_path, files, cli, monkeyp
     assert len(records(tmp_path / "out.jsonl")) == 21
 
 
+@pytest.mark.slow
 def test_from_a_folder_of_pictures_to_ranked_results(tmp_path, files, cli):
     chance, captions = random.Random(0), []
     (tmp_path / "pictures/sub").mkdir(parents=True)

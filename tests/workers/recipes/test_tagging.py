@@ -52,6 +52,7 @@ def exported(tmp_path_factory):
     return run, folder
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", ["lebert", "bert_word_lstm", "bert"])
 def test_each_model_fits_20_sentences_and_trains_all_its_parts(tmp_path, files, model):
     settings = *keys(files), f"task.model={model}", "task.lstm_width=16", f"task.test={files['train']}"
@@ -134,6 +135,7 @@ def test_it_says_how_many_sentences_it_holds_out(tmp_path, files):
     assert "5 of the 20 sentences are held out" in str(recorded(task.context).take_messages())
 
 
+@pytest.mark.slow
 def test_a_resume_is_exact_and_scores_are_the_same_at_any_worker_count(tmp_path, files):
     whole = train(tmp_path / "whole", "tagging", *keys(files), "eval.batch_size=2")
     train(tmp_path / "cut", "tagging", *keys(files), stop_at=2)
@@ -151,6 +153,7 @@ def test_a_resume_is_exact_and_scores_are_the_same_at_any_worker_count(tmp_path,
     assert [three[name] for name in names] == pytest.approx([whole.metrics[-1][name] for name in names])
 
 
+@pytest.mark.slow
 def test_it_trains_sharded_with_activation_checkpointing(tmp_path, files):
     plain = train(tmp_path / "plain", "tagging", *keys(files), "optim.name=sgd", workers=2)
     sharded = "workers.strategy=fsdp", "workers.activation_checkpointing=true", "optim.name=sgd"

@@ -86,6 +86,7 @@ def test_shards_are_fetched_ahead_of_the_loop(tmp_path, server):
     assert loader.wait_seconds > 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("nodes", [2, 4, 8])
 def test_each_node_fetches_little_more_than_its_share(tmp_path, server, nodes):
     write(tmp_path / "remote", 3203, 20)
@@ -97,6 +98,7 @@ def test_each_node_fetches_little_more_than_its_share(tmp_path, server, nodes):
     assert sum(server.shard_gets()) == sum(shares)  # once on a node
 
 
+@pytest.mark.slow
 def test_processes_and_datasets_share_a_cache(tmp_path, server):
     write(tmp_path / "remote", 1000, 50, compression="gz:1")
     server.interfere = lambda handler, name: time.sleep(0.03)
@@ -127,6 +129,7 @@ def watched(tmp_path):
     thread.join()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [0, 2])
 def test_a_small_cache_holds_and_shards_are_not_fetched_again_and_again(tmp_path, server, watched, workers):
     write(tmp_path / "remote", 1990, 50)
@@ -174,6 +177,7 @@ def test_the_refusal_of_a_small_cache_names_what_would_fit(tmp_path):
     assert len(list(loader(8 * SHARD, lanes=int(words[-4]), window=int(words[-1])))) == 157
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGSTOP])
 def test_a_reader_that_dies_or_freezes_in_mid_download_blocks_nobody(tmp_path, server, ending):
     write(tmp_path / "remote", 500, 50)

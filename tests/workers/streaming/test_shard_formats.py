@@ -293,6 +293,7 @@ def test_offsets_never_overflow(tmp_path, monkeypatch):
     assert list(StreamingDataset(tmp_path)) == [{"a": bytes(300)}] * 3
 
 
+@pytest.mark.slow
 def test_shards_need_neither_torch_nor_ray_and_the_loader_only_torch():
     code = (
         "import sys, raywake.streaming; assert 'torch' not in sys.modules; from raywake.data import Loader; "

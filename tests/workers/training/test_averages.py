@@ -19,7 +19,13 @@ from reference import assert_matches, plain_torch
 
 def test_named_averages_are_each_tracked_scored_and_saved(tmp_path):
     averages = "{slow: {decay: 0.95}, half: {half_life: 16}, sparse: {decay: 0.9, every: 2, device: cpu}}"
-    run = train(tmp_path / "run", "Regression", f"ema.averages={averages}", "checkpoint.every=1", workers=2)
+    run = train(
+        tmp_path / "run",
+        "Regression",
+        f"ema.averages={averages}",
+        "checkpoint={every: 1, keep: null}",
+        workers=2,
+    )
     decays = {"ema": [0.8] * 6, "slow": [0.95] * 6, "half": [0.5**0.5] * 6, "sparse": [1, 0.81] * 3}
     for name, each_step in decays.items():
         expected = tasks.mlp().state_dict()
@@ -53,6 +59,7 @@ def test_the_buffers_of_the_average_follow_the_live_ones(tmp_path):
     assert column(run, "val/ema/loss")[90] == pytest.approx(column(run, "val/base/loss")[90], rel=0.1)
 
 
+@pytest.mark.slow
 def test_keys_have_no_wrapper_prefixes_and_a_run_resumes_with_compiling_off(tmp_path):
     (switch := tmp_path / "compile").touch()
     settings = f"task.file={switch}", "ema.posthoc=true", "optim.groups=[{match: 0.bias, lr: 0.01}]"
@@ -95,6 +102,7 @@ def test_what_counts_as_too_slow(settings, advice):
     assert warning is None if advice is None else warning.endswith(advice)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("settings", "make"),
     [

@@ -31,6 +31,7 @@ def test_objects_and_packed_and_sparse_tensors_reach_the_device_and_records_come
     assert list(column(run, "val/ema/mean")) == [3, 6]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_fsdp_keeps_no_whole_16_bit_copy_and_trains_as_ddp_does(tmp_path, device, precision):
     keys = "device_tasks:Deep", f"train.precision={precision}", "train.loss_scale.initial=8", "optim.name=sgd"

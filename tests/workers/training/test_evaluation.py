@@ -25,6 +25,7 @@ def test_the_limit_is_the_same_at_any_worker_count_and_spares_the_final_test(tmp
     assert_exact(run, run.metrics[-1], "test", 9)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [1, 2])
 def test_validating_never_changes_training(tmp_path, workers):
     never = train(tmp_path / "never", "Noisy", "eval.every=null", workers=workers)

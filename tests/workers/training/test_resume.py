@@ -13,6 +13,8 @@ from raywake.checkpoint import save_load
 from raywake_service import Run
 
 
+@pytest.mark.slow
+@pytest.mark.quick("1-2", "2-0")
 @pytest.mark.parametrize(("workers", "loaders"), [(1, 0), (1, 2), (2, 0), (3, 2)])
 def test_a_resume_in_mid_epoch_is_bit_identical(tmp_path, workers, loaders):
     settings = "task.train=40", "train.max_steps=12", "train.micro_batch_size=2", "ema.warmup=ratio"
@@ -41,6 +43,7 @@ def test_another_worker_count_goes_on_with_the_same_batches(tmp_path):
     assert_same_weights(straight, train(tmp_path / "run", "Regression", workers=2), rtol=1e-4, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_stop_during_validation_records_no_score_and_the_resume_makes_up_for_it(tmp_path):
     straight = train(tmp_path / "straight", "Regression", "eval.batch_size=2", workers=2)
     stopped = train(tmp_path / "run", "Regression", "eval.batch_size=2", workers=2, stop_at=8)
@@ -50,6 +53,7 @@ def test_a_stop_during_validation_records_no_score_and_the_resume_makes_up_for_i
     assert resumed.checkpoint(3).metrics == straight.checkpoint(3).metrics
 
 
+@pytest.mark.slow
 def test_tied_weights_masks_and_extra_state_resume(tmp_path):
     straight = train(tmp_path / "straight", "Unusual")
     train(tmp_path / "run", "Unusual", stop_at=2)
@@ -123,6 +127,7 @@ def test_a_run_that_is_past_the_configs_end_is_left_as_it_is(tmp_path, capfd, sh
     assert "already at step 6, past" in capfd.readouterr().err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [1, 2, 3])
 def test_a_killed_run_ends_bit_identical(tmp_path, workers):
     (bomb := tmp_path / "bomb").touch()

@@ -43,6 +43,7 @@ def _inputs(rank, size):
     return size * torch.randn(101, generator=torch.Generator().manual_seed(rank))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("nodes", "compression", "size", "error", "across"),
     [
@@ -60,6 +61,7 @@ def test_compressed_and_two_level_exchanges_give_the_mean(nodes, compression, si
     assert list(seen) == [[item] if item else [] for item in across]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("strategy", "compression"), [("ddp", "fp16"), ("zero", "bf16"), ("fsdp", "bf16")])
 def test_a_run_with_compressed_gradients_is_near_one_without(tmp_path, strategy, compression):
     keys = "optim={name: sgd, lr: 2.0e+7}", f"workers.strategy={strategy}"
@@ -90,6 +92,7 @@ def test_the_bucket_size_sets_the_number_of_messages(tmp_path):
     assert on_ranks(2, _buckets_in_a_step, tmp_path, "100KB")[0] >= 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
 def test_synchronised_batchnorm_is_that_of_one_process(tmp_path, strategy):
     # The last batch has 2 samples, so one rank runs a filler.
@@ -99,6 +102,7 @@ def test_synchronised_batchnorm_is_that_of_one_process(tmp_path, strategy):
     assert_matches(run, (base, average | {"0.2.num_batches_tracked": torch.tensor(6)}, *rest))
 
 
+@pytest.mark.slow
 def test_activation_checkpointing_runs_blocks_twice_and_changes_no_bit(tmp_path):
     plain = train(tmp_path / "a", "wide_tasks:Counting", workers=2)
     run = train(tmp_path / "b", "wide_tasks:Counting", "workers.activation_checkpointing=true", workers=2)
@@ -106,6 +110,7 @@ def test_activation_checkpointing_runs_blocks_twice_and_changes_no_bit(tmp_path)
     assert (column(plain, "train/calls")[6], column(run, "train/calls")[6]) == (5, 10)
 
 
+@pytest.mark.slow
 def test_a_compiled_run_keeps_plain_keys_and_resumes_uncompiled(tmp_path):
     keys = "wide_tasks:Compiling", "workers.strategy=fsdp"
     plain = train(tmp_path / "a", keys[0])
@@ -121,7 +126,7 @@ def test_a_compiled_run_keeps_plain_keys_and_resumes_uncompiled(tmp_path):
         ("activation_checkpointing=true", r"needs the task's blocks\(\)"),
         ("compile={backend: nothing}", "workers.compile: Invalid backend"),
         ("compile={fast: true}", "workers.compile: .*'fast'"),
-        ("count=[4,2]", r"workers.count: expected a whole number above 0, or \[fewest, most\]"),
+        ("count=[4,2]", r"workers.count: expected a whole number, or \[fewest, most\]"),
         ("count=1.5", "workers.count: expected a whole number"),
         ("resources={GPU: 2}", "set workers.gpu"),
         ("nccl={LD_PRELOAD: x}", "not a variable of NCCL's"),

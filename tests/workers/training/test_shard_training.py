@@ -29,6 +29,7 @@ def write_points(folder, count=21):
     return f"task.file={folder}"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [1, 3])
 def test_a_resumed_run_is_bit_identical_with_another_cache_and_loader_workers(tmp_path, workers):
     settings = write_points(tmp_path / "data"), "train.max_steps=8", "data.lanes=2", "data.window=4"

@@ -34,6 +34,7 @@ def test_a_value_comes_back_with_its_type(value):
     assert (type(back), repr(back)) == (type(value), repr(value))
 
 
+@pytest.mark.slow
 def test_at_another_worker_count_all_get_the_task_state_of_rank_0(tmp_path):
     first = train(tmp_path, "zoo_tasks:Queue", "train.max_steps=2", workers=2).checkpoint("last")
     before = [state["task"]["state"]["seen"] for state in save_load.load_component(first, "workers")]
@@ -47,6 +48,7 @@ def test_at_another_worker_count_all_get_the_task_state_of_rank_0(tmp_path):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [1, 2])
 def test_a_stop_in_a_validation_that_changes_the_task_resumes_exactly(tmp_path, workers):
     keys = "state_tasks:CountsValidation", "eval.batch_size=2"
@@ -66,6 +68,7 @@ def test_weights_with_a_parameter_that_the_model_has_lost_are_refused(tmp_path, 
     assert (status, "gain" in err) == (2, True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("task", "key", "message"),
     [
@@ -183,6 +186,7 @@ def test_a_rehearsal_says_that_the_bits_agree(rehearse):
     assert said == "resumed from step 3 in a new process, the run has the same bits at step 6"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("task", "key", "cause"),
     [

@@ -17,6 +17,7 @@ from reference import CLOSE, assert_matches, plain_torch
 LAYOUTS = [(1, "null"), (1, 3), (2, "null"), (2, 1), (3, 2)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("workers", "micro"), LAYOUTS)
 @pytest.mark.parametrize("task", ["Regression", "Branches"])
 def test_any_layout_gives_the_update_of_one_large_batch(tmp_path, task, workers, micro):
@@ -107,6 +108,7 @@ def test_the_average_equals_the_weights_at_step_0(tmp_path):
     assert column(run, "val/base/loss")[0] == column(run, "val/ema/loss")[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 @pytest.mark.parametrize("task", ["Regression", "Tokens"])
 def test_half_precision_follows_fp32(tmp_path, task, precision):
@@ -123,7 +125,12 @@ def test_half_precision_follows_fp32(tmp_path, task, precision):
 @pytest.mark.parametrize("workers", [1, 2])
 def test_an_overflow_moves_nothing_and_the_scale_adapts(tmp_path, workers):
     scale = f"train.loss_scale={{initial: {2**34}, backoff: {2**-12}, growth: 4, growth_interval: 2}}"
-    settings = "train.precision=fp16", scale, "checkpoint.every=1", "train.max_nonfinite_steps=1"
+    settings = (
+        "train.precision=fp16",
+        scale,
+        "checkpoint={every: 1, keep: null}",
+        "train.max_nonfinite_steps=1",
+    )
     run = train(tmp_path / "run", "Noisy", *settings, workers=workers)
     assert list(column(run, "train/loss_scale").values()) == [2**22, 2**10, 2**10, 2**12, 2**12, 2**14]
     start = weights(train(tmp_path / "start", "Noisy", "train.max_steps=0"))

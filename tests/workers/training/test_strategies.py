@@ -28,6 +28,8 @@ def expected(task_class=wide_tasks.Stacked, samples=21, **options):
     return plain_torch(task, groups=task.param_groups, **options)
 
 
+@pytest.mark.slow
+@pytest.mark.quick("zero-2-3-100", "fsdp-2-3-100")
 @pytest.mark.parametrize(("workers", "micro", "bucket"), [(2, 3, 100), (3, "null", 100), (3, 2, "null")])
 @pytest.mark.parametrize("strategy", ["ddp", *SHARDED])
 def test_each_strategy_gives_the_update_of_one_large_batch(tmp_path, strategy, workers, micro, bucket):
@@ -39,6 +41,7 @@ def test_each_strategy_gives_the_update_of_one_large_batch(tmp_path, strategy, w
     assert max(column(run, "train/grad_norm").values()) > 1, "the clip must have been at work"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", SHARDED)
 def test_torchs_own_optimizers_work_on_slices(tmp_path, strategy):
     spread(tmp_path, strategy, 3, "optim.name=torch.optim.NAdam", stop_at=2)
@@ -46,6 +49,8 @@ def test_torchs_own_optimizers_work_on_slices(tmp_path, strategy):
     assert_matches(run, expected(optimizer=torch.optim.NAdam))
 
 
+@pytest.mark.slow
+@pytest.mark.quick("zero")
 @pytest.mark.parametrize("strategy", ["ddp", *SHARDED])
 def test_a_resume_is_bit_identical(tmp_path, strategy):
     keys = strategy, 3, "train.micro_batch_size=2", "train.precision=fp16", "workers.bucket_size=100"
@@ -54,6 +59,7 @@ def test_a_resume_is_bit_identical(tmp_path, strategy):
     assert_same_weights(spread(tmp_path / "b", *keys, task="wide_tasks:NoisyBlocks"), straight)
 
 
+@pytest.mark.slow
 def test_a_run_goes_on_under_any_strategy_and_worker_count(tmp_path):
     layouts = [("fsdp", 3), ("zero", 2), ("fsdp", 4), ("ddp", 2), ("fsdp", 2), ("ddp", 1), ("zero", 3)]
     for step, (strategy, workers) in enumerate(layouts, 1):
@@ -61,6 +67,7 @@ def test_a_run_goes_on_under_any_strategy_and_worker_count(tmp_path):
     assert_matches(run, expected(steps=len(layouts)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("keys", [("zero", 3), ("fsdp", 3), ("fsdp", 3, "workers.gather_limit=1")])
 def test_scores_of_a_far_average_are_those_of_its_export_in_a_plain_model(tmp_path, cli, keys):
     # 7 samples in batches of 2 leave two ranks without one in the second round.
@@ -88,6 +95,7 @@ def test_under_fsdp_an_evaluation_may_call_a_small_model_as_often_as_it_likes(tm
     assert runs[1].checkpoint().metrics == pytest.approx(runs[0].checkpoint().metrics)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", SHARDED)
 def test_each_rank_writes_its_share_as_safetensors(tmp_path, strategy):
     checkpoint = spread(tmp_path, strategy, 4, "train.max_steps=1", task="wide_tasks:Wide").checkpoint()
@@ -101,6 +109,7 @@ def test_each_rank_writes_its_share_as_safetensors(tmp_path, strategy):
         assert max(sizes) < 0.31 * sum(sizes)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("harm", ["gone", "altered"])
 def test_a_lost_or_damaged_slice_is_never_loaded(tmp_path, harm):
     spread(tmp_path, "fsdp", 3)
@@ -129,6 +138,7 @@ def test_sharded_state_goes_to_s3_and_back(s3):
     assert_matches(spread(s3.uri, "zero", 3), expected())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("key", ["weights", "checkpoint"])
 def test_a_sharded_run_starts_from_another(tmp_path, key):
     source = spread(tmp_path / "a", "zero", 2, "train.max_steps=3")
@@ -137,6 +147,7 @@ def test_a_sharded_run_starts_from_another(tmp_path, key):
     assert column(runs[1], "train/loss")[4] != column(spread(tmp_path / "b", "ddp", 1), "train/loss")[1]
 
 
+@pytest.mark.slow
 def test_post_hoc_averages_come_from_sharded_snapshots(tmp_path):
     rebuilt = []
     for way in ("ddp", *SHARDED):
@@ -155,6 +166,7 @@ def test_state_that_is_no_tensor_is_kept_beside_slices(tmp_path):
     assert state["mask"][3] == -math.inf
 
 
+@pytest.mark.slow
 def test_a_hugging_face_model_is_sharded_by_its_own_blocks(tmp_path):
     keys = "workers.activation_checkpointing=true", "train.max_steps=2"
     plain = spread(tmp_path / "a", "ddp", 2, keys[1], task="Language")
@@ -163,6 +175,7 @@ def test_a_hugging_face_model_is_sharded_by_its_own_blocks(tmp_path):
     assert column(run, "val/ema/loss") == pytest.approx(column(plain, "val/ema/loss"), rel=1e-4)
 
 
+@pytest.mark.slow
 def test_a_model_on_the_meta_device_starts_the_same_under_any_strategy(tmp_path, cli):
     alone = spread(tmp_path / "a", "ddp", 1, task="wide_tasks:OnMeta")
     run = spread(tmp_path / "b", "fsdp", 3, "task.file=sharded", task="wide_tasks:OnMeta")
@@ -183,6 +196,7 @@ def test_what_cannot_be_sharded_is_refused(tmp_path):
         preflight.check_job(make_job(tmp_path, STACKED, *keys))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("task", "message"),
     [("Masked", "mask was built on the meta device"), ("Penalised", "whole only inside its forward")],

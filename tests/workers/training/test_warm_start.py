@@ -25,6 +25,7 @@ def source(tmp_path_factory):
     return run
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [1, 3])
 def test_the_whole_state_goes_on_as_the_source_would_and_leaves_it_untouched(tmp_path, workers):
     train(tmp_path / "a", "Noisy", "train.max_steps=4", workers=workers)

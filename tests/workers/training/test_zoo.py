@@ -101,6 +101,8 @@ def assert_resumes_exactly(folder, finished, name, *keys, workers):
     assert column(resumed, "val/ema/loss") == scores
 
 
+@pytest.mark.slow
+@pytest.mark.quick("TakingTurns-1", "SpectralNorm-1", "ExtraState-1", "Queue-2", "ScheduleFree-1", "Gpt2-1")
 @pytest.mark.parametrize("workers", [1, 2])
 @pytest.mark.parametrize("name", ZOO)
 def test_it_trains_as_in_a_plain_loop_and_resumes_exactly(tmp_path, name, workers):
@@ -109,6 +111,7 @@ def test_it_trains_as_in_a_plain_loop_and_resumes_exactly(tmp_path, name, worker
     assert_resumes_exactly(tmp_path, finished, name, workers=workers)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "strategy"), [(name, strategy) for name in ZOO for strategy in getattr(zoo_tasks, name).sharded]
 )
@@ -118,6 +121,8 @@ def test_it_does_so_when_sharded(tmp_path, name, strategy):
     assert_resumes_exactly(tmp_path, finished, name, f"workers.strategy={strategy}", workers=2)
 
 
+@pytest.mark.slow
+@pytest.mark.quick("Tied", "ExtraState")
 @pytest.mark.parametrize("name", ZOO)
 def test_it_starts_another_run_and_its_export_scores_the_same(tmp_path, cli, name):
     first = run(tmp_path / "first", name, "task.test=11", "checkpoint.monitor=null")

@@ -39,6 +39,13 @@ def read_lines(location: Location) -> Generator[tuple[int, str], None, None]:
             yield number, line.removesuffix("\n")
 
 
+def is_utf8(location: Location) -> bool:
+    """Whether the decoder takes a file for UTF-8. Only then can the file be split at any line feed byte."""
+    with open_bytes(location) as file:
+        _, encoding = webencodings.decode(file.read(3), "utf-8")
+    return encoding.name == "utf-8"
+
+
 def decode_text(chunks: Iterable[bytes], name: str, errors: str = "strict") -> str:
     """The text that `chunks` hold, with "\\n" for every line end. An error calls the file `name`."""
     pieces = []

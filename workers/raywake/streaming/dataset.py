@@ -10,10 +10,11 @@ from numbers import Real
 from typing import Any, Self
 
 from raywake.errors import InputError
+from raywake.files import cache_directory
 from raywake.sizes import format_size, parse_size
 from raywake.storage.path import StoragePath
 from raywake.storage.retry import BRIEF_SECONDS, RetryPolicy
-from raywake.streaming.cache.disk import Cache, default_directory
+from raywake.streaming.cache.disk import Cache
 from raywake.streaming.cache.download import Fetcher
 from raywake.streaming.cache.open_shards import OpenShards
 from raywake.streaming.cache.prefetch import Prefetcher
@@ -76,7 +77,7 @@ class StreamingDataset:
         if not (timeout > 0 and retry_seconds >= 0):
             raise InputError("timeout must be above 0, and retry_seconds at least 0.")
         limit = None if cache_limit is None else parse_size(cache_limit, "cache_limit")
-        cache = Cache(cache_dir or default_directory(), limit, 2 * timeout)
+        cache = Cache(cache_dir or cache_directory(), limit, 2 * timeout)
         overrides = decoders or {}
 
         shards: list[Shard] = []

@@ -15,9 +15,8 @@ from urllib.parse import quote, urlsplit
 from pyarrow import fs
 
 from raywake.errors import InputError
+from raywake.files.streams import Location
 from raywake.storage.path import StoragePath
-
-Location = str | os.PathLike[str] | StoragePath
 
 
 class Readable(Protocol):

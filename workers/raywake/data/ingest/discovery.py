@@ -12,6 +12,7 @@ from pyarrow import fs
 
 from raywake.errors import InputError, suggest
 from raywake.files.finding import IMAGE_SUFFIXES, glob_matches, kind_of, list_folder
+from raywake.files.text import is_utf8
 from raywake.storage.path import StoragePath
 
 PART_BYTES = 32 * 2**20
@@ -106,6 +107,9 @@ class Inputs:
     def _cut(self, source: InputFile) -> Iterator[InputFile]:
         """Cut a large file into spans. A CSV file stays whole, since a quoted cell may hold a line end."""
         if source.size <= PART_BYTES or source.is_compressed or self.format in ("csv", "images"):
+            yield source
+            return
+        if self.format != "parquet" and not is_utf8(source.file):
             yield source
             return
         count = source.size

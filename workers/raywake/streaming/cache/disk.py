@@ -23,10 +23,6 @@ _OURS = re.compile(r"[0-9a-f]{32}-[0-9a-f]{16}\.(mds|part)")
 Chunks = Iterable[bytes | memoryview]
 
 
-def default_directory() -> str:
-    return os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "raywake")
-
-
 def entry_name(address: str, version: str) -> str:
     first, second = (hashlib.sha256(os.fsencode(text)).hexdigest() for text in (address, version))
     return f"{first[:32]}-{second[:16]}"

@@ -9,7 +9,6 @@ from PIL import Image
 # Writers store a file's bytes as they are, whatever the column's name. Formats that Pillow hands to
 # another program, such as EPS, are left out.
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM")
-SUFFIXES = (".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp")
 _HEADER = struct.Struct("<3I")  # width, height, and the length of the mode's name
 
 
