@@ -139,7 +139,8 @@ def tier_of(item):
     quick = item.get_closest_marker("quick")
     if quick and (not quick.args or item.callspec.id in quick.args):
         return "quick"
-    return "slow" if item.get_closest_marker("slow") or item.get_closest_marker("ray") else "quick"
+    starts_a_server = item.get_closest_marker("ray") or "s3" in item.fixturenames
+    return "slow" if starts_a_server or item.get_closest_marker("slow") else "quick"
 
 
 def pytest_collection_modifyitems(config, items):

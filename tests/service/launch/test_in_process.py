@@ -66,8 +66,10 @@ def stored_tensors(run):
     return {name: data for name, data in contents(run).items() if name.endswith(".safetensors")}
 
 
-def test_a_breakpoint_in_the_loss_gets_a_prompt_and_ray_is_never_imported(tmp_path):
-    report = "import atexit, sys; atexit.register(lambda: print('Ray:', 'ray' in sys.modules))"
+def test_a_breakpoint_in_the_loss_gets_a_prompt_and_no_slow_import_is_made(tmp_path):
+    report = (
+        "import atexit, sys; atexit.register(lambda: print(sys.modules.keys() & {'ray', 'torch._dynamo'}))"
+    )
     write_job(
         tmp_path, f"if self.context.step == 1 and model.training: print('mine'); {report}; breakpoint()"
     )
@@ -75,7 +77,7 @@ def test_a_breakpoint_in_the_loss_gets_a_prompt_and_ray_is_never_imported(tmp_pa
     assert status == 0
     assert "mine\n" in out
     assert "(Pdb) tensor(1056.)" in out
-    assert out.endswith("Ray: False\n")
+    assert out.endswith("\nset()\n")
     assert Run(tmp_path / "runs/job").status == "finished"
 
 

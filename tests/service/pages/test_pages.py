@@ -51,7 +51,7 @@ def figure(page, title):
 def look_at_the_odd_run_and_compare(page):
     page.get_by_role("link", name=ODD_NAME).click()
     expect(page.locator("h1")).to_contain_text(f"{ODD_NAME} finished")
-    expect(page.locator("pre")).to_have_text(f"</script><!--{MARKUP}\n")
+    expect(page.locator("pre").first).to_have_text(f"</script><!--{MARKUP}\n")
     expect(figure(page, "val loss").locator("polyline")).to_have_count(2)
     for title in ("Learning rate", "Samples a second", "Share of time waiting for data"):
         expect(figure(page, title).locator("circle")).to_have_count(6)

@@ -36,6 +36,8 @@ def drive(location, space, ready):
 
 
 @pytest.mark.parametrize("place", ["disk", "s3", "s3, from another machine"])
+@pytest.mark.slow
+@pytest.mark.quick("disk")
 def test_a_live_driver_keeps_others_out_and_a_dead_one_does_not(request, tmp_path, monkeypatch, place):
     hasten(monkeypatch.setattr)
     location = str(tmp_path) if place == "disk" else request.getfixturevalue("s3").uri

@@ -230,7 +230,7 @@ def test_a_process_exits_cleanly_while_shards_are_on_their_way(tmp_path):
 
 
 @pytest.mark.parametrize("hashes", [None, []], ids=["hashed", "bare"])
-@pytest.mark.parametrize("place", ["directory", "http", "s3"])
+@pytest.mark.parametrize("place", ["directory", "http", pytest.param("s3", marks=pytest.mark.slow)])
 def test_a_rewritten_remote_is_noticed(request, tmp_path, server, place, hashes):
     target = request.getfixturevalue("s3").uri if place == "s3" else tmp_path / "remote"
     for first in (0, 100):

@@ -25,6 +25,7 @@ from raywake.optim.kernels.table import (
     match_layout,
     wide_dtype,
 )
+from raywake.optim.quick_start import QuickStartOptimizer
 
 CLIP_EPSILON = 1e-6  # as in torch's clip_grad_norm_
 _GLOBAL_HOOKS = _global_optimizer_pre_hooks, _global_optimizer_post_hooks
@@ -42,7 +43,7 @@ class _Plan:
     good_layouts: object = None  # gradient layouts that the kernel can read without a copy
 
 
-class FusedOptimizer(torch.optim.Optimizer):
+class FusedOptimizer(QuickStartOptimizer):
     """The base of Adam, AdamW and SGD.
 
     After a step, `grad_norm` is the norm before clipping and `skipped` says if nothing moved.
