@@ -4,6 +4,11 @@ const TITLES = new Map([
   ["train/lr", "Learning rate"],
   ["train/samples_per_s", "Samples a second"],
   ["train/data_wait", "Share of time waiting for data"],
+  ["train/data_ms", "Milliseconds a step: data"],
+  ["train/forward_backward_ms", "Milliseconds a step: forward and backward"],
+  ["train/exchange_ms", "Milliseconds a step: gradient exchange"],
+  ["train/update_ms", "Milliseconds a step: update"],
+  ["train/saving_ms", "Milliseconds a step: saving"],
 ]);
 
 const link = (view, keys) => `#/${view}?${new URLSearchParams(keys)}`;

@@ -61,7 +61,10 @@ class Checkpointer:
         """Restore the newest valid checkpoint, if there is one. Returns the valid ones, oldest first."""
         run, config = self._run, self._config
         scan = self._ranks.broadcast_from_rank0(lambda: CheckpointScan(run, config))
-        while (latest := scan.latest) and (damage := self._restore(latest)):
+        while latest := scan.latest:
+            damage = self._restore(latest)
+            if not damage:
+                break
             scan.mark_corrupt(latest, damage)
         self.step = self._stored_step = latest.step if latest else None
 

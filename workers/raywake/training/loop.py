@@ -28,7 +28,7 @@ from raywake.training.splits import Splits, check_sizes, ray_shards_folder, spli
 from raywake.training.train_state import TrainState
 from raywake.training.warm_start import check_start, warm_start
 
-CHECK_FINITE_EVERY = 100  # steps, on a GPU, however seldom the run logs
+CHECK_FINITE_EVERY = 100  # steps, however seldom the run logs
 
 
 def train(job: Job, runtime: Runtime) -> Outcome:
@@ -80,12 +80,8 @@ class Loop:
         cleanup.callback(self.checkpointer.close)
 
     def run(self) -> Outcome:
-        train_state, cadence, checkpointer, throughput = (
-            self.train_state,
-            self.cadence,
-            self.checkpointer,
-            Throughput(),
-        )
+        train_state, cadence, checkpointer = self.train_state, self.cadence, self.checkpointer
+        throughput, timer = Throughput(), train_state.timer
         try:
             self.begin()
             batches = self.splits.train_batches(
@@ -96,6 +92,7 @@ class Loop:
                 started = time.perf_counter()
                 micro_batches = next(batches)
                 got_data = time.perf_counter()
+                timer.end("data")
                 samples = self.order.size_of(train_state.step % self.order.batches)
                 flags = self.runtime.stop_requested(), *checkpointer.status()
                 stop, save_has_ended, save_is_overdue = train_state.train_step(micro_batches, flags)
@@ -105,11 +102,13 @@ class Loop:
                 throughput.add(samples, started, got_data)
 
                 if save_has_ended:
-                    checkpointer.commit_pending()
+                    with timer.measuring("saving"):
+                        checkpointer.commit_pending()
                 if cadence.logs(step):
                     self.log(throughput)
                 if cadence.snapshots(step):
-                    self.snapshot_writer.save()
+                    with timer.measuring("saving"):
+                        self.snapshot_writer.save()
                 if step == self.first_step + 1:
                     self.check_structure()
                     checkpointer.preallocate()
@@ -158,13 +157,14 @@ class Loop:
         if self.job.rehearsal:
             folder = Path(self.job.rehearsal.folder)
             write_attributes(folder, train_state.step, self.task, train_state.model, train_state.optimizer)
+        train_state.timer.start_step()
 
     def has_unsaved_steps(self) -> bool:
         return self.train_state.step not in (self.first_step, self.checkpointer.step)
 
     def checks_finite(self, step: int) -> bool:
         """Whether to look at this step's result, which on a GPU is a host sync."""
-        return self.ranks.device.type == "cpu" or self.cadence.logs(step) or step % CHECK_FINITE_EVERY == 0
+        return self.cadence.logs(step) or step % CHECK_FINITE_EVERY == 0
 
     def check_finite(self) -> bool:
         """Whether the last step was finite. Raises if too many in a row were not."""
@@ -182,7 +182,7 @@ class Loop:
         train_state = self.train_state
         logged, train_state.logged = train_state.logged, MetricAccumulator()
         values = merge(self.ranks.gather(logged.on_host())) | train_state.metrics() | throughput.read()
-        values |= self.splits.train_metrics()
+        values |= train_state.timer.read() | self.splits.train_metrics()
         if self.ranks.device.type == "cuda":
             values["peak_memory_gb"] = max(self.ranks.gather(peak_memory(self.ranks.device)), default=0) / 1e9
         values["epoch"] = train_state.step / self.order.batches
@@ -259,8 +259,9 @@ class Loop:
 
     def save(self, scores: dict[str, float]) -> None:
         self.check_structure()
-        self.train_state.workers.gather()
-        self.checkpointer.save(scores, self.flush)  # the history is never behind a checkpoint
+        with self.train_state.timer.measuring("saving"):
+            self.train_state.workers.gather()
+            self.checkpointer.save(scores, self.flush)  # the history is never behind a checkpoint
 
     def check_structure(self) -> None:
         for note in self.train_state.structure.check_parameters():

@@ -59,10 +59,12 @@ class SnapshotWriter:
             item = weights[key]
             return snapshots.distance(item.local if isinstance(item, LocalShard) else item, origin[key])
 
-        largest = self._writers.all_gather_object(lambda: [snapshots.scale_of(delta(key)) for key in origin])
+        deltas = {key: delta(key) for key in origin}
+        largest = self._writers.all_gather_object(lambda: list(map(snapshots.scale_of, deltas.values())))
         packed: dict[str, Any] = {}
         for key, *scales in zip(origin, *largest, strict=True):
-            small = (delta(key) / (scale := max(scales))).half()
+            scale = max(scales)
+            small = (deltas.pop(key) / scale).half()
             packed[f"delta/{key}"] = (
                 replace(weights[key], local=small) if isinstance(weights[key], LocalShard) else small
             )

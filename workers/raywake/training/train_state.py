@@ -22,6 +22,7 @@ from raywake.task import Task, recorded
 from raywake.training.local_state import LocalState, WorkerStates, declare_late_buffers
 from raywake.training.losses import autocast
 from raywake.training.metrics.accumulator import MetricAccumulator
+from raywake.training.metrics.step_timer import StepTimer
 from raywake.training.model.structure import Structure
 from raywake.training.optimization.factory import build_optimizer, parameter_groups
 from raywake.training.optimization.optimizer_state import OptimizerState
@@ -95,9 +96,11 @@ class TrainState:
         self._components: dict[str, Component] = {
             "optimizer": self._optimizer_state,
             WORKER_STATES: self.workers,
+            "strategy": self.strategy,
         }
         if self.scaler is not None:
             self._components["scaler"] = self.scaler
+        self.timer = StepTimer(ranks.device)
         self.step = 0
         self.loss = torch.zeros(())
         self.bad_steps = torch.zeros((), dtype=torch.int64, device=ranks.device)  # not finite, in a row
@@ -105,21 +108,16 @@ class TrainState:
         self.logged = MetricAccumulator()  # from `context.log`, since the last row of metrics
 
     def train_step(self, micro_batches: list[MicroBatch], flags: Sequence[bool] = ()) -> list[bool]:
-        """Returns rank 0's `flags`. On a CPU they go with the loss; reading that would wait for a GPU."""
-        on_cpu = self._ranks.device.type == "cpu"
-        apart = None if on_cpu else self._ranks.start_flags(*flags)
-        own = [0, 0, *(flag and self._ranks.rank == 0 for flag in flags if on_cpu)]
-        tally = (
-            torch.tensor(own, dtype=torch.float64)
-            if on_cpu
-            else torch.zeros(2, dtype=torch.float64, device=self._ranks.device)
-        )
+        """Take one optimizer step. Returns rank 0's `flags`, which travel beside it."""
+        wait_for_flags = self.strategy.start_flags(flags)
+        tally = torch.zeros(2, dtype=torch.float64, device=self._ranks.device)
         self._set_rates()
         self._buffers.remember()
         scale = self._accumulate(micro_batches, tally)
         total, count = tally[0], tally[1]
         self.strategy.end_backward()
         self._buffers.share()
+        self.timer.end("exchange" if self._ranks.size > 1 else "forward_backward")
         self.structure.check_frozen()
 
         # The ranks have averaged the gradients of scale * (each rank's sum). The fused pass divides once,
@@ -131,7 +129,10 @@ class TrainState:
         self.optimizer.found_inf = ~is_finite | (count == 0)
         self.optimizer.step()
         self.optimizer.zero_grad()
-        self._model_state.all_gather_params()
+        if self._model_state.is_sliced:
+            self.timer.end("update")
+            self._model_state.all_gather_params()
+            self.timer.end("exchange")
 
         self._buffers.restore(self.optimizer.skipped)
         overflow = ~self.optimizer.grad_norm.isfinite().to(self._ranks.device)
@@ -141,7 +142,9 @@ class TrainState:
             overflow = overflow & ~expected
         self.step += 1
         self._count_nonfinite(overflow | ~is_finite)
-        return apart() if apart else tally[2:].bool().tolist()
+        self.strategy.end_step()
+        self.timer.end("update")
+        return wait_for_flags()
 
     def _set_rates(self) -> None:
         if self._torch_optimizer and self._torch_optimizer.sets_own_rate:
@@ -151,7 +154,7 @@ class TrainState:
                 group["lr"] = peak * self._schedule(self.step)
 
     def _count_nonfinite(self, is_bad: Tensor) -> None:
-        """A streak that has reached the limit stays, since on a GPU the loop looks only now and then."""
+        """A streak that has reached the limit stays, since the loop looks only now and then."""
         counts = self.bad_steps < self._config.train.max_nonfinite_steps
         self.bad_steps = torch.where(counts, (self.bad_steps + 1) * is_bad, self.bad_steps)
         self.last_counted_step.masked_fill_(counts, self.step)
@@ -171,9 +174,12 @@ class TrainState:
                     scale = self._gradient_scale(count, micro_batch.samples)
                 tally[0] += total.detach()
                 tally[1] += count
+                scaled = total * scale
                 if last:
                     wait_for_tally = self.strategy.start_sum(tally)
-                (total * scale).backward()
+                    if self._ranks.size > 1:
+                        self.timer.end_after_backward(scaled, "forward_backward")
+                scaled.backward()
             for name, value in recorded(context).take_values():
                 if micro_batch.samples:
                     self.logged.add(name, value, micro_batch.samples)
@@ -258,9 +264,11 @@ class TrainState:
             average.reset()
             if name in self._config.averages:
                 notes.append(Message(f"The average {name} starts again from the base weights.", warning=True))
+        # A run that is older than the gradient order keeps the buckets, and so the rounding, that it had.
+        states = {"strategy": {"gradient_order": []}} | contents.components
         for name, component in self._components.items():
-            if name in contents.components:  # an older checkpoint, or one without fp16, lacks some
-                component.load_state_dict(contents.components[name])
+            if name in states:  # an older checkpoint, or one without fp16, lacks some
+                component.load_state_dict(states[name])
         self.step = step
         return notes
 

@@ -1,6 +1,6 @@
 """What the strategies have in common, which is all that a single worker needs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
 
@@ -25,8 +25,9 @@ T = TypeVar("T")
 class LossWrapper(nn.Module):
     """DDP and FSDP wrap this, and with it the task's whole call. So hooks get the bare model."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, first: nn.Module | None = None) -> None:
         super().__init__()
+        self.first = first  # its parameters are found before the model's
         self.model = model
 
     def forward(self, call: Callable[[], T]) -> T:
@@ -112,6 +113,10 @@ class Strategy:
         """Around a forward and backward pass."""
         return nullcontext()
 
+    def start_flags(self, flags: Sequence[bool]) -> Callable[[], list[bool]]:
+        """Start sending rank 0's flags to all. Call the result at the end of the step."""
+        return self._ranks.start_flags(*flags)
+
     def start_sum(self, tally: Tensor) -> Callable[[], object]:
         """Sum `tally` over the ranks during a step's last backward pass. Call the result after that pass."""
         return self._ranks.start_sum(tally)
@@ -119,6 +124,16 @@ class Strategy:
     def end_backward(self) -> None:
         """After this, `model_state.module` has the mean of the ranks' gradients."""
         self.model_state.take_gradients()
+
+    def end_step(self) -> None:
+        """After the update, when no parameter has a gradient."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """`gradient_order` is None until DDP has taken a step."""
+        return {"gradient_order": None}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        pass
 
     def scoring(self) -> AbstractContextManager[Any]:
         """Around an evaluation. The weights do not change within it."""

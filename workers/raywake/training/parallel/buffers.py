@@ -62,8 +62,6 @@ class Buffers:
 
     def restore(self, condition: Tensor) -> None:
         """Undo what the forward passes did: a NaN in BatchNorm's statistics would stay for good."""
-        if condition.is_cpu and not condition:
-            return
         self._follow()
         if self._live:
             self._now.read(self._live)

@@ -14,12 +14,18 @@ FP16_LARGEST_SUM = 2.0**15
 
 
 class AllReduceHook:
-    """On a GPU it has a stream of its own, and so overlaps the backward pass. On a CPU it does not."""
+    """With `overlaps`, on a GPU it has a stream of its own, and so runs beside the backward pass.
 
-    def __init__(self, ranks: Ranks, compression: str | None, hierarchical: bool) -> None:
+    NCCL can deadlock if two communicators run at once. The two levels have their own, so the stream waits for
+    all that came before each bucket, and what comes after the last bucket waits for the stream.
+    """
+
+    def __init__(
+        self, ranks: Ranks, compression: str | None, hierarchical: bool, overlaps: bool = True
+    ) -> None:
         self._size, self._dtype = ranks.size, HALF_TYPES.get(compression or "")
         self._hosts = ranks.cpu_group
-        self._stream = torch.cuda.Stream(ranks.device) if ranks.device.type == "cuda" else None
+        self._stream = torch.cuda.Stream(ranks.device) if overlaps and ranks.device.type == "cuda" else None
         nodes = ranks.nodes() if hierarchical else []
         self._in_two_levels = 1 < len(nodes) < ranks.size
         if self._in_two_levels:
@@ -32,7 +38,7 @@ class AllReduceHook:
     def average(self, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
         grads = bucket.buffer()
         done: torch.futures.Future[Tensor] = torch.futures.Future(
-            devices=[grads.device] if self._stream else None
+            devices=[grads.device] if grads.is_cuda else None
         )
         if self._stream:
             self._stream.wait_stream(torch.cuda.current_stream())
@@ -48,6 +54,8 @@ class AllReduceHook:
                 self._sum(narrow := grads.mul_(scale / self._size).to(self._dtype))
                 grads.copy_(narrow).div_(scale)
             done.set_result(grads)
+        if self._stream and self._in_two_levels and bucket.is_last():
+            torch.cuda.current_stream().wait_stream(self._stream)  # DDP sends its map of used parameters next
         return done
 
     def _scale(self, grads: Tensor) -> Tensor | float:

@@ -1,6 +1,9 @@
-"""Averages a small model's gradients in a single all-reduce, where DDP would send three messages."""
+"""Averages a small model's gradients in a single all-reduce, where DDP would send four messages.
 
-from collections.abc import Callable
+It is the one path that CPUs take and GPUs do not. `benchmarks/exchange.py` measures what it gains.
+"""
+
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.distributed as dist
@@ -26,13 +29,19 @@ def can_use_flat_allreduce(model: nn.Module, config: WorkersConfig) -> bool:
 
 
 class FlatAllReduce:
-    """It holds the gradients, whether each parameter has one, and a place for each rank's tally."""
+    """One tensor holds the gradients, whether each parameter has one, the flags, and each rank's tally."""
 
     def __init__(self, model: nn.Module, ranks: Ranks) -> None:
         self._ranks = ranks
         self._params = [param for param in model.parameters() if param.requires_grad]
         self._sizes = [param.numel() for param in self._params]
         self._flat = torch.zeros(0)
+        self._own_flags: Sequence[bool] = ()
+
+    def carry(self, flags: Sequence[bool]) -> Callable[[], list[bool]]:
+        """Send rank 0's flags with this step's gradients. The result gives them, after the exchange."""
+        self._own_flags = flags
+        return lambda: self._flags.astype(bool).tolist()
 
     def later(self, tally: Tensor) -> Callable[[], None]:
         """The result, called after the backward pass, averages the gradients and sums `tally` in place."""
@@ -40,17 +49,18 @@ class FlatAllReduce:
 
     def _lay_out(self, tally: Tensor) -> None:
         shape = self._ranks.size, PARTS, len(tally)
-        sizes = sum(self._sizes), len(self._params), torch.Size(shape).numel()
+        sizes = sum(self._sizes), len(self._params), len(self._own_flags), torch.Size(shape).numel()
         self._flat = torch.zeros(sum(sizes), dtype=torch.float32)
-        self._all_grads, used, tallies = self._flat.split(sizes)
+        self._all_grads, used, flags, tallies = self._flat.split(sizes)
         parts = zip(self._all_grads.split(self._sizes), self._params, strict=True)
         self._grads = [part.view_as(param) for part, param in parts]
-        self._used, self._tallies = used.numpy(), tallies.view(shape).numpy()
+        self._used, self._flags, self._tallies = used.numpy(), flags.numpy(), tallies.view(shape).numpy()
 
     def _exchange(self, tally: Tensor) -> None:
         if not len(self._flat):
             self._lay_out(tally)
         self._used[:] = [param.grad is not None for param in self._params]
+        self._flags[:] = self._own_flags if self._ranks.rank == 0 else False
         own = [
             torch.zeros_like(param) if param.grad is None else param.grad.to_dense() for param in self._params
         ]

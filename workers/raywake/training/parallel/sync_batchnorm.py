@@ -1,4 +1,4 @@
-"""BatchNorm over all ranks' samples. torch's own runs only on GPUs, and would count filler samples."""
+"""BatchNorm over all ranks' samples. torch's own runs only on GPUs, and would count padding samples."""
 
 from functools import partial
 from typing import Any
