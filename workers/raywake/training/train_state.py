@@ -265,7 +265,7 @@ class TrainState:
             if name in self._config.averages:
                 notes.append(Message(f"The average {name} starts again from the base weights.", warning=True))
         # A run that is older than the gradient order keeps the buckets, and so the rounding, that it had.
-        states = {"strategy": {"gradient_order": []}} | contents.components
+        states: dict[str, Any] = {"strategy": {"gradient_order": []}, **contents.components}
         for name, component in self._components.items():
             if name in states:  # an older checkpoint, or one without fp16, lacks some
                 component.load_state_dict(states[name])

@@ -43,7 +43,7 @@ class Ddp(Strategy):
             self._flat_allreduce = FlatAllReduce(self.model, self._ranks)
             return
         if config.compression or config.hierarchical or has_sparse_gradients(self.model):
-            # Synchronised BatchNorm has collectives in the backward pass. The hook's must not run beside them.
+            # Synchronised BatchNorm has collectives in backward, and the hook's must not run beside them.
             overlaps = not (config.hierarchical and config.sync_batchnorm)
             self._hook = AllReduceHook(self._ranks, config.compression, config.hierarchical, overlaps)
         self._gradient_order = GradientOrder(self.model)
