@@ -39,7 +39,13 @@ def assert_whole(run, kept, straight):
 
 @pytest.fixture(scope="module")
 def straight(tmp_path_factory):
-    return harness.train(tmp_path_factory.mktemp("straight"), "Scripted", *SETTINGS, "train.max_steps=10")
+    return harness.train(
+        tmp_path_factory.mktemp("straight"),
+        "Scripted",
+        *SETTINGS,
+        "checkpoint.keep=null",
+        "train.max_steps=10",
+    )
 
 
 @pytest.fixture(scope="module")
