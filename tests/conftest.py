@@ -10,6 +10,7 @@ import torch
 from hypothesis import settings
 
 import stores
+from shadow import shadow_gpu
 
 gc.set_threshold(20_000)  # as in the command
 os.environ.update(stores.ENVIRONMENT)  # before any process starts, and so that no test reaches a real account
@@ -33,6 +34,20 @@ def _same_start():
 @pytest.fixture(autouse=True)
 def _own_cache(monkeypatch, tmp_path_factory):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.getbasetemp() / "cache"))
+
+
+@pytest.fixture
+def shadow(need):
+    """The log of a shadow GPU, which is there until the test ends. A device fault fails the test."""
+    need(find_spec("triton"), "needs triton")
+    with shadow_gpu() as log:
+        yield log
+
+
+@pytest.fixture(autouse=True)
+def _gpu(request):
+    if request.config.option.shadow and request.node.get_closest_marker("gpu"):
+        request.getfixturevalue("shadow")
 
 
 @pytest.fixture(scope="module")
@@ -132,6 +147,7 @@ def device(request):
 
 def pytest_addoption(parser):
     parser.addoption("--tier", choices=["quick", "slow"], help="run one tier of the tests; by default, both")
+    parser.addoption("--shadow", action="store_true", help="run the tests marked `gpu` on the shadow GPU")
 
 
 def tier_of(item):
@@ -161,5 +177,9 @@ def pytest_collection_modifyitems(config, items):
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+    if not item.get_closest_marker("gpu"):
+        return
+    if not (item.config.option.shadow or torch.cuda.is_available()):
         pytest.skip("needs a GPU")
+    if item.config.option.shadow and (real := item.get_closest_marker("real_gpu")):
+        pytest.skip(f"the shadow GPU lacks {real.args[0]}")

@@ -20,9 +20,9 @@ def usable_cores() -> int:
 
 
 def local_gpus() -> int:
-    import torch
+    from raywake.devices import gpu_count  # late: it imports torch
 
-    return torch.cuda.device_count()
+    return gpu_count()
 
 
 def process_space() -> str:

@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 from safetensors.torch import load
 
+import shadow
 from raywake.checkpoint import save_load
 from raywake.config.input_path import PathContext
 from raywake.events import Message
@@ -35,7 +36,7 @@ PROCESSES.set_forkserver_preload(
     [
         *("pytest", "hypothesis.strategies", "torch._dynamo", "transformers.modeling_utils"),
         *("raywake.training.parallel.fsdp", "raywake.training.loop", "raywake.training.metrics.tensorboard"),
-        "raywake_service.launch.train",
+        *("raywake_service.launch.train", "raywake.optim.kernels.triton"),
     ]
 )
 
@@ -68,12 +69,12 @@ class Here(InProcess):
 class OverGloo(Here):
     """The same, with each rank in a process of its own."""
 
-    def __init__(self, size, stop_at=None):
+    def __init__(self, size, stop_at=None, device="cpu"):
         super().__init__(stop_at)
-        self.size = size
+        self.size, self.device = size, device
 
     def fit(self, job, driver):
-        outcome, self.notes = on_ranks(self.size, train_as_rank, job, self.stop_at)[0]
+        outcome, self.notes = on_ranks(self.size, train_as_rank, job, self.stop_at, self.device)[0]
         return outcome
 
 
@@ -98,7 +99,15 @@ def _rank(function, arguments, rank, size, store, results):
 
 
 def on_ranks(size, function, *arguments):
-    """Each rank's result of `function(*arguments)`."""
+    """Each rank's result of `function(*arguments)`. Under a shadow GPU, each rank has one of its own."""
+    if not (gpu := shadow.active()):
+        return _on_ranks(size, function, *arguments)
+    results, logs = zip(*_on_ranks(size, shadow.on_shadow, function, *arguments), strict=True)
+    gpu.log.ranks += logs
+    return list(results)
+
+
+def _on_ranks(size, function, *arguments):
     results, found = PROCESSES.Queue(), {}
     with tempfile.TemporaryDirectory() as folder:
         shared = size, f"{folder}/store", results
@@ -159,11 +168,11 @@ def train(
 ):
     """The run, with what it told the user as `notes`. One worker runs in this process, unless `apart`."""
     is_here = workers == 1 and not apart
-    backend = Here(stop_at) if is_here else OverGloo(workers, stop_at)
+    backend = Here(stop_at) if is_here else OverGloo(workers, stop_at, device)
     defaults = [
         f"workers.count={0 if is_here else workers}",
         "workers.threads=1",
-        f"workers.gpu={device != 'cpu'}",
+        f"workers.gpu={is_here and device != 'cpu'}",  # ranks are given the device, and may share it
     ]
     config = load_config(config_for(run_dir, task), [*defaults, *overrides])
     config.run.dir = str(run_dir) if "://" in str(run_dir) else os.path.abspath(run_dir)

@@ -1,8 +1,8 @@
-"""What a device can do, and torch's process-wide settings for it."""
+"""Which device a process uses, what that can do, and torch's process-wide settings for it."""
 
 import ctypes
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from typing import Literal
@@ -12,6 +12,29 @@ from torch import Tensor
 
 AMPERE = 8  # the first compute capability with bf16 and TF32
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # glibc's options
+
+
+def gpu_count() -> int:
+    """The GPUs that this process sees. Counting them does not start CUDA, so it can still fork."""
+    return torch.cuda.device_count()
+
+
+def select_device(use_gpu: bool, find_gpu: Callable[[], torch.device] | None = None) -> torch.device:
+    """A GPU if one is wanted and torch can use one, or else the CPU.
+
+    The GPU is torch's current one. `find_gpu` names another, which then becomes the current one.
+    """
+    if not (use_gpu and torch.cuda.is_available()):
+        return torch.device("cpu")
+    if find_gpu is not None:
+        torch.cuda.set_device(find_gpu())
+    return torch.device("cuda", torch.cuda.current_device())
+
+
+def describe_device(device: torch.device) -> str:
+    return (
+        f"GPU {device.index} ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else "the CPU"
+    )
 
 
 @cache

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from torch import nn
 
+from raywake.devices import select_device
 from raywake.inference.loaded_model import loaded_model
 from raywake.task import Task
 from raywake_service.cluster.on_demand import ray_on_demand
@@ -38,6 +39,6 @@ def load(
     state = saved.state(saved.choose_one(weights, None))
     with ray_on_demand():
         task_code.import_edits(saved.job)
-        with loaded_model(saved, print_message, use_gpu=False) as loaded:
+        with loaded_model(saved, print_message, select_device(use_gpu=False)) as loaded:
             loaded.load(state)
     return loaded.model.eval()

@@ -29,9 +29,8 @@ from raywake.training.update_bn import measured_statistics
 
 
 @contextmanager
-def loaded_model(saved: SavedModel, emit: Emit, use_gpu: bool) -> Iterator["LoadedModel"]:
+def loaded_model(saved: SavedModel, emit: Emit, device: torch.device) -> Iterator["LoadedModel"]:
     """The task's notes go to `emit` at the end of the block."""
-    device = torch.device("cuda" if use_gpu and torch.cuda.is_available() else "cpu")
     context = Context(saved.checkpoint.step, device=device, restoring=True)
     with host_generators_kept(), saved.job.running_task(context) as task:
         yield LoadedModel(saved, task, emit)

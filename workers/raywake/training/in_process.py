@@ -11,7 +11,7 @@ from raywake.checkpoint.manifest import Checkpoint
 from raywake.checkpoint.retention import to_prune
 from raywake.checkpoint.store import remove_pruned
 from raywake.data.sources.ray_data import RowStream
-from raywake.devices import keep_freed_memory
+from raywake.devices import keep_freed_memory, select_device
 from raywake.distributed import init_process_group
 from raywake.environment import LOOPBACK, environment
 from raywake.errors import InputError
@@ -55,7 +55,12 @@ class InProcessRuntime:
 def train_in_process(
     job: Job, use_gpu: bool, threads: int, emit: Emit, stop_requested: Callable[[], bool]
 ) -> Outcome:
-    device = torch.device("cuda", torch.cuda.current_device()) if use_gpu else torch.device("cpu")
+    device = select_device(use_gpu)
+    if use_gpu and device.type == "cpu":
+        raise InputError(
+            f"workers.gpu: this machine has a GPU, but torch {torch.__version__} cannot use it. "
+            "Install a driver that fits this build of torch, or set workers.gpu=false."
+        )
     with _as_only_worker(job, device, threads):
         return loop.train(job, InProcessRuntime(job, device, emit, stop_requested))
 

@@ -23,7 +23,7 @@ BATCH = 16
 
 
 class Backbone:
-    def __init__(self, name: str, grid: int) -> None:
+    def __init__(self, name: str, grid: int, device: torch.device) -> None:
         library = hub.transformers("--backbone")
         with hub.loading(f"--backbone: {name} is not a Hugging Face model that loads"):
             config = library.AutoConfig.from_pretrained(name, trust_remote_code=False)
@@ -31,7 +31,7 @@ class Backbone:
         self._model: Any = getattr(model, "vision_model", model)  # of CLIP and its like
         if self._model.main_input_name != "pixel_values" and self._model is model:
             raise InputError(f"--backbone: {name} is a {config.model_type} model, which takes no pictures.")
-        self._device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        self._device = device
         self._model.to(self._device).eval()
         self._inputs = hub.image_inputs(name, getattr(config, "vision_config", config))
         self._grid = grid
@@ -56,7 +56,12 @@ class Backbone:
 
 
 def write_features(
-    folder: Path, output: Path, backbone: str, grid: int, progress: Callable[[int, float], None]
+    folder: Path,
+    output: Path,
+    backbone: str,
+    grid: int,
+    device: torch.device,
+    progress: Callable[[int, float], None],
 ) -> None:
     """Write a TSV line for each picture, whose id is its path in the folder.
 
@@ -68,7 +73,7 @@ def write_features(
     for name in names.values():
         if not is_text(name) or set(name) & set("\t\r\n") or name != name.strip():
             raise InputError(f"The name {name!r} in {folder} cannot be an id in a TSV file. Rename it.")
-    model = Backbone(backbone, grid)
+    model = Backbone(backbone, grid, device)
     corners = np.array([(x, y, x + 1, y + 1) for y in range(grid) for x in range(grid)]) / grid
     packs = output.suffix == ".gz"
     with gzip.open(output, "wb", 1) if packs else output.open("wb") as file, ThreadPoolExecutor(4) as pool:
