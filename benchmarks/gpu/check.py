@@ -8,6 +8,8 @@ import argparse
 import os
 import subprocess
 import sys
+from contextlib import AbstractContextManager, nullcontext
+from importlib import import_module
 from importlib.metadata import version
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -16,8 +18,10 @@ import torch
 
 import steps
 import update
+from raywake.devices import select_device
 from raywake.optim.kernels.dispatch import describe_kernel
 from raywake.optim.kernels.table import Algorithm
+from raywake_service.processes import usable_cores
 from report import Figure, table
 from workloads import Gpt2, ResNet50
 
@@ -33,11 +37,10 @@ PARTS = ["tests", "update", "gpt2", "resnet"]
 MOST_TEST_PROCESSES = 12
 
 
-def run_tests(toy: bool) -> tuple[bool, str]:
-    """Whether they passed, and pytest's last line. Without a GPU they can only be collected."""
-    processes = min(MOST_TEST_PROCESSES, os.cpu_count() or 1)
+def run_tests(toy: bool, processes: int) -> tuple[bool, str]:
+    """Whether they passed, and pytest's last line."""
     command = [sys.executable, "-m", "pytest", "-q", "-m", "gpu", "-p", "no:cacheprovider"]
-    command += ["--collect-only", "-q"] if toy else [f"--numprocesses={processes}"]
+    command += [f"--numprocesses={processes if processes > 1 else 0}", *(["--shadow"] if toy else [])]
     command += [f"tests/workers/{name}" for name in TEST_FILES]
     result = subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, text=True)
     print(result.stdout, file=sys.stderr)
@@ -59,25 +62,41 @@ def measure(parts: list[str], device: torch.device, toy: bool) -> list[Figure]:
     return figures
 
 
+def shadow_gpu() -> AbstractContextManager[object]:
+    os.environ["TRITON_INTERPRET"] = "1"
+    sys.path.insert(0, str(ROOT / "tests/support"))
+    return import_module("shadow").shadow_gpu()
+
+
+def check(parts: list[str], toy: bool, processes: int) -> bool:
+    device = select_device(use_gpu=True)
+    if device.type != "cuda":
+        sys.exit(f"torch {torch.__version__} finds no GPU here.")
+    kernel = describe_kernel(device, 1, Algorithm.ADAM)
+    if kernel != "the fused Triton kernel":
+        sys.exit(f"The update would run on {kernel}.")
+
+    passed, summary = run_tests(toy, processes) if "tests" in parts else (True, "not run")
+    figures = measure(parts, device, toy)
+    machine = torch.cuda.get_device_name(device) + (
+        ", at toy sizes, so the times mean nothing" if toy else ""
+    )
+    versions = ", ".join(f"{name} {version(name)}" for name in ("torch", "triton", "transformers"))
+    print(f"{machine}; {versions}. The update runs on {kernel}. Tests: {summary}\n\n{table(figures)}")
+    return passed
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument(
-        "--toy", action="store_true", help="tiny models on the CPU, to try the command itself"
+        "--toy", action="store_true", help="tiny models on the shadow GPU, which needs no GPU"
     )
+    processes = min(MOST_TEST_PROCESSES, usable_cores())
+    parser.add_argument("--processes", type=int, default=processes, help="that run the tests")
     options = parser.parse_args()
-    if not (options.toy or torch.cuda.is_available()):
-        sys.exit(f"torch {torch.__version__} finds no GPU here.")
-    device = torch.device("cpu" if options.toy else "cuda:0")
-    kernel = describe_kernel(device, 1, Algorithm.ADAM)
-    if not options.toy and kernel != "the fused Triton kernel":
-        sys.exit(f"The update would run on {kernel}.")
-
-    passed, summary = run_tests(options.toy) if "tests" in options.parts else (True, "not run")
-    figures = measure(options.parts, device, options.toy)
-    machine = "A CPU, at toy sizes" if options.toy else torch.cuda.get_device_name(device)
-    versions = ", ".join(f"{name} {version(name)}" for name in ("torch", "triton", "transformers"))
-    print(f"{machine}; {versions}. The update runs on {kernel}. Tests: {summary}\n\n{table(figures)}")
+    with shadow_gpu() if options.toy else nullcontext():
+        passed = check(options.parts, options.toy, options.processes)
     sys.exit(0 if passed else 1)
 
 

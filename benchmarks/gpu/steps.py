@@ -26,8 +26,7 @@ LR = 1e-4
 
 
 def now(device: torch.device) -> float:
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)
+    torch.cuda.synchronize(device)
     return time.perf_counter()
 
 
@@ -70,13 +69,13 @@ class BareLoop:
     def __init__(self, work: Workload, device: torch.device) -> None:
         self._model, self._loss = work.tuned(device)
         self._optimizer = torch.optim.AdamW(self._model.parameters(), LR, fused=True)
-        self._device, self._batches = device, itertools.cycle(work.batches(device))
+        self._device, self._batches = device, itertools.cycle(work.batches())
 
     def seconds(self, steps: int) -> float:
         started = now(self._device)
         for batch in itertools.islice(self._batches, steps):
             batch = [tensor.to(self._device, non_blocking=True) for tensor in batch]
-            with torch.autocast(self._device.type, torch.bfloat16, enabled=self._device.type == "cuda"):
+            with torch.autocast("cuda", torch.bfloat16):
                 loss = self._loss(*batch)
             loss.backward()
             nn.utils.clip_grad_norm_(self._model.parameters(), 1.0)

@@ -2,7 +2,6 @@
 
 import copy
 import statistics
-import time
 from collections.abc import Callable, Iterator
 
 import torch
@@ -50,13 +49,9 @@ def plain_copy(size: int, device: torch.device) -> Step:
     return lambda: target.copy_(source)
 
 
-def milliseconds(step: Step, device: torch.device) -> float:
+def milliseconds(step: Step) -> float:
     """For one of several steps in a row, by CUDA's events. The first step gets the host ahead of the GPU."""
     step()
-    if device.type != "cuda":
-        started = time.perf_counter()
-        step()
-        return 1000 * (time.perf_counter() - started)
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     start.record()
     for _ in range(STEPS_A_ROUND):
@@ -70,7 +65,7 @@ def figures(name: str, model: nn.Module, device: torch.device) -> Iterator[Figur
     model.to(device)
     size = BYTES_A_PARAMETER * sum(param.numel() for param in model.parameters())
     steps = our_update(with_gradients(model)), torch_update(with_gradients(model)), plain_copy(size, device)
-    rounds = [[milliseconds(step, device) for step in steps] for _ in range(ROUNDS)]
+    rounds = [[milliseconds(step) for step in steps] for _ in range(ROUNDS)]
     ours, theirs, floor = (statistics.median(times) for times in zip(*rounds, strict=True))
     what, measured = f"Clip + AdamW + EMA, {name}", f"{ours:.2f} ms"
     copying = f"A copy of as many bytes: {floor:.2f} ms, {size / floor / 1e9:.2f} TB/s"

@@ -29,11 +29,7 @@ class Workload(Protocol):
     def tuned(self, device: torch.device) -> tuple[nn.Module, Loss]:
         """The bare loop's model, and its loss of a batch's tensors."""
 
-    def batches(self, device: torch.device) -> list[list[Tensor]]: ...
-
-
-def pinned(tensor: Tensor, device: torch.device) -> Tensor:
-    return tensor.pin_memory() if device.type == "cuda" else tensor
+    def batches(self) -> list[list[Tensor]]: ...
 
 
 class Gpt2:
@@ -72,9 +68,9 @@ class Gpt2:
 
         return model, torch.compile(loss) if self.compile else loss
 
-    def batches(self, device: torch.device) -> list[list[Tensor]]:
+    def batches(self) -> list[list[Tensor]]:
         rows = torch.from_numpy(self.tokens[: BATCHES * self.batch])
-        return [[pinned(tokens, device)] for tokens in rows.split(self.batch)]
+        return [[tokens.pin_memory()] for tokens in rows.split(self.batch)]
 
 
 class ResNet50:
@@ -119,10 +115,10 @@ class ResNet50:
 
         return model, torch.compile(loss) if self.compile else loss
 
-    def batches(self, device: torch.device) -> list[list[Tensor]]:
+    def batches(self) -> list[list[Tensor]]:
         def batch() -> list[Tensor]:
             images = torch.randint(256, (self.batch, self.side, self.side, 3), dtype=torch.uint8)
             labels = torch.randint(self.classes, (self.batch,))
-            return [pinned(images, device).permute(0, 3, 1, 2), pinned(labels, device)]
+            return [images.pin_memory().permute(0, 3, 1, 2), labels.pin_memory()]
 
         return [batch() for _ in range(BATCHES)]

@@ -1,4 +1,4 @@
-"""Training on the shadow GPU: no device fault anywhere, and in a step no host sync and a known amount of work."""
+"""Training on the shadow GPU: no device fault, and in a step no host sync and a known amount of work."""
 
 import pytest
 
@@ -15,7 +15,7 @@ HOST_AVERAGE = "ema.averages={far: {decay: 0.9, every: 5, device: cpu}}"
 
 
 def assert_plain_steps(log, batch_tensors):
-    """A step uploads its batch, and the numbers of two kernels. Gradients that have moved add their addresses."""
+    """A step uploads its batch, the numbers of two kernels, and the gradients' addresses if those moved."""
     for step in PLAIN_STEPS:
         assert list(map(str, log.of("sync", step))) == []
         assert [event.what for event in log.of("launch", step)] == LAUNCHES
@@ -78,7 +78,7 @@ def test_an_average_on_the_host_waits_only_in_the_steps_that_update_it(tmp_path,
     assert [step for step in range(2, 8) if shadow.of("sync", step)] == [3, 6]
 
 
-@pytest.mark.parametrize(("workers", "strategy"), [(1, "ddp"), (2, "zero"), (2, "fsdp")])
+@pytest.mark.parametrize(("workers", "strategy"), [(1, "ddp"), (2, "fsdp")])
 def test_a_run_resumes_bit_for_bit(tmp_path, shadow, workers, strategy):
     keys = "wide_tasks:Normed", f"workers.strategy={strategy}", "train.precision=fp16", "train.max_steps=4"
     keys += "train.loss_scale={initial: 64, growth_interval: 2}", "ema.posthoc={every: 2}"

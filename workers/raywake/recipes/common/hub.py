@@ -41,7 +41,28 @@ def load_model(auto: Any, name: str, config: Any, pretrained: bool, key: str = "
         if not pretrained:
             return auto.from_config(config, dtype="float32")
         options = {"ignore_mismatched_sizes": True, "use_safetensors": True, "trust_remote_code": False}
-        return auto.from_pretrained(name, config=config, dtype="float32", **options)
+        # On a GPU the library would fetch kernels from the Hub, which a resumed run's model would not have.
+        return auto.from_pretrained(name, config=config, dtype="float32", use_kernels=False, **options)
+
+
+@contextmanager
+def one_sequence_a_row() -> Iterator[None]:
+    """Keep a causal model from searching its own position ids for packed sequences.
+
+    The search makes the host wait for a GPU. Compiled, it assumes some, and attention then gets a mask in
+    place of its causal kernel.
+    """
+    masks = transformers().masking_utils
+    search = masks.find_packed_sequence_indices
+    masks.find_packed_sequence_indices = _none_packed
+    try:
+        yield
+    finally:
+        masks.find_packed_sequence_indices = search
+
+
+def _none_packed(position_ids: Any) -> None:
+    return None
 
 
 def causal_config(name: str) -> Any:

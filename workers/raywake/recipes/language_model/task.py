@@ -215,7 +215,8 @@ class LanguageModel(Task):
     def _logits(self, model: nn.Module, tokens: Tensor) -> Tensor:
         if self.config.model == BUILT_IN:
             return model(tokens)
-        return model(input_ids=tokens, use_cache=False).logits
+        with hub.one_sequence_a_row():
+            return model(input_ids=tokens, use_cache=False).logits
 
     def _continue(self, model: nn.Module, prompt: list[int]) -> list[int]:
         config = self.config

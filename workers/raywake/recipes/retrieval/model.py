@@ -96,7 +96,10 @@ class CrossEncoder(nn.Module):
     def forward(self, batch: PairBatch) -> Tensor:
         """The scores before any sigmoid, in the shape of `batch.places`."""
         texts = dict(zip(_TEXT_ROWS, batch.texts, strict=False))
-        tokens = self.text(**texts, attention_mask=batch.words)[0] if self.text_layers else self.text(**texts)
+        if self.text_layers:
+            tokens = self.text(**texts, attention_mask=self._mask(batch.words))[0]
+        else:
+            tokens = self.text(**texts)
         tokens = tokens.flatten(0, 1)
         regions = self.head.embed(self.feature_dropout(batch.features), batch.locations)
         table = torch.cat([torch.zeros_like(tokens[:1]), tokens, regions])
@@ -104,9 +107,16 @@ class CrossEncoder(nn.Module):
         scores = self.head(*torch.cat(pooled).unbind(1))
         return scores.gather(0, batch.places.flatten()).view_as(batch.places)
 
+    def _mask(self, real: Tensor) -> Tensor:
+        """Given a [rows, width] mask, transformers looks for padding in it, and so waits for a GPU."""
+        if self.encoder.config.model_type not in PLAIN_BERTS:
+            return real.long()
+        return torch.where(real[:, None, None, :], 0, -torch.inf)
+
     def _pool(self, table: Tensor, stream: Tensor, last_token: int) -> Tensor:
         """[pairs, 2, hidden]: the image, then the text."""
-        hidden = self.encoder(inputs_embeds=F.embedding(stream, table), attention_mask=(stream > 0).long())[0]
+        embedded = F.embedding(stream, table)
+        hidden = self.encoder(inputs_embeds=embedded, attention_mask=self._mask(stream > 0))[0]
         if not self.by_mean:
             return hidden[:, :2]
         of_text = ((stream > 0) & (stream <= last_token))[..., None]
