@@ -111,6 +111,13 @@ class Deep(Regression):
             return {"loss": super().loss(model, batch)}
 
 
+class HostConstant(Regression):
+    """Its loss has a tensor that is never moved to the device."""
+
+    def loss(self, model, batch):
+        return super().loss(model, batch | {"x": batch["x"] + torch.ones(4)})
+
+
 class BriefNaN(Regression):
     """Steps 2 to 4 are not finite."""
 

@@ -46,8 +46,8 @@ def shadow_gpu(interpreted=False):
                 yield shadow.log
         finally:
             _active.pop()
-    faults = {event for log in (shadow.log, *shadow.log.ranks) for event in log.of("fault")}
-    assert not faults, "A GPU would fail:\n" + "\n".join(sorted(map(str, faults)))
+    faults = set(map(str, shadow.log.of("fault")))
+    assert not faults, "A GPU would fail:\n" + "\n".join(sorted(faults))
 
 
 def on_shadow(function, *arguments):

@@ -59,15 +59,15 @@ class Operations(TorchFunctionMode):
             on_gpu = on_gpu if device is None else transfers.is_gpu(device)
             rules.check_devices(call, makes_gpu_tensor=on_gpu)
         elif device is not None:
-            on_gpu = on_gpu or transfers.is_gpu(device) or caller.startswith("torch.distributed.fsdp")
+            means_the_gpu = shadow.thread.in_backward or caller.startswith("torch.distributed.fsdp")
+            on_gpu = on_gpu or means_the_gpu or transfers.is_gpu(device)
         rules.check_reads(call)
         if device is not None and transfers.is_gpu(device):
             keywords["device"] = CPU
         pinned = keywords.pop("pin_memory", False)
         result = function(*arguments, **keywords)
-        if call.given or device is not None or not shadow.thread.in_backward:
-            for tensor in tensors_in(result):
-                shadow.place(tensor, on_gpu, pinned)
+        for tensor in tensors_in(result):
+            shadow.place(tensor, on_gpu, pinned)
         return result
 
 

@@ -3,9 +3,11 @@ import json
 
 import pytest
 import torch
+import transformers
 
 from harness import column, train
 from raywake import InputError
+from raywake.recipes.common import hub
 from raywake.recipes.language_model.model import Transformer
 from raywake.recipes.language_model.task import LanguageModel
 from raywake.recipes.language_model.text import IGNORED, Windows, hold_out, text_bytes, text_files
@@ -94,3 +96,24 @@ def test_learns_a_users_text_and_continues_it(cli, tmp_path):
 def test_text_beside_an_index_of_another_kind_is_still_text(tmp_path):
     (tmp_path / "index.json").write_text(json.dumps({"pages": [TEXT] * 9}))
     assert isinstance(LanguageModel(LanguageModel.Config(files=str(tmp_path))).dataset("train"), Windows)
+
+
+@pytest.mark.slow
+def test_a_compiled_hugging_face_model_gives_attention_no_mask():
+    def keep(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    def logits(tokens):
+        with hub.one_sequence_a_row():
+            return model(input_ids=tokens, use_cache=False).logits
+
+    config = transformers.GPT2Config(vocab_size=8, n_embd=8, n_layer=1, n_head=2, n_positions=8)
+    model, tokens, graphs = transformers.GPT2LMHeadModel(config).eval(), torch.randint(8, (2, 8)), []
+    search = transformers.masking_utils.find_packed_sequence_indices
+    torch.testing.assert_close(
+        torch.compile(logits, backend=keep, fullgraph=True)(tokens), model(tokens).logits
+    )
+    (attention,) = (node for node in graphs[0].graph.nodes if "scaled_dot_product" in str(node.target))
+    assert (attention.kwargs["attn_mask"], attention.kwargs["is_causal"]) == (None, True)
+    assert transformers.masking_utils.find_packed_sequence_indices is search

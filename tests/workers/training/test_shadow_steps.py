@@ -38,7 +38,7 @@ def assert_plain_steps(log, batch_tensors):
         ("gpt2", "fp32", 1),
         ("lebert", "bf16", 8),
         ("bert_word_lstm", "fp16", 8),
-        ("retrieval", "fp32", 8),
+        ("retrieval", "fp32", 9),
     ],
 )
 def test_a_step_of_one_worker(tmp_path, shadow, name, precision, batch_tensors):
@@ -57,9 +57,9 @@ def test_a_step_of_one_worker(tmp_path, shadow, name, precision, batch_tensors):
         ("ddp", "fp16", "transformer", "workers.compression=fp16", 1),
         ("zero", "fp32", "convnet", "train.channels_last=true", 2),
         ("zero", "bf16", "gpt2", "workers.compression=bf16", 1),
-        ("zero", "fp16", "retrieval", HOST_AVERAGE, 8),
+        ("zero", "fp16", "retrieval", HOST_AVERAGE, 9),
         ("fsdp", "fp32", "transformer", "workers.activation_checkpointing=true", 1),
-        ("fsdp", "bf16", "retrieval", "ema.warmup=ratio", 8),
+        ("fsdp", "bf16", "retrieval", "ema.warmup=ratio", 9),
         ("fsdp", "fp16", "bert_word_lstm", "optim.name=sgd", 8),
     ],
 )
