@@ -9,12 +9,26 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from harness import assert_same_weights, column, train
 from raywake import EMA, InputError, RaywakeError
+from raywake.devices import select_device
 from raywake.distributed import Ranks
 from raywake.optim import SGD
 from raywake.training.parallel.buffers import Buffers
 from reference import CLOSE
 
 EXACT = "train.tf32=false"
+
+
+def test_a_gpu_that_torch_counts_but_cannot_use_is_named_as_the_problem(tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    with pytest.raises(InputError, match=r"cannot use it\. Install a driver"):
+        train(tmp_path, "Regression", "workers.gpu=auto")
+
+
+def test_a_gpu_is_looked_for_only_if_one_is_wanted(device):
+    asked = []
+    chosen = select_device(device != "cpu", lambda: asked.append(device) or torch.device(device))
+    assert (str(chosen), len(asked)) == (device, device != "cpu")
 
 
 def test_a_checkpointed_block_that_gets_keywords_draws_the_same_dropout(tmp_path, device):

@@ -1,6 +1,7 @@
 """Training on the shadow GPU: no device fault, and in a step no host sync and a known amount of work."""
 
 import pytest
+import torch
 
 from harness import assert_same_weights, steps, train
 from reference import CLOSE
@@ -48,7 +49,7 @@ def test_a_step_of_one_worker(tmp_path, shadow, name, precision, batch_tensors):
     assert_plain_steps(shadow, 2 * batch_tensors)
 
 
-# Each strategy meets each precision once. The last biases have one or two elements, so some slices are empty.
+# Each strategy meets each precision once. Retrieval's last layer has one row, so one slice of it is empty.
 @pytest.mark.parametrize(
     ("strategy", "precision", "name", "key", "batch_tensors"),
     [
@@ -87,6 +88,7 @@ def test_a_run_resumes_bit_for_bit(tmp_path, shadow, workers, strategy):
     assert_same_weights(train(tmp_path / "b", *keys, **where), train(tmp_path / "a", *keys, **where))
 
 
+@pytest.mark.skipif(torch.cuda.is_available(), reason="with a GPU, Triton compiles")
 def test_the_triton_kernels_themselves_train_as_a_cpu_does(tmp_path):
     keys = "Regression", "train.max_steps=2"
     with shadow_gpu(interpreted=True) as log:
