@@ -13,6 +13,7 @@ from safetensors import SafetensorError, safe_open
 
 from raywake.checkpoint.huggingface import weight_names
 from raywake.checkpoint.manifest import MANIFEST, STATE, STATE_TENSORS, weights_file
+from raywake.devices import select_device
 from raywake.errors import InputError, RaywakeError
 from raywake.events import Emit, Message
 from raywake.inference.weights import SavedModel
@@ -86,7 +87,7 @@ def _call_hook(saved: SavedModel, state: dict[str, Any], directory: Path, emit: 
     with (
         task_errors("during the export"),
         redirect_stdout(sys.stderr),
-        loaded_model(saved, emit, use_gpu=False) as loaded,
+        loaded_model(saved, emit, select_device(use_gpu=False)) as loaded,
     ):
         loaded.load(state)
         with torch.no_grad():
