@@ -1,6 +1,5 @@
 """What has happened on the shadow GPU, in which step, and at which line."""
 
-from collections import Counter
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -23,6 +22,3 @@ class Log:
 
     def of(self, kind, step=None):
         return [event for event in self.events if event.kind == kind and step in (None, event.step)]
-
-    def counts(self, step):
-        return Counter(event.kind for event in self.events if event.step == step)

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils import _device as default_device
 
-from shadow import callers, cuda_only, rules, transfers
+from shadow import callers, rules, transfers
 from shadow.memory import CPU, GPU, tensors_in
 
 ON_THE_GPU = {"device": GPU, "is_cpu": False, "is_cuda": True}
@@ -36,7 +36,7 @@ class Operations(TorchFunctionMode):
             keywords["device"] = default_device.CURRENT_DEVICE
         if name == "as_tensor" and isinstance(arguments[0], Tensor):
             return transfers.to(shadow, *arguments, **keywords)
-        return self._compute(cuda_only.STAND_INS.get(name, function), name, arguments, keywords)
+        return self._compute(function, name, arguments, keywords)
 
     def _is_torchs_own_move(self, name):
         """torch has been told that the GPU is the CPU, so a move to there is none."""
