@@ -124,14 +124,18 @@ def install(shadow, patch):
 
 
 def _use_the_cpus_autocast(patch):
-    start, is_enabled = torch.autocast.__init__, torch.is_autocast_enabled
+    is_enabled = torch.is_autocast_enabled
 
-    def on_cpu(self, device_type, dtype=None, *arguments, **keywords):
-        if device_type == "cuda" and not callers.is_torch(callers.caller()):
-            device_type = "cpu"
-        start(self, device_type, dtype, *arguments, **keywords)
+    def on_cpu(start):
+        def started(self, device_type="cuda", *arguments, **keywords):
+            if device_type == "cuda" and not callers.is_torch(callers.caller()):
+                device_type = "cpu"
+            start(self, device_type, *arguments, **keywords)
 
-    patch.setattr(torch.autocast, "__init__", on_cpu)
+        return started
+
+    for kind in (torch.autocast, torch.amp.GradScaler):
+        patch.setattr(kind, "__init__", on_cpu(kind.__init__))
     patch.setattr(torch, "is_autocast_enabled", lambda device_type="cuda": is_enabled("cpu"))
 
 

@@ -11,6 +11,7 @@ from shadow import callers, rules, transfers
 from shadow.memory import CPU, GPU, tensors_in
 
 ON_THE_GPU = {"device": GPU, "is_cpu": False, "is_cuda": True}
+ALLOCATES_ON_THE_GPU = "torch.distributed.fsdp", "torch.amp.grad_scaler"  # though they name the CPU
 TOUCHES_NO_VALUES = {
     *("__set__", "__len__", "__hash__", "size", "dim", "ndimension", "numel", "stride", "storage_offset"),
     *("data_ptr", "untyped_storage", "element_size", "is_floating_point", "is_complex", "is_contiguous"),
@@ -59,7 +60,7 @@ class Operations(TorchFunctionMode):
             on_gpu = on_gpu if device is None else transfers.is_gpu(device)
             rules.check_devices(call, makes_gpu_tensor=on_gpu)
         elif device is not None:
-            means_the_gpu = shadow.thread.in_backward or caller.startswith("torch.distributed.fsdp")
+            means_the_gpu = shadow.thread.in_backward or caller.startswith(ALLOCATES_ON_THE_GPU)
             on_gpu = on_gpu or means_the_gpu or transfers.is_gpu(device)
         rules.check_reads(call)
         if device is not None and transfers.is_gpu(device):
