@@ -37,6 +37,8 @@ class Operations(TorchFunctionMode):
             keywords["device"] = default_device.CURRENT_DEVICE
         if name == "as_tensor" and isinstance(arguments[0], Tensor):
             return transfers.to(shadow, *arguments, **keywords)
+        if name == "layer_norm" and torch.is_autocast_enabled("cpu") and shadow.memory(arguments[0]).on_gpu:
+            function = _layer_norm_in_fp32
         return self._compute(function, name, arguments, keywords)
 
     def _is_torchs_own_move(self, name):
@@ -70,6 +72,11 @@ class Operations(TorchFunctionMode):
         for tensor in tensors_in(result):
             shadow.place(tensor, on_gpu, pinned)
         return result
+
+
+def _layer_norm_in_fp32(x, *arguments, **keywords):
+    """As under CUDA's autocast. The CPU's would leave a transformer's residual stream in 16 bits."""
+    return torch.nn.functional.layer_norm(x.float(), *arguments, **keywords)
 
 
 def follow_threads_and_backward(shadow, patch):
