@@ -142,3 +142,29 @@ class Signed(nn.Module):
 class Flipping(Animal):
     def build_model(self):
         return super().build_model().append(Signed())
+
+
+class TwoInOne(torch.optim.Optimizer):
+    """Wraps two optimizers, has no state_dict of its own, and keeps the rate to itself."""
+
+    def __init__(self, params, lr):
+        super().__init__(params, {"lr": lr})
+        first, *rest = self.param_groups[0]["params"]
+        self.parts = [torch.optim.SGD([first], lr, momentum=0.9), torch.optim.AdamW(rest, lr)]
+
+    def step(self, closure=None):
+        for part in self.parts:
+            part.step()
+
+
+class SharingGroups(TwoInOne):
+    def __init__(self, params, lr):
+        super().__init__(params, lr)
+        self.param_groups = [group for part in self.parts for group in part.param_groups]
+
+
+class Expanded(Regression):
+    def build_model(self):
+        model = super().build_model()
+        model.register_buffer("ones", torch.ones(1).expand(8))
+        return model

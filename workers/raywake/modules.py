@@ -108,12 +108,17 @@ def has_sparse_gradients(model: nn.Module) -> bool:
     return any(getattr(module, "sparse", False) is True for module in model.modules())
 
 
+def unexpanded(tensor: Tensor) -> tuple[slice, ...]:
+    """The index that takes each stored element of an expanded tensor once."""
+    return tuple(slice(None if stride else 1) for stride in tensor.stride())
+
+
 def overwrite(target: Tensor, value: Tensor) -> None:
     """`copy_`, also from a tensor of another size, and into an expanded one, whose elements share memory."""
     if target.shape != value.shape or not is_dense(target):
         target.data = value.detach().to(target.device, target.dtype, copy=True)
         return
-    once = tuple(slice(None if stride else 1) for stride in target.stride())
+    once = unexpanded(target)
     target.detach()[once].copy_(value.detach()[once])
 
 

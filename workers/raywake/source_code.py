@@ -58,7 +58,7 @@ class SourceCode:
     """What some classes or modules refer to in the user's own code, directly or not.
 
     A module counts as a whole. Of a script or a notebook only the definitions in use count, since the rest
-    of it is free to change. Modules that have not been imported yet are not found.
+    of it is free to change. Of the modules not yet imported, only those beside their importer are found.
 
     Attributes:
         modules: the file of each module, by its name. A module comes after those that it imports.
@@ -68,6 +68,7 @@ class SourceCode:
         self.modules: dict[str, str] = {}
         self._definitions: dict[str, list[str]] = {}  # of the script or notebook, by name
         self._imports: dict[str, set[str]] = {}  # what each module imports
+        self._imported_later: dict[str, str] = {}  # the files of modules that a function will import
         self._seen: set[int] = set()
         for root in roots:
             self._visit(root)
@@ -79,7 +80,7 @@ class SourceCode:
 
     def file_digests(self) -> dict[str, str]:
         found = {}
-        for name, path in self.modules.items():
+        for name, path in (self._imported_later | self.modules).items():
             with suppress(OSError):
                 found[name] = _digest(Path(path).read_bytes())
         return found
@@ -124,6 +125,9 @@ class SourceCode:
         self._imports[module.__name__] = names = _imported_names(path, module.__package__)
         for name in sorted(names):
             self._visit(sys.modules.get(name))
+            beside = Path(path).with_name(f"{name}.py")
+            if name not in sys.modules and beside.is_file():
+                self._imported_later[name] = str(beside)
         self.modules[module.__name__] = path
 
     def _visit_class(self, kind: type) -> None:

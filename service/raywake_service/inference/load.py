@@ -12,6 +12,7 @@ from raywake_service.cluster.on_demand import ray_on_demand
 from raywake_service.console.progress import print_message
 from raywake_service.inference.saved import open_saved
 from raywake_service.launch import task_code
+from raywake_service.runs.run import RunRecord
 
 
 def load(
@@ -39,6 +40,12 @@ def load(
     state = saved.state(saved.choose_one(weights, None))
     with ray_on_demand():
         task_code.import_edits(saved.job)
+        if saved.exported_name is None:
+            trained_with = RunRecord.read(saved.job.run).code
+            if warning := task_code.change_warning(
+                trained_with, saved.job, "The model is built by the new code."
+            ):
+                print_message(warning)
         with loaded_model(saved, print_message, select_device(use_gpu=False)) as loaded:
             loaded.load(state)
     return loaded.model.eval()

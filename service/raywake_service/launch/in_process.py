@@ -1,6 +1,8 @@
 """The backend of `workers.count=0`: the loop runs in the calling process, and Ray is not imported."""
 
+import signal
 import sys
+from bdb import BdbQuit
 from contextlib import AbstractContextManager
 
 from raywake.events import Event, Outcome, Progress
@@ -9,6 +11,7 @@ from raywake.training.in_process import train_in_process
 from raywake_service.cluster.on_demand import ray_on_demand
 from raywake_service.cluster.scaling_policy import OneMachine
 from raywake_service.console.progress import Display
+from raywake_service.console.signals import Interrupted
 from raywake_service.launch import task_code
 from raywake_service.launch.backend import Driver
 
@@ -38,6 +41,8 @@ class InProcess:
         plan = OneMachine(job.config.workers).chosen
         try:
             return train_in_process(job, bool(plan.bundle["GPU"]), plan.threads, emit, stop_requested)
+        except BdbQuit:  # the user has left the debugger
+            raise Interrupted(signal.SIGINT) from None
         finally:
             if "ray.data" in sys.modules:
                 task_code.note_use_by_ray_data(job)

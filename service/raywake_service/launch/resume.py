@@ -55,6 +55,13 @@ class ResumePlan:
     changes: dict[str, tuple[Any, Any]] = field(default_factory=dict)  # by key: before, now
     no_steps: str | None = None  # why there is nothing to train
 
+    def changes_scores(self, config: Config) -> bool:
+        """Whether the monitored metric will be measured on other samples than it was."""
+        keys = (
+            {"eval.limit_batches", "eval.batch_size"} if config.eval.limit_batches else {"eval.limit_batches"}
+        )
+        return config.monitor is not None and not keys.isdisjoint(self.changes)
+
     @property
     def lowers_keep(self) -> bool:
         before, now = self.changes.get(KEEP, (None, None))

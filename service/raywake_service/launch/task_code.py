@@ -49,7 +49,7 @@ def import_edits(job: Job) -> None:
         name = job.given_task.__name__
         raise InputError(
             f"task: {name} uses {files}, edited since this process imported it. Reload that with "
-            f"importlib.reload and define {name} again, or restart Python."
+            f"importlib.reload, run your imports again and define {name} again; or restart Python."
         )
     print_message(Message(f"Reloading the task's code, after an edit of {files}."))
     reload_modules(stale)
@@ -72,15 +72,14 @@ def check_ray_data_is_current(job: Job) -> None:
         )
 
 
-def resume_warning(before: Mapping[str, str], now: Mapping[str, str]) -> Message | None:
-    """Given the digests of the run's last start and of this one."""
-    changed = _changed(before, now)
+def change_warning(trained_with: Mapping[str, str], job: Job, consequence: str) -> Message | None:
+    """A warning if the task's code is not the one whose digests a run's record holds."""
+    changed = _changed(trained_with, job.source_code().digests())
     if not changed:
         return None
+    names = ", ".join(changed)
     return Message(
-        f"The task's code has changed since this run last trained: {', '.join(changed)}. It resumes with "
-        "the new code. To start it anew, use --overwrite, or overwrite=True in Python.",
-        warning=True,
+        f"The task's code has changed since this run last trained: {names}. {consequence}", warning=True
     )
 
 

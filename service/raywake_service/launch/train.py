@@ -30,6 +30,8 @@ from raywake_service.runs.lock import RunLock
 from raywake_service.runs.overwrite import clear_run
 from raywake_service.runs.run import Run, RunRecord
 
+START_ANEW = "To start it anew, use --overwrite, or overwrite=True in Python."
+
 
 def train(
     config: ConfigSource,
@@ -81,6 +83,8 @@ def launch(
             plan = plan_resume(job, overwrite)  # a refusal, or a run with nothing to do, leaves no trace
         if plan.no_steps and not plan.lowers_keep:
             print_message(Message(f"{run} {plan.no_steps}: nothing to do."))
+            if plan.previous and (warning := task_code.change_warning(plan.previous.code, job, START_ANEW)):
+                print_message(warning)
             return
         with _storage_errors(run), RunLock(run) as lock:
             plan = plan_resume(job, overwrite)  # another driver may have been at work until now
@@ -143,7 +147,7 @@ def _train_and_record(job: Job, plan: ResumePlan, backend: Backend, driver: Driv
     record.write(job.run)
     try:
         with _retrying(job, driver.display):
-            _tell_changes(job, plan, code, driver.display)
+            _tell_changes(job, plan, driver.display)
             outcome = _train(job, plan, backend, driver)
             if not outcome.finished and not signals.received:  # it was told to take so many steps only
                 replace(record, status="stopped").write(job.run)
@@ -180,7 +184,7 @@ def _train(job: Job, plan: ResumePlan, backend: Backend, driver: Driver) -> Outc
     return backend.fit(job, driver)
 
 
-def _tell_changes(job: Job, plan: ResumePlan, code: dict[str, str], display: Display) -> None:
+def _tell_changes(job: Job, plan: ResumePlan, display: Display) -> None:
     optim = job.config.optim
     for key, (before, now) in plan.changes.items():
         display.show(Message(f"{key} changes from {before} to {now}."))
@@ -190,11 +194,16 @@ def _tell_changes(job: Job, plan: ResumePlan, code: dict[str, str], display: Dis
         display.show(
             Message(f"The {optim.schedule} schedule now spans the new length; {hint}.", warning=True)
         )
+    if plan.changes_scores(job.config):
+        problem = "The kept checkpoints were scored on other samples, and are ranked by those scores still"
+        display.show(Message(f"{problem}, so the best may be misjudged. {START_ANEW}", warning=True))
     if plan.previous is None:
         return
     if plan.latest is None:
         display.show(Message(f"{job.run} has no checkpoint, so it starts from the beginning.", warning=True))
-    elif warning := task_code.resume_warning(plan.previous.code, code):
+    elif warning := task_code.change_warning(
+        plan.previous.code, job, f"It resumes with the new code. {START_ANEW}"
+    ):
         display.show(warning)
 
 

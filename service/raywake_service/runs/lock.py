@@ -1,6 +1,6 @@
 """Keeps a second driver out of a live run, and lets the next one in when the first has died.
 
-On a disk the claim is a lock on a file, which the kernel drops with its process. Where there are no locks,
+On a disk this is a lock on a file, which the kernel drops with its process. Where there are no locks,
 as on an object store, it is a file that its holder keeps renewing. That is advisory: it takes a store that
 shows writes promptly, and clocks that roughly agree.
 """
@@ -16,7 +16,7 @@ import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, BinaryIO
 
 import psutil
 
@@ -35,6 +35,16 @@ _NO_LOCKS = errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP
 
 Holder = dict[str, Any]
 _leases_held: set[str] = set()
+_locked_files: set[BinaryIO] = set()
+
+
+def _close_locked_files() -> None:
+    """In a forked child, such as a loader worker. If it outlived the driver, it would keep the run locked."""
+    while _locked_files:
+        _locked_files.pop().close()
+
+
+os.register_at_fork(after_in_child=_close_locked_files)
 
 
 class RunLock:
@@ -62,7 +72,7 @@ class RunLock:
         self._cleanup.close()
 
     def check(self) -> None:
-        """Raises if the claim has lapsed and another driver has taken it."""
+        """Raise if the lease has lapsed and another driver has taken it."""
         if self._rival is not None:
             raise RaywakeError(f"{_who(self._rival)} has taken over {self._run}, so this driver has stopped.")
 
@@ -78,7 +88,9 @@ class RunLock:
                 return False
             if not free:
                 raise self._refusal(_read(self._run))
-            held.callback(fcntl.flock, file.fileno(), fcntl.LOCK_UN)  # a forked child may have the file too
+            held.callback(fcntl.flock, file.fileno(), fcntl.LOCK_UN)  # a child may not have closed it yet
+            _locked_files.add(file)
+            held.callback(_locked_files.discard, file)
             with suppress(OSError):  # it only names the holder, and a full disk may be what is to be mended
                 file.truncate(0)
                 file.write(json.dumps({"format": FORMAT, "version": VERSION, **self._holder}).encode())
@@ -131,7 +143,7 @@ class RunLock:
 
 
 def has_driver(run: StoragePath) -> bool:
-    """Whether some process holds the run's claim."""
+    """Whether some process holds the run's lock."""
     if run.is_local:
         try:
             with open((run / LOCK).path, "rb") as file:

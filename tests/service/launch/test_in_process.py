@@ -1,5 +1,6 @@
 """`workers.count=0`: the loop in the calling process."""
 
+import bdb
 import json
 import os
 import random
@@ -8,6 +9,7 @@ import subprocess
 import sys
 import time
 
+import psutil
 import pytest
 import torch
 import torch.distributed as dist
@@ -216,3 +218,29 @@ def test_it_is_refused_for_a_cluster(tmp_path, monkeypatch):
     with pytest.raises(raywake.InputError, match="For a cluster, set 1 or more"):
         Submission.of(load_config("lm-tiny", ["workers.count=0", f"run.dir={tmp_path}/run"]), [], {}, {})
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.slow
+def test_a_killed_run_leaves_no_loader_worker_and_no_lock(tmp_path):
+    write_job(tmp_path, "print('training', flush=True); __import__('time').sleep(600)")
+    large = "\n    def collate(self, samples):\n        return torch.stack(samples), b'x' * 2**20\n"
+    (tmp_path / "line.py").write_text((tmp_path / "line.py").read_text() + large)
+    arguments = [sys.executable, "-m", "raywake_service", *TRAIN, "data.loader_workers=1"]
+    with psutil.Popen(arguments, cwd=tmp_path, stdout=subprocess.PIPE, text=True) as process:
+        assert process.stdout.readline() == "training\n"
+        loaders = process.children()
+        process.kill()
+    assert loaders
+    assert Run(tmp_path / "runs/job").status == "failed"
+    _, left = psutil.wait_procs(loaders, timeout=20)
+    assert [item for item in left if item.status() != psutil.STATUS_ZOMBIE] == []
+
+
+def test_leaving_the_debugger_stops_the_run(tmp_path):
+    class Quits(tasks.Regression):
+        def loss(self, model, batch):
+            raise bdb.BdbQuit
+
+    with pytest.raises(KeyboardInterrupt):
+        raywake_service.train(config_for(tmp_path, "Regression"), ["workers.count=0"], task=Quits)
+    assert Run(tmp_path).status == "stopped"

@@ -14,6 +14,7 @@ import raywake
 import raywake_service
 import tasks
 from harness import SUPPORT, assert_same_weights, column, config_for, train
+from raywake.source_code import SourceCode
 from raywake_service import Run
 
 TASK = """
@@ -107,6 +108,22 @@ def test_a_resume_names_the_code_that_has_changed(project, capfd):
     project.edit(2)
     assert f"code has changed since this run last trained: {project.name}_values." in resume(1)
     assert "code has changed" not in resume(None)
+    project.edit(3)
+    assert "nothing to do.\nWarning: The task's code has changed" in resume(None)
+    raywake_service.load(project.folder / "run")
+    assert "The model is built by the new code" in capfd.readouterr().err
+
+
+def test_a_module_that_a_function_will_import_counts_as_the_tasks_code(project):
+    (project.folder / f"{project.name}_middle.py").write_text(
+        f"OFFSET = 0\ndef later(): import {project.name}_values"
+    )
+    task = importlib.import_module(project.name).Offset
+    before = SourceCode(task).digests()
+    project.edit(2)
+    assert {name for name, _ in SourceCode(task).digests().items() - before.items()} == {
+        f"{project.name}_values"
+    }
 
 
 def test_a_run_of_a_scripts_class_goes_on_with_that_class_in_a_module(tmp_path):

@@ -27,6 +27,8 @@ def test_the_usual_metrics_have_their_direction():
     expected = dict.fromkeys(HIGHER.split(), "max") | dict.fromkeys(LOWER.split(), "min")
     assert {name: direction_of(name) for name in expected} == expected
     assert {direction_of(name) for name in ("score", "quality", "tokens_per_sample", "topic", "")} == {None}
+    turned_round = "neg_loss neg_log_loss negative_mse error_reduction loss_improvement acc_gap f1_drop"
+    assert set(map(direction_of, turned_round.split())) == {None}
 
 
 def scored(folder, scores, *keys, task="Scripted", **options):
@@ -97,3 +99,9 @@ def test_the_logged_rate_is_the_one_that_an_optimizer_has_set_and_used(tmp_path,
     assert list(column(train(tmp_path / "a", *keys), "train/lr").values()) == pytest.approx(rates)
     with pytest.raises(InputError, match=r"sets its own learning rate.*optim\.warmup=0"):
         train(tmp_path / "b", *keys, "optim.warmup=2")
+
+
+def test_scores_of_other_samples_than_the_kept_ones_are_warned_of(tmp_path, capfd):
+    for keys, is_warned in ((["eval.limit_batches=1"], False), ([], True), (["eval.batch_size=2"], False)):
+        train(tmp_path, "Regression", *keys, stop_at=1)
+        assert ("scored on other samples" in capfd.readouterr().err) == is_warned

@@ -213,3 +213,22 @@ def test_doctor_rehearses_on_ray_and_leaves_the_run_alone(tmp_path, cli, monkeyp
     assert "differs at step 6" in out
     assert "did not bring back the task's passes." in out
     assert not list(tmp_path.glob("run/*"))
+
+
+@pytest.mark.parametrize(("name", "is_warned"), [("TwoInOne", True), ("SharingGroups", False)])
+def test_optimizers_within_an_optimizer_resume_and_a_rate_that_misses_them_is_warned_of(
+    tmp_path, name, is_warned
+):
+    keys = "Regression", f"optim.name=state_tasks:{name}", "optim.schedule=cosine"
+    straight = train(tmp_path / "a", *keys)
+    train(tmp_path / "b", *keys, stop_at=2)
+    assert_same_weights(train(tmp_path / "b", *keys), straight)
+    assert straight.notes.count("does not pass it on") == is_warned
+
+
+def test_a_model_with_an_expanded_buffer_resumes_and_is_tested(tmp_path):
+    keys = "state_tasks:Expanded", "task.test=4"
+    train(tmp_path / "b", *keys, stop_at=2)
+    resumed = train(tmp_path / "b", *keys)
+    assert_same_weights(resumed, train(tmp_path / "a", *keys))
+    assert "test/ema/loss" in resumed.metrics[-1]

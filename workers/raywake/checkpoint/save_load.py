@@ -214,3 +214,5 @@ def _fit_buffers(model: nn.Module, state: Mapping[str, Any]) -> None:
         buffer = module._buffers[name]
         if buffer is None or buffer.shape != value.shape or not is_dense(value):
             set_buffer(module, name, value, next(model.parameters()).device)
+        elif is_dense(buffer) and 0 in buffer.stride():  # torch cannot copy into an expanded tensor
+            buffer.data = buffer.data.contiguous()

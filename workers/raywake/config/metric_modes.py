@@ -25,6 +25,21 @@ _HIGHER = """
 # Ambiguous words, as in bits_per_byte. They count only if no other word does: see `_weak_words`.
 _WEAK = {"r", "p", "f", "l", "top", "per", "rank", "match", "pass", "far", "return", "ar", "mar", "dist"}
 _JOINED = re.compile(r"accuracy|f1|precision|recall|auc")  # also within a word, as in macrof1
+# These may turn a metric round, as in neg_mse and accuracy_drop, so a name that has one is not a known one.
+_REVERSING = {
+    "neg",
+    "negative",
+    "minus",
+    "inv",
+    "inverse",
+    "reduction",
+    "improvement",
+    "decrease",
+    "drop",
+    "gap",
+    "delta",
+    "diff",
+}
 
 _DIRECTIONS: dict[str, Literal["min", "max"]] = {
     **dict.fromkeys(_HIGHER.split(), "max"),
@@ -39,11 +54,15 @@ def direction_of(name: str) -> Literal["min", "max"] | None:
     """
     if "reciprocal" in name.lower():
         return "max"
-    if re.search(r"loss|false.?(pos|neg)|neg(ative)?.?(log|elbo)|(?<![a-z])bits.?per", name.lower()):
+    if re.search(r"false.?(pos|neg)|neg(ative)?.?(log(?!.?loss)|elbo)|(?<![a-z])bits.?per", name.lower()):
         return "min"
     # Both readings of a name such as mIoU or MeanSquaredError.
     words = re.findall(r"[a-z]+", name.lower())
     words += [word.lower() for word in re.findall(r"[A-Z][a-z]{2,}|[A-Z]{2,}(?![a-z])", name)]
+    if _REVERSING.intersection(words):
+        return None
+    if "loss" in name.lower():
+        return "min"
     for chosen in ([word for word in words if word not in _WEAK], _weak_words(name.lower(), words)):
         found = {_DIRECTIONS[word] for word in chosen if word in _DIRECTIONS}
         if found:

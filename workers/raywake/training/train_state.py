@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from typing import Any, Protocol
 
 import torch
@@ -81,6 +82,8 @@ class TrainState:
             group["params"] = [self._model_state.local_shard(param) for param in group["params"]]
         self.optimizer = build_optimizer(config.optim, optimizer_class, groups, list(self.averages.values()))
         self._torch_optimizer = self.optimizer if isinstance(self.optimizer, TorchOptimizer) else None
+        if self._torch_optimizer:
+            self._torch_optimizer.warn = partial(task.context.note, warning=True)
         if self._model_state.is_sliced:
             if isinstance(self.optimizer, TorchOptimizer):
                 self.optimizer.all_reduce_sum = ranks.all_reduce_sum

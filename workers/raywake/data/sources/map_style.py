@@ -3,6 +3,8 @@
 import gc
 import os
 import signal
+import threading
+import time
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing
 from functools import partial
@@ -86,6 +88,14 @@ def _start_worker(number: int) -> None:
     ):
         # The parent finishes its step after a signal, so a signal to its group must spare its workers.
         os.setpgid(0, 0)
+    threading.Thread(target=_exit_with_parent, args=(os.getppid(),), daemon=True).start()
+
+
+def _exit_with_parent(parent: int) -> None:
+    """torch's worker would wait for ever to finish sending a large batch to a parent that was killed."""
+    while os.getppid() == parent:
+        time.sleep(1)
+    os._exit(1)
 
 
 def is_indexable(dataset: Any) -> bool:

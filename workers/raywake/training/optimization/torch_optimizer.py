@@ -19,6 +19,7 @@ from raywake.errors import InputError
 from raywake.job import Job, import_object
 from raywake.optim.fused import CLIP_EPSILON
 from raywake.optim.kernels.table import Scalar
+from raywake.training.optimization.nested_optimizers import NestedOptimizers
 
 TRAINED_WEIGHTS = "trained_weights"  # in the state of an optimizer with train and eval modes
 WATCHED_STEPS = 3  # at a run's start, in which an optimizer may first set its own rate
@@ -69,9 +70,8 @@ class TorchOptimizer:
 
     grad_scale: Tensor
     found_inf: Tensor
-    all_reduce_sum: Callable[[Scalar], Scalar] | None = (
-        None  # set where each rank has a shard of the gradients
-    )
+    all_reduce_sum: Callable[[Scalar], Scalar] | None = None  # set if the gradients are sharded
+    warn: Callable[[str], None] | None = None  # tells the user, once
 
     def __init__(
         self,
@@ -82,6 +82,7 @@ class TorchOptimizer:
     ) -> None:
         self.inner, self._max_grad_norm, self._emas = optimizer, max_grad_norm, emas
         self._is_scheduled = is_scheduled
+        self._nested = NestedOptimizers(optimizer)
         self._first_settings = copy.deepcopy(self._settings())
         self.grad_norm, self.skipped = torch.tensor(math.nan), torch.tensor(False)
         self.sets_own_rate = False
@@ -115,6 +116,7 @@ class TorchOptimizer:
         if grads:
             torch._foreach_mul_(grads, clip / scale)
         self._step_inner()
+        self._check_nested_rates()
         for ema in self._emas:
             ema.update()
 
@@ -149,6 +151,8 @@ class TorchOptimizer:
             state["rates"] = [group["lr"] for group in self.param_groups]
         if schedulers := self._schedulers():
             state["schedulers"] = {name: scheduler.state_dict() for name, scheduler in schedulers.items()}
+        if nested := self._nested.state_dict():
+            state["nested"] = nested
         if self.has_modes:
             state[TRAINED_WEIGHTS] = dict(params)
         return state
@@ -165,6 +169,7 @@ class TorchOptimizer:
                 )
             for group, own in zip(self.param_groups, groups, strict=True):
                 group.update(map_tensors(own, lambda _, item, group=group: _beside(item, group)))  # type: ignore[misc]
+        self._nested.load_state_dict(state.get("nested", {}))
         for name, scheduler in self._schedulers().items():
             if name in state.get("schedulers", {}):
                 scheduler.load_state_dict(state["schedulers"][name])
@@ -184,6 +189,15 @@ class TorchOptimizer:
                 "schedule would overwrite. Set optim.schedule=constant and optim.warmup=0."
             )
         self.used_rate = (watch.rates or before)[0] if self.sets_own_rate else None
+
+    def _check_nested_rates(self) -> None:
+        if self.warn is not None and self._nested.ignore_the_rate():
+            self.warn(
+                f"optim.name: the schedule sets the rate in the param_groups of {type(self.inner).__name__}, "
+                "which does not pass it on to the optimizers that it wraps. So train/lr is not their rate. "
+                "Make their groups its own, or copy the rate in its step()."
+            )
+            self.warn = None
 
     def _rates(self) -> list[Any]:
         return [None if group["lr"] is None else float(group["lr"]) for group in self.param_groups]

@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from raywake.distributed import Ranks
-from raywake.modules import buffer_places, is_dense, own_buffers, plain_modules, saved_buffers
+from raywake.modules import buffer_places, is_dense, own_buffers, plain_modules, saved_buffers, unexpanded
 from raywake.optim.kernels.fingerprint import fingerprint
 
 Layout = dict[str, tuple[torch.dtype, torch.Size]]
@@ -123,4 +123,9 @@ class _FlatCopy:
     @torch.no_grad()
     def write(self, tensors: Mapping[str, Tensor]) -> None:
         for keys in self._groups:
-            torch._foreach_copy_([tensors[key] for key in keys], [self.views[key] for key in keys])
+            targets, values = [tensors[key] for key in keys], [self.views[key] for key in keys]
+            for number, target in enumerate(targets):
+                if 0 in target.stride():  # torch cannot copy into an expanded tensor
+                    once = unexpanded(target)
+                    targets[number], values[number] = target[once], values[number][once]
+            torch._foreach_copy_(targets, values)
