@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from raywake.errors import RaywakeError
 
@@ -34,6 +34,22 @@ class LogLine(NamedTuple):
     text: str
 
 
+# How far a worker has come. It is "building" from when it has reached the others until its loop begins.
+Stage = Literal["starting", "connecting", "building", "training"]
+FaultKind = Literal["setup", "peer", "gpu"]
+
+
+class Fault(NamedTuple):
+    """An error that is not the job's: of setting up NCCL or gloo, of a lost process, or of a GPU."""
+
+    kind: FaultKind
+    where: str  # the worker and its host
+    text: str
+
+    def __str__(self) -> str:
+        return f"The error of {self.where}: {self.text}."
+
+
 Event = Progress | EvalProgress | Message | LogLine | RaywakeError
 Emit = Callable[[Event], None]
 
@@ -46,7 +62,7 @@ class Outcome(NamedTuple):
 
 
 class PeerLost(Exception):
-    """A worker cannot go on, because another process has gone. A restart of the workers mends that."""
+    """A worker cannot go on, because another process or its GPU has gone. A restart may mend that."""
 
 
 class Heartbeat(NamedTuple):
@@ -57,35 +73,33 @@ class Heartbeat(NamedTuple):
     host: str
     collectives: int  # how many it has begun
     where: str  # the line that its loop is on
+    stage: Stage = "starting"
 
 
 class WorkerStatus(NamedTuple):
     heartbeat: Heartbeat
     silent: float  # seconds since it came
-    still: float  # seconds since its count of collectives changed
+    still: float  # seconds since its stage or its count of collectives changed
 
 
 class EventChannel:
     """An actor beside the driver. Workers post their events and heartbeats, and the driver collects them."""
 
     def __init__(self) -> None:
-        self._events: list[Event] = []
+        self._events: list[Event | Fault] = []
         self._stop = False
         self._heartbeats: dict[int, tuple[Heartbeat, float, float]] = {}
 
-    def post(self, events: list[Event], heartbeat: Heartbeat) -> bool:
+    def post(self, events: list[Event | Fault], heartbeat: Heartbeat) -> bool:
         """Returns whether the worker should stop."""
         self._events += events
         now = time.monotonic()
         before, _, moved = self._heartbeats.get(heartbeat.rank, (heartbeat, now, now))
-        self._heartbeats[heartbeat.rank] = (
-            heartbeat,
-            now,
-            moved if before.collectives == heartbeat.collectives else now,
-        )
+        is_still = (before.stage, before.collectives) == (heartbeat.stage, heartbeat.collectives)
+        self._heartbeats[heartbeat.rank] = heartbeat, now, moved if is_still else now
         return self._stop
 
-    def collect(self, stop: bool) -> list[Event]:
+    def collect(self, stop: bool) -> list[Event | Fault]:
         """Returns the new events, and passes on whether the workers should stop."""
         events, self._events, self._stop = self._events, [], stop
         return events

@@ -2,12 +2,13 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from raywake.config.schema import WorkersConfig
 from raywake.sizes import format_size, parse_size
 
 ACCELERATOR = "accelerator_type:"  # starts the name of the resource by which Ray marks a kind of GPU
+GPU_WORKER_CPUS = 4  # for the loop, and the threads that upload batches, serve NCCL and write checkpoints
 Resources = Mapping[str, float]
 
 
@@ -25,12 +26,13 @@ class WorkerResources:
     workers: WorkersConfig
     gpu: bool
     spare_cpus: int = 0  # Ray Data would wait for ever if the workers held every CPU
+    extra_cpus: int = 0  # that each worker reserves beyond those for torch's threads
 
     @property
     def bundle(self) -> dict[str, float]:
         """What each worker reserves."""
         workers = self.workers
-        bundle = {"CPU": workers.threads or 1, "GPU": int(self.gpu), **workers.resources}
+        bundle = {"CPU": (workers.threads or 1) + self.extra_cpus, "GPU": int(self.gpu), **workers.resources}
         bundle["memory"] = parse_size(workers.memory, "workers.memory") if workers.memory else 0
         if workers.accelerator_type:
             bundle[ACCELERATOR + workers.accelerator_type] = 0.001
@@ -51,6 +53,29 @@ class WorkerResources:
         cpus = sum((node.free if free else node.total).get("CPU", 0) for node in nodes)
         by_cpus = len(ours) + int((cpus - self.spare_cpus) // bundle["CPU"])
         return max(0, min(placed.get(self.workers.placement, sum(slots)), by_cpus, self.workers.most))
+
+    def with_cpus_for_loading(
+        self, loader_workers: int, count: int, nodes: Sequence[Node]
+    ) -> "WorkerResources":
+        """With a CPU more for each loader worker, as far as `count` workers still fit into what is free.
+
+        A GPU worker stays within its GPU's share of a node's CPUs, so that the other GPUs can still be used.
+        """
+        threads = self.workers.threads or 1
+        wanted = threads + loader_workers
+        if self.gpu:
+            if self.workers.threads is None and not self.spare_cpus:  # Ray Data makes better use of them
+                wanted = max(wanted, GPU_WORKER_CPUS)
+            hosts = [node.total for node in filter(self.suits, nodes) if self._fits_on(node)]
+            wanted = min([wanted, *(int(total["CPU"] // total["GPU"]) for total in hosts)])
+        for extra in range(wanted - threads, 0, -1):
+            # One CPU stays free, for any Ray tasks that the job's own code starts.
+            if replace(self, extra_cpus=extra, spare_cpus=1).max_workers_that_fit(nodes, free=True) >= count:
+                return replace(self, extra_cpus=extra)
+        return self
+
+    def _fits_on(self, node: Node) -> bool:
+        return all(node.total.get(name, 0) >= amount for name, amount in self.bundle.items())
 
     def suits(self, node: Node) -> bool:
         return self.workers.labels.items() <= node.labels.items()

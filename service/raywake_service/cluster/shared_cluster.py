@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from raywake.config.schema import WorkersConfig
-from raywake.errors import InputError, RaywakeError
+from raywake.errors import InputError, RaywakeError, counted
 from raywake.events import Emit, Message
 from raywake_service.cluster import nodes
 from raywake_service.cluster.resources import Node, choose_resources
@@ -21,13 +21,15 @@ STEADY_SECONDS = 10  # before growing: nodes come in groups, and each change res
 class SharedCluster:
     """Ray must be connected."""
 
-    def __init__(self, workers: WorkersConfig, emit: Emit) -> None:
+    def __init__(self, workers: WorkersConfig, loader_workers: int, emit: Emit) -> None:
         self._workers, self._emit, self._request = workers, emit, nodes.AutoscalerRequest()
         present = nodes.live_nodes()
         self.resources = choose_resources(workers, present)
         gpus = sum(node.total.get("GPU", 0) for node in present)
         if workers.gpu == "auto" and gpus and not self.resources.gpu:
             emit(Message(f"Training on CPUs: {workers.fewest} workers, but {gpus:g} GPUs.", warning=True))
+        self._loader_workers = loader_workers
+        self._reserved = self.resources  # by each running worker; `resources` is the least that one needs
         self._lost: set[str] = set()
         self._has_started = False
         self._room, self._room_since = 0, 0.0
@@ -58,10 +60,12 @@ class SharedCluster:
             time.sleep(0.5)
         self._request.withdraw()
         self._has_started, self._room = True, 0
+        self._reserved = resources.with_cpus_for_loading(self._loader_workers, free, usable)
+        self._advise_on_cpus()
         return WorkerPlan(
             free,
             workers.threads or 1,
-            resources.bundle,
+            self._reserved.bundle,
             nodes.selector(resources, avoided),
             workers.placement,
         )
@@ -74,7 +78,8 @@ class SharedCluster:
             return f"Preemption notice for {', '.join(hosts) or 'a node'}"
         if len(ours) == self._workers.most:
             return None
-        room = self.resources.max_workers_that_fit(self._usable_nodes()[0], free=True, ours=ours)
+        usable = [self._without_extra_cpus(node, ours) for node in self._usable_nodes()[0]]
+        room = self.resources.max_workers_that_fit(usable, free=True, ours=ours)
         now = time.monotonic()
         self._request.renew(self.resources, self._workers.most - max(room, len(ours)), nodes.live_nodes())
         if room != self._room:
@@ -91,10 +96,21 @@ class SharedCluster:
         if not self.resources.spare_cpus:
             return False
         cpus = sum(node.total.get("CPU", 0) for node in self._usable_nodes()[0])
-        return cpus - count * self.resources.bundle["CPU"] < self.resources.spare_cpus
+        return cpus - count * self._reserved.bundle["CPU"] < self.resources.spare_cpus
 
     def close(self) -> None:
         self._request.withdraw()
+
+    def _advise_on_cpus(self) -> None:
+        if self._reserved.extra_cpus < self._loader_workers:
+            cpus = counted(int(self._reserved.bundle["CPU"]), "CPU")
+            problem = f"The cluster has {cpus} for each worker, which its loader workers will share with it"
+            self._emit(Message(f"{problem} (data.loader_workers={self._loader_workers}).", warning=True))
+
+    def _without_extra_cpus(self, node: Node, ours: Sequence[str]) -> Node:
+        """The node as if our workers held only what they need, since they would yield the rest to more."""
+        extra = self._reserved.extra_cpus * ours.count(node.id)
+        return replace(node, free={**node.free, "CPU": node.free.get("CPU", 0) + extra})
 
     def _usable_nodes(self) -> tuple[list[Node], set[str]]:
         """The nodes that can be used, and the ids of those that Ray might use and should not."""

@@ -1,11 +1,12 @@
 """The backend of Ray Train's workers: on a private Ray on this machine, or on a cluster."""
 
 from contextlib import AbstractContextManager, closing
+from importlib import metadata
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from raywake.errors import InputError
-from raywake.events import Outcome
+from raywake.events import Message, Outcome
 from raywake.job import Job
 from raywake.training import preflight
 from raywake_service.cluster.scaling_policy import OneMachine, ScalingPolicy
@@ -14,6 +15,7 @@ from raywake_service.cluster.shared_cluster import SharedCluster
 from raywake_service.console.progress import Display
 from raywake_service.launch import task_code
 from raywake_service.launch.backend import Driver
+from raywake_service.ray_internals.versions import untested_warning
 
 
 class OnRay:
@@ -35,6 +37,8 @@ class OnRay:
             self._pickled_task = _pickled(job.given_task)
 
     def start(self, job: Job, display: Display) -> None:
+        if warning := untested_warning(metadata.version("ray")):
+            display.show(Message(warning, warning=True))
         if self._cluster.is_private:
             self._cluster.warm_up()
             self._scaling_policy = machine = OneMachine(job.config.workers)
@@ -42,7 +46,9 @@ class OnRay:
             self._local_workers = machine.chosen.count
         else:
             self._cluster.start()
-            self._scaling_policy = SharedCluster(job.config.workers, display.emit)
+            self._scaling_policy = SharedCluster(
+                job.config.workers, job.config.data.loader_workers, display.emit
+            )
 
     def fit(self, job: Job, driver: Driver) -> Outcome:
         with TemporaryDirectory(prefix="raywake-") as assets, closing(self._scaling_policy):

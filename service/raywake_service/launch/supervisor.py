@@ -16,6 +16,7 @@ from raywake.errors import RaywakeError, counted
 from raywake.events import (
     POLL_SECONDS,
     EventChannel,
+    Fault,
     Message,
     Outcome,
     PeerLost,
@@ -30,6 +31,7 @@ from raywake_service.cluster.scaling_policy import ScalingPolicy, WorkerPlan
 from raywake_service.console.signals import Interrupted
 from raywake_service.launch.backend import Driver
 from raywake_service.launch.ray_trainer import new_trainer
+from raywake_service.launch.setup_check import find_setup_failure
 from raywake_service.launch.watchdog import SILENT_SECONDS, find_stall
 from raywake_service.ray_internals.trainer import (
     HEALTH_CHECK_ERRORS,
@@ -64,6 +66,8 @@ class Attempt:
     channel: Any
     result: Future[Any] = field(default_factory=Future)
     errors: list[RaywakeError] = field(default_factory=list)
+    faults: list[Fault] = field(default_factory=list)
+    first_fault_at: float = 0
     nodes: list[str] = field(default_factory=list)  # of each worker that has been heard from
     is_training: bool = False
     is_pausing: bool = False
@@ -157,6 +161,9 @@ class Supervisor:
                     attempt.is_training = self.signals.patient = True  # from here on there are steps to lose
                 if isinstance(event, RaywakeError):
                     attempt.errors.append(event)
+                elif isinstance(event, Fault):
+                    attempt.faults.append(event)
+                    attempt.first_fault_at = attempt.first_fault_at or time.monotonic()
                 else:
                     self.display.emit(event)
             if not is_done and time.monotonic() - inspected_at >= STATUS_POLL_SECONDS:
@@ -167,6 +174,7 @@ class Supervisor:
         attempt.nodes = [rank.heartbeat.node for rank in ranks]
         if self.scaling_policy.lost([rank.heartbeat.node for rank in ranks if rank.silent >= SILENT_SECONDS]):
             raise WorkersLost("A worker was lost, since its node does not answer.")
+        self._check_setup(attempt, ranks)
         if stall := find_stall(ranks, self.job.config.workers.timeout_seconds):
             if self.job.config.workers.strategy == "fsdp":
                 stall += " Under fsdp, all ranks must run the same blocks in each pass."
@@ -186,6 +194,15 @@ class Supervisor:
         if reason:
             attempt.is_pausing = True
             self.display.show(Message(f"{reason}: saving a checkpoint, and starting the workers anew."))
+
+    def _check_setup(self, attempt: Attempt, ranks: Sequence[WorkerStatus]) -> None:
+        """Workers that cannot connect are not restarted, since the next ones would fail alike."""
+        if attempt.errors or any(fault.kind != "setup" for fault in attempt.faults):
+            return  # a worker is ending, and Ray will end the rest
+        fault, age = next(iter(attempt.faults), None), time.monotonic() - attempt.first_fault_at
+        timeout = self.job.config.workers.connect_seconds
+        if problem := find_setup_failure(ranks, attempt.plan.count, fault, age, timeout):
+            raise RaywakeError(problem)
 
     def _ask(self, method: Any, *arguments: Any) -> Any:
         try:
@@ -213,13 +230,20 @@ class Supervisor:
             gone = [
                 rank for rank, error in failure.worker_failures.items() if not isinstance(error, PeerLost)
             ]
-            raise WorkersLost(
-                f"A worker was lost{f' (rank {min(gone)})' if gone else ''}.",
-                "Workers may be running out of memory. ",
-            )
+            raise _loss(gone, attempt.faults)
         if isinstance(cause, STARTUP_FAILED | ray.exceptions.RayActorError):
             raise WorkersLost(f"A worker was lost while starting: {_last_line(failure)}")
         raise RaywakeError(f"Ray Train failed: {_last_line(failure)}")
+
+
+def _loss(gone: Sequence[int], faults: Sequence[Fault]) -> WorkersLost:
+    """`gone` has the ranks whose processes are known to have ended."""
+    if broken := next((fault for fault in faults if fault.kind == "gpu"), None):
+        advice = "Check that node's GPUs with nvidia-smi and dmesg, or take it out of the cluster. "
+        return WorkersLost(f"A worker was lost, since its GPU failed. {broken}", advice)
+    which, first = f" (rank {min(gone)})" if gone else "", f" {faults[0]}" if faults else ""
+    cause = "Workers may be" if gone else "The network may be failing, or processes may be"
+    return WorkersLost(f"A worker was lost{which}.{first}", f"{cause} running out of memory. ")
 
 
 def _is_shipped() -> bool:

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from raywake.config.schema import WorkersConfig
 from raywake.events import Heartbeat, WorkerStatus
-from raywake_service.cluster import scaling_policy
+from raywake_service.cluster import scaling_policy, shared_cluster
 from raywake_service.cluster.resources import Node, WorkerResources, choose_resources
 from raywake_service.launch.watchdog import find_stall
 
@@ -82,6 +82,58 @@ def test_a_shortfall_names_the_key_and_the_figures(keys, message):
     )
     assert demand.max_workers_that_fit(nodes) < demand.workers.fewest
     assert re.search(message, demand.shortfall(nodes))
+
+
+@pytest.mark.parametrize(
+    ("keys", "loaders", "spare", "nodes", "cpus"),
+    [
+        ({}, 0, 0, [node("a", 16)], 1),
+        ({"threads": 2}, 3, 0, [node("a", 16)], 5),
+        ({}, 8, 0, [node("a", 8)], 3),  # one stays free
+        ({}, 8, 0, [node("a", 16, used=11)], 2),
+        ({}, 8, 0, [node("a", 2)], 1),
+        ({}, 0, 0, [node("a", 40, 4)], 4),
+        ({"threads": 2}, 0, 0, [node("a", 40, 4)], 2),
+        ({}, 0, 1, [node("a", 40, 4)], 1),  # Ray Data does the loading
+        ({}, 6, 0, [node("head", 0), node("a", 40, 4)], 7),
+        ({}, 16, 0, [node("a", 40, 4)], 10),  # the other two GPUs keep their share
+        ({}, 0, 0, [node("a", 4, 8)], 1),
+    ],
+)
+def test_workers_reserve_cpus_for_loading_where_there_are_any(keys, loaders, spare, nodes, cpus):
+    least = choose_resources(WorkersConfig(count=2, **keys), nodes, spare)
+    assert least.with_cpus_for_loading(loaders, 2, nodes).bundle["CPU"] == cpus
+
+
+@given(
+    st.lists(st.tuples(st.integers(0, 12), st.integers(0, 4)), min_size=1, max_size=3),
+    st.sampled_from([None, 1, 3]),
+    st.booleans(),
+    st.integers(0, 1),
+    st.integers(0, 8),
+    st.integers(1, 4),
+)
+def test_cpus_for_loading_never_cost_a_worker(sizes, threads, gpu, spare, loaders, most):
+    nodes = [node(str(number), *size) for number, size in enumerate(sizes)]
+    least = WorkerResources(WorkersConfig(count=[1, most], threads=threads), gpu, spare)
+    count = least.max_workers_that_fit(nodes)
+    assert least.with_cpus_for_loading(loaders, count, nodes).max_workers_that_fit(nodes) == count
+
+
+def test_cpus_for_loading_change_neither_torchs_threads_nor_the_room_to_grow(monkeypatch):
+    present, said = [Node("a", "a", {"CPU": 4, "nvme": 2}, {"CPU": 4, "nvme": 1})], []
+    monkeypatch.setattr(shared_cluster.nodes, "live_nodes", lambda: present)
+    monkeypatch.setattr(shared_cluster.nodes.AutoscalerRequest, "renew", lambda *_: None)
+    monkeypatch.setattr(shared_cluster, "draining_nodes", set)
+    monkeypatch.setattr(shared_cluster, "STEADY_SECONDS", 0)
+    monkeypatch.setattr(shared_cluster, "RELEASE_SECONDS", 0)
+    workers = WorkersConfig(count=[1, 2], resources={"nvme": 1})
+    policy = shared_cluster.SharedCluster(workers, 8, said.append)
+    plan = policy.plan(1, lambda: None)
+    assert (plan.count, plan.threads, plan.bundle["CPU"]) == (1, 1, 3)
+    assert "has 3 CPUs for each worker" in said[-1].text
+    present[0] = Node("a", "a", {"CPU": 4, "nvme": 2}, {"CPU": 1, "nvme": 1})  # the other job has ended
+    assert policy.reason_to_pause(["a"]) == "There is room for 2 workers"
 
 
 def heard(*ranks):

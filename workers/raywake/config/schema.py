@@ -150,6 +150,7 @@ class WorkersConfig(Section):
     backend: Literal["auto", "gloo"] = "auto"
     nccl: dict[str, str] = {}
     timeout_seconds: Annotated[float, Field(ge=5)] = 1800.0
+    connect_seconds: Annotated[float, Field(ge=5)] = 120.0
     bucket_size: Size | None = None
     compression: Literal["bf16", "fp16"] | None = None
     hierarchical: bool = False
@@ -205,9 +206,10 @@ class WorkersConfig(Section):
     @classmethod
     def _variables(cls, settings: dict[str, str]) -> dict[str, str]:
         for name in settings:
-            if not re.fullmatch(r"(TORCH_)?NCCL_\w+", name):
+            if not re.fullmatch(r"(TORCH_)?(NCCL|GLOO)_\w+", name):
                 raise ValueError(
-                    f"{name} is not a variable of NCCL's, whose names start with NCCL_ or TORCH_NCCL_"
+                    f"{name} is not a variable of NCCL's or gloo's, whose names start with NCCL_, GLOO_, "
+                    "TORCH_NCCL_ or TORCH_GLOO_"
                 )
         return settings
 

@@ -10,7 +10,7 @@ from typing import Any
 import ray
 
 from raywake.distributed import collectives_begun
-from raywake.events import POLL_SECONDS, Event, Heartbeat
+from raywake.events import POLL_SECONDS, Event, Fault, Heartbeat, Stage
 from raywake.tracebacks import position
 
 HEARTBEATS_A_SECOND = 200  # from all ranks together, so that one actor can take them
@@ -20,7 +20,8 @@ class HeartbeatThread:
     """Create it on the loop's thread, whose position each heartbeat reports."""
 
     def __init__(self, channel: Any, rank: int, size: int) -> None:
-        self.events: queue.SimpleQueue[Event] = queue.SimpleQueue()
+        self.events: queue.SimpleQueue[Event | Fault] = queue.SimpleQueue()
+        self.stage: Stage = "starting"
         self.stop_requested = False
         self._channel, self._loop = channel, threading.get_ident()
         self._heartbeat = Heartbeat(
@@ -45,7 +46,7 @@ class HeartbeatThread:
         events = [self.events.get() for _ in range(self.events.qsize())]
         begun, frame = collectives_begun(), sys._current_frames().get(self._loop)
         where = position(frame) if frame and begun == self._heartbeat.collectives else ""
-        self._heartbeat = self._heartbeat._replace(collectives=begun, where=where)
+        self._heartbeat = self._heartbeat._replace(collectives=begun, where=where, stage=self.stage)
         try:
             self.stop_requested = ray.get(self._channel.post.remote(events, self._heartbeat))
         except ray.exceptions.RayActorError:

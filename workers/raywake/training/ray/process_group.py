@@ -1,8 +1,11 @@
 """Gives a Ray Train worker its device, and joins it to the others in torch's process group."""
 
 import os
+import socket
+from contextlib import suppress
 from datetime import timedelta
 
+import psutil
 import ray
 import ray.train
 import ray.train.collective
@@ -12,6 +15,8 @@ import torch.distributed as dist
 from raywake.config.schema import WorkersConfig
 from raywake.distributed import init_process_group
 from raywake.errors import InputError
+
+GLOO_INTERFACE = "GLOO_SOCKET_IFNAME"
 
 
 def choose_device(workers: WorkersConfig, where: str) -> torch.device:
@@ -27,7 +32,8 @@ def choose_device(workers: WorkersConfig, where: str) -> torch.device:
         return torch.device("cpu")
     raise InputError(
         f"workers.gpu: {where} was given a GPU, but torch {torch.__version__} finds no CUDA device there. "
-        "Install a CUDA build of torch and the driver on that node, or set workers.gpu=false."
+        "Install a CUDA build of torch on that node, and a driver for its CUDA (580 or later for CUDA 13), "
+        "or set workers.gpu=false."
     )
 
 
@@ -43,9 +49,33 @@ def join_process_group(workers: WorkersConfig, device: torch.device, rendezvous_
         "NODE_RANK": context.get_node_rank(),
     }
     os.environ.update({name: str(value) for name, value in places.items()} | workers.nccl)
+    # Left alone, gloo listens on the address of the host's name, which on Debian and Ubuntu is loopback.
+    if not os.environ.get(GLOO_INTERFACE) and (interface := interface_with(ray.util.get_node_ip_address())):
+        os.environ[GLOO_INTERFACE] = interface
     timeout = timedelta(seconds=workers.backstop_seconds)
     store = dist.FileStore(rendezvous_file, size) if rendezvous_file else _tcp_store(rank, size, timeout)
     init_process_group(store, rank, size, device, workers.backend, workers.backstop_seconds)
+    if size > 1 and dist.get_backend() == "nccl":
+        try_connections(device, timeout)
+
+
+def interface_with(host: str) -> str | None:
+    """The name of this machine's network interface that has this address, or the address of this name."""
+    with suppress(OSError):
+        wanted = {found[4][0] for found in socket.getaddrinfo(host, None)}
+        for name, addresses in psutil.net_if_addrs().items():
+            if any(item.address in wanted for item in addresses):
+                return name
+    return None
+
+
+def try_connections(device: torch.device, timeout: timedelta) -> None:
+    """Use NCCL, which connects at its first collective, and gloo, which GPU workers need too."""
+    hosts = dist.new_group(backend="gloo", timeout=timeout)
+    dist.all_reduce(torch.zeros(1, device="cpu"), group=hosts)
+    dist.all_reduce(token := torch.zeros(1, device=device))
+    token.item()  # waits for the GPU, after which no rank is still using `hosts`
+    dist.destroy_process_group(hosts)
 
 
 def _tcp_store(rank: int, size: int, timeout: timedelta) -> dist.Store:

@@ -2,15 +2,15 @@
 
 import os
 import pickle
-import re
 import socket
 import sys
+import threading
 import time
 import traceback
 from collections.abc import Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NoReturn
 
 import ray
 import ray.train
@@ -22,19 +22,18 @@ from raywake.checkpoint.retention import ranked
 from raywake.data.sources.ray_data import RowStream
 from raywake.devices import keep_freed_memory
 from raywake.errors import InputError
-from raywake.events import Event, LogLine, Message, Outcome, PeerLost
+from raywake.events import Event, Fault, LogLine, Message, Outcome, PeerLost, Progress
 from raywake.job import Job
 from raywake.storage.path import StoragePath
 from raywake.storage.run_layout import RECORD
 from raywake.tracebacks import as_raywake_error
 from raywake.training.loop import train
-from raywake.training.ray import checkpoint_fs
+from raywake.training.ray import checkpoint_fs, faults
 from raywake.training.ray.heartbeat import HeartbeatThread
 from raywake.training.ray.process_group import choose_device, join_process_group
 
 LISTED_AGAIN = 20
 SHOWS_WITHIN_SECONDS = 5  # a network file system may serve an old file for a moment
-_LOST_PEER = re.compile(r"gloo.transport|NCCL (error|communicator)|DataLoader worker .* (killed|exited)")
 
 
 @dataclass
@@ -67,19 +66,17 @@ class WorkerArgs:
                 sys.path += [folder for folder in self.import_paths if folder not in sys.path]
                 if self.pickled_task is not None:
                     job = replace(job, given_task=pickle.loads(self.pickled_task))
+                heartbeat.stage = "connecting"
                 device = choose_device(job.config.workers, where)
                 if ray.get_gpu_ids() and device.type == "cpu":
                     heartbeat.events.put(
                         Message(f"Worker {rank} has a GPU that torch cannot use.", warning=True)
                     )
                 join_process_group(job.config.workers, device, self.rendezvous_file)
+                heartbeat.stage = "building"
                 return train(job, RayRuntime(job, self.rows, device, heartbeat))
             except BaseException as error:
-                if _is_fault(error):
-                    raise PeerLost(str(error)) from error
-                heartbeat.events.put(LogLine(f"On {where}:\n{traceback.format_exc()}"))
-                heartbeat.events.put(as_raywake_error(error, f"on worker {rank}"))
-                raise RuntimeError("The driver has this worker's error.") from None
+                _report(error, rank, where, heartbeat)
 
 
 SHARE_IT = "Use storage that all nodes share, such as s3://BUCKET/RUN or a network file system."
@@ -97,13 +94,18 @@ def storage_is_shared(folder: StoragePath, name: str, nonce: str) -> bool:
         time.sleep(0.5)
 
 
-def _is_fault(error: BaseException) -> bool:
-    """Whether a lost process or machine caused this, and not the job itself."""
-    if isinstance(error, ray.exceptions.RayError):
-        return not isinstance(error, ray.exceptions.RayTaskError | ray.exceptions.UserCodeException)
-    return isinstance(error, dist.DistError) or (
-        type(error) is RuntimeError and bool(_LOST_PEER.search(str(error)))
-    )
+def _report(error: BaseException, rank: int, where: str, heartbeat: HeartbeatThread) -> NoReturn:
+    """Send the error to the driver, which decides whether to restart the workers."""
+    heartbeat.events.put(LogLine(f"On {where}:\n{traceback.format_exc()}"))
+    kind = faults.kind_of(error, heartbeat.stage)
+    if kind is None:
+        heartbeat.events.put(as_raywake_error(error, f"on worker {rank}"))
+        raise RuntimeError("The driver has this worker's error.") from None
+    heartbeat.events.put(Fault(kind, where, faults.summary(error)))
+    if kind == "setup":
+        # If this worker ended, Ray would end the others, and the driver could not tell whether one had died.
+        threading.Event().wait()
+    raise PeerLost(str(error)) from error
 
 
 class RayRuntime:
@@ -134,6 +136,8 @@ class RayRuntime:
         ray.train.get_all_reported_checkpoints()
 
     def emit(self, event: Event) -> None:
+        if isinstance(event, Progress):
+            self._heartbeat.stage = "training"
         if self._is_first:
             self._heartbeat.events.put(event)
 
