@@ -25,7 +25,7 @@ available_node_types:
     resources: {CPU: 0}  # it runs drivers, and no workers
     node_config:
       InstanceType: m6i.xlarge
-      ImageId: &ami AMI  # Ubuntu with Docker, a current NVIDIA driver and the container toolkit
+      ImageId: &ami AMI  # Ubuntu with Docker, NVIDIA driver 580 or later, and the container toolkit
       IamInstanceProfile: {Name: raywake-head}
       BlockDeviceMappings: [{DeviceName: /dev/sda1, Ebs: {VolumeSize: 200}}]
   gpu:

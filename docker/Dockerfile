@@ -19,7 +19,16 @@ COPY --chown=ray . /tmp/checkout
 
 # torch's default wheel for Linux brings CUDA, cuDNN, NCCL and Triton. The host supplies only the driver.
 FROM base AS cuda
-ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
+USER root
+# NCCL loads these for InfiniBand and RoCE. Without them it falls back to TCP, and does not say so.
+RUN apt-get update \
+    && apt-get install --yes --no-install-recommends ibverbs-providers libibverbs1 librdmacm1 \
+    && rm -rf /var/lib/apt/lists/*
+USER 1000
+# GKE mounts the driver under /usr/local/nvidia, and does not tell the loader.
+ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility \
+    LD_LIBRARY_PATH=/usr/local/nvidia/lib:/usr/local/nvidia/lib64 \
+    PATH=$PATH:/usr/local/nvidia/bin
 RUN /tmp/checkout/docker/install /tmp/checkout /opt/raywake
 
 FROM base AS cpu

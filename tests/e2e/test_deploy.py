@@ -112,6 +112,14 @@ def test_the_services_pod_has_both_tokens_from_secrets_and_finds_the_cluster():
     }
 
 
+def test_the_cuda_image_finds_gkes_driver_and_infiniband_and_does_not_run_as_root():
+    stages = (REPOSITORY / "docker/Dockerfile").read_text().replace("\\\n", "").split("\nFROM ")
+    cuda = next(stage for stage in stages if stage.startswith("base AS cuda"))
+    assert "/usr/local/nvidia/lib64" in re.search(r"LD_LIBRARY_PATH=(\S+)", cuda)[1].split(":")
+    assert {"libibverbs1", "ibverbs-providers"} <= set(re.search(r"apt-get install.*", cuda)[0].split())
+    assert re.findall(r"(?m)^USER (.+)", cuda)[-1] == "1000"
+
+
 def test_the_launchers_file_passes_rays_validation():
     from ray.autoscaler._private.util import validate_config
 
