@@ -18,6 +18,7 @@ REQUIRED = {
     "ray._private.state.state",
     "ray._private.utils.set_sigterm_handler",
     "ray._private.workers.setup_worker",
+    "ray._raylet.Config",
     "ray.autoscaler.v2.sdk.get_cluster_status",
     "ray.dashboard.modules.dashboard_sdk",
     "ray.dashboard.modules.dashboard_sdk.SubmissionClient",
@@ -39,6 +40,7 @@ SAVE_TIME = {
 MEMBERS = {
     "ray._private.ray_constants": ["DEBUG_AUTOSCALING_STATUS"],
     "ray._private.state.state": ["available_resources_per_node", "get_draining_nodes"],
+    "ray._raylet.Config": ["initialize"],
     "ray.data.Dataset": ["iter_internal_ref_bundles"],
     "ray.data.block": ["BlockAccessor", "BlockMetadata"],
     "ray.job_submission.JobSubmissionClient": ["_do_request", "_raise_error", "_upload_package_if_needed"],

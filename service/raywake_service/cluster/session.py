@@ -105,7 +105,9 @@ class Cluster:
         enter = self._cleanup.enter_context
         parent = gettempdir() if len(gettempdir()) <= _LONGEST_TEMP_DIR else "/tmp"
         self.scratch = enter(TemporaryDirectory(prefix="rw-", dir=parent, ignore_cleanup_errors=True))
+        self._cleanup.callback(startup.reread_environment)
         enter(environment(_PRIVATE_VARIABLES))
+        startup.reread_environment()
         enter(startup.bound_to_loopback())
         if forkserver.is_wanted():
             path = os.path.join(self.scratch, "forks")

@@ -24,12 +24,15 @@ from raywake_service.cluster.scaling_policy import OneMachine
 from raywake_service.doctor.rehearsal import rehearse
 from raywake_service.doctor.result import CheckResult, attempt
 from raywake_service.processes import local_gpus, usable_cores
+from raywake_service.ray_internals.versions import untested_warning
 
 NODE_SECONDS = 300  # a node may have packages to install
 
 
 def on_this_machine(config: Config | None, with_rehearsal: bool = False) -> Iterator[CheckResult]:
     yield CheckResult("versions", True, versions())
+    if warning := untested_warning(ray.__version__):
+        yield CheckResult("versions", True, warning)
     yield CheckResult("machine", True, f"{usable_cores()} cores, {local_gpus()} GPUs")
     yield CheckResult("kernel", True, f"on CPUs, {preflight.describe_update('cpu')}")
     if local_gpus():

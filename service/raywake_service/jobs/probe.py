@@ -21,7 +21,7 @@ def digest() -> str | None:
         if (spec := util.find_spec(name)) is None or spec.origin is None:
             return None
         folder = Path(spec.origin).parent
-        for path in sorted(folder.rglob("*.py")):
+        for path in sorted([*folder.rglob("*.py"), *folder.rglob("*.c")]):  # not the binaries: builds differ
             if "configs" not in (parts := path.relative_to(folder).parts):
                 total.update("/".join(parts).encode() + path.read_bytes())
     return total.hexdigest()

@@ -19,6 +19,7 @@ from raywake_service.jobs import probe
 from raywake_service.jobs.api import JobsApi, NotFound
 from raywake_service.jobs.cluster_env import ClusterEnv, check_ray
 from raywake_service.jobs.info import NAME, JobInfo
+from raywake_service.ray_internals.versions import untested_warning
 
 if TYPE_CHECKING:
     from raywake_service.jobs.submission import Submission
@@ -82,7 +83,7 @@ class RayJobs:
         with suppress(NotFound):
             self._api.get_job_info(name)
             raise InputError(f"--name: the cluster has a job {name} already. Choose another name.")
-        cluster_env = self._installed()
+        cluster_env = self._installed(submission)
         if not cluster_env.has_this_raywake:
             print(
                 f"Sending Raywake, since the cluster has {'another' if cluster_env.digest else 'none'}.",
@@ -95,17 +96,20 @@ class RayJobs:
             self._api.submit_job(submission_id=name, metadata=metadata | {_RUN: run}, **arguments)
         )
 
-    def _installed(self) -> ClusterEnv:
+    def _installed(self, submission: "Submission") -> ClusterEnv:
         check_ray(self._api.ray_version)
+        if warning := untested_warning(self._api.ray_version):
+            print(f"Warning: {warning}", file=sys.stderr)
         environment = {"working_dir": self._api.upload({"probe.py": Path(probe.__file__)})}
         arguments = {"entrypoint": "python3 probe.py || python probe.py", "runtime_env": environment}
         cluster_env = ClusterEnv(**self._report(arguments, PROBE_SECONDS))
         cluster_env.check_python()
+        cluster_env.check_torch(submission.pip)
         return cluster_env
 
     def examine(self, submission: "Submission") -> Iterator[CheckResult]:
         """For `raywake doctor`."""
-        cluster_env = self._installed()
+        cluster_env = self._installed(submission)
         what = "is the same as here" if cluster_env.has_this_raywake else "will be sent with each job"
         lacking = (
             f", and pip will install {', '.join(cluster_env.lacking())}" if cluster_env.lacking() else ""

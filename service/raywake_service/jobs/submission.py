@@ -75,7 +75,7 @@ class Submission:
             "worker_process_setup_hook": job_payload.HOOK,
             "env_vars": variables,
         }
-        if packages := [*cluster_env.lacking(), *self.pip]:
+        if packages := cluster_env.for_pip(self.pip):
             environment |= {"pip": packages, "config": {"setup_timeout_seconds": INSTALL_SECONDS}}
         # With packages, Ray makes a new environment and puts its Python on the PATH.
         python = "python" if packages else shlex.quote(cluster_env.executable)

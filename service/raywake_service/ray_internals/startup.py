@@ -72,6 +72,11 @@ def _do_nothing(*arguments: Any, **keywords: Any) -> None:
     pass
 
 
+def reread_environment() -> None:
+    """Before 2.61, Ray keeps the RAY_AUTH_MODE that it first saw, while its daemons read the present one."""
+    resolve_name("ray._raylet.Config").initialize("")
+
+
 @contextmanager
 def data_context_tuned(use_datasource_v2: bool) -> Iterator[None]:
     """Apply the Ray Data part of `TUNING_VARIABLES`, if Ray Data has read the environment already."""

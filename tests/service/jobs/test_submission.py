@@ -18,7 +18,9 @@ from raywake_service import Client
 from raywake_service.config import redaction
 from raywake_service.config.compose import load_config
 from raywake_service.jobs import bundle, probe
+from raywake_service.jobs.api import JobsApi
 from raywake_service.jobs.cluster_env import ClusterEnv
+from raywake_service.jobs.ray_jobs import RayJobs
 from raywake_service.jobs.submission import Submission
 
 SAME = ClusterEnv(
@@ -153,10 +155,57 @@ def test_raywake_and_its_requirements_go_only_to_a_cluster_that_lacks_them(tmp_p
     other = arguments(replace(SAME, digest="other", machine="linux riscv64", packages=packages))[
         "runtime_env"
     ]
-    assert other["pip"] == ["omegaconf<3,>=2.4", "xxhash>=3.5"]
+    assert other["pip"] == ["omegaconf<3,>=2.4", "xxhash>=3.5", f"torch=={metadata.version('torch')}"]
     sent, _ = other["py_modules"]
     assert {"raywake/task.py", "raywake_service/configs/digits.yaml"} <= set(sent)
     assert not [name for name in sent if name.endswith((".so", ".pyc"))]
+
+
+def with_torch(version):
+    others = {name: item for name, item in SAME.packages.items() if name != "torch"}
+    return replace(SAME, packages=others | ({"torch": version} if version else {}))
+
+
+@pytest.mark.parametrize("version", ["2.9.0a0+145a3a7bda.nv25.10", "2.9.1+cu128", "2.16.0"])
+def test_an_images_torch_is_kept_unless_the_user_names_another(version):
+    there = with_torch(version)
+    there.check_torch([])
+    assert there.for_pip([]) == []
+    assert there.for_pip(["--no-index", "torchvision"]) == ["--no-index", "torchvision", f"torch=={version}"]
+    assert there.for_pip(["Torch>=2.12"]) == ["Torch>=2.12"]
+
+
+@pytest.mark.parametrize(("version", "has"), [("2.8.0", "torch 2.8.0"), (None, "no torch")])
+def test_a_torch_that_is_old_or_missing_is_installed_only_on_request(version, has):
+    there = with_torch(version)
+    with pytest.raises(
+        InputError, match=rf"has {has}, and Raywake needs torch<3,>=2\.9\. .*--pip torch==2\."
+    ):
+        there.check_torch(["torchmetrics"])
+    there.check_torch(["torch==2.9.1"])
+    assert there.for_pip(["torch==2.9.1"]) == ["torch==2.9.1"]
+
+
+@pytest.mark.parametrize(
+    ("version", "warns"), [("2.59.0", False), ("2.61.3", False), ("2.62.0", True), ("3.0.0.dev0", True)]
+)
+def test_a_newer_ray_gets_a_warning_and_its_job(monkeypatch, capsys, version, warns):
+    monkeypatch.setattr(RayJobs, "_report", lambda *_: vars(SAME))
+    monkeypatch.setattr(JobsApi, "upload", lambda *_: "uri")
+    with answering(json.dumps({"ray_version": version})) as (url, _):
+        assert next(RayJobs(url, None).examine(submission())).ok
+    assert (f"Warning: Raywake has not been tested with Ray {version}." in capsys.readouterr().err) == warns
+
+
+def test_the_digest_follows_the_kernels_source_and_not_its_build(monkeypatch):
+    monkeypatch.setattr(probe, "PACKAGES", ["sample"])
+    write({"sample/__init__.py": "", "sample/cpu.c": "one", "sample/_native.so": "by gcc"})
+    monkeypatch.syspath_prepend(os.getcwd())
+    before = probe.digest()
+    write({"sample/_native.so": "by clang"})
+    assert probe.digest() == before
+    write({"sample/cpu.c": "another"})
+    assert probe.digest() != before
 
 
 def test_other_versions_and_other_servers_are_named(cli, monkeypatch):
@@ -164,7 +213,7 @@ def test_other_versions_and_other_servers_are_named(cli, monkeypatch):
     monkeypatch.setenv("RAY_ADDRESS", "auto")  # Ray's own client would prefer this to the argument
     with answering('{"ray_version": "2.40.0"}') as (url, headers):
         status, _, err = cli("submit", "lm-tiny", "run.dir=/shared/run", "--address", url)
-        assert (status, "The cluster runs Ray 2.40.0, and Raywake needs ray<2.62,>=2.61" in err) == (2, True)
+        assert (status, "The cluster runs Ray 2.40.0, and Raywake needs ray>=2.59" in err) == (2, True)
         status, out, _ = cli("doctor", "--address", url)
         assert (status, out.splitlines()[-1].split()[:7]) == (
             1,
