@@ -11,14 +11,22 @@ import subprocess
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from importlib import metadata
 from pathlib import Path
+
+from packaging.version import Version
 
 LAUNCHER = str(Path(__file__).with_name("launch.py"))
 SOCKET_VARIABLE = "RAYWAKE_FORK_SOCKET"
 
 
 def is_wanted() -> bool:
-    """macOS does not allow a fork once some of its libraries are loaded."""
+    """macOS does not allow a fork once some of its libraries are loaded.
+
+    Before 2.61, Ray reads a worker's job from the environment at import, which is before the fork.
+    """
+    if Version(metadata.version("ray")).release < (2, 61):
+        return False
     return sys.platform == "linux" and os.environ.get("RAYWAKE_FORK_WORKERS") != "0"
 
 
