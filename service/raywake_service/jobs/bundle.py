@@ -85,7 +85,7 @@ def _walk(
         ]
         rules = [*rules, (prefix, GitIgnoreSpec.from_lines("\n".join(texts).splitlines()))]
     for path in sorted(folder.iterdir()):
-        name = prefix + path.name + "/" * path.is_dir()
+        name = prefix + path.name + ("/" if path.is_dir() else "")
         if _NEVER.match_file(path.name) or _is_ignored(name, rules or []):
             continue
         if path.is_dir():

@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 
 from raywake.config.schema import WorkersConfig
+from raywake.devices import select_device
 from raywake.distributed import init_process_group
 from raywake.errors import InputError
 
@@ -21,20 +22,21 @@ GLOO_INTERFACE = "GLOO_SOCKET_IFNAME"
 
 def choose_device(workers: WorkersConfig, where: str) -> torch.device:
     """The GPU that Ray has given this worker, or the CPU."""
-    if not ray.get_gpu_ids():
-        return torch.device("cpu")
-    if torch.cuda.is_available():
-        from ray.train.torch import get_device
-
-        torch.cuda.set_device(device := get_device())
+    has_gpu = bool(ray.get_gpu_ids())
+    device = select_device(has_gpu, _assigned_gpu)
+    if device.type == "cuda" or not has_gpu or workers.backend == "gloo":
         return device
-    if workers.backend == "gloo":
-        return torch.device("cpu")
     raise InputError(
         f"workers.gpu: {where} was given a GPU, but torch {torch.__version__} finds no CUDA device there. "
         "Install a CUDA build of torch on that node, and a driver for its CUDA (580 or later for CUDA 13), "
         "or set workers.gpu=false."
     )
+
+
+def _assigned_gpu() -> torch.device:
+    from ray.train.torch import get_device  # late: a CPU worker has no need of it
+
+    return get_device()
 
 
 def join_process_group(workers: WorkersConfig, device: torch.device, rendezvous_file: str | None) -> None:
