@@ -122,6 +122,7 @@ def read_shards(folder):
     return [dataset[number] for number in range(min(len(dataset), 20))]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("compression", [None, "zstd", "gz"])
 @pytest.mark.parametrize("name", ["index.json", "shard.*"])
 def test_shards(tmp_path, compression, name):

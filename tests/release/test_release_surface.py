@@ -9,6 +9,7 @@ import pytest
 import release_surface as surface
 from release_surface import UNKNOWN
 
+pytestmark = pytest.mark.slow  # the release first has to be installed
 BY_POSITION, BY_NAME = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD"), ("POSITIONAL_OR_KEYWORD", "KEYWORD_ONLY")
 
 

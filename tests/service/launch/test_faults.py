@@ -107,6 +107,7 @@ def ranks_after_a_trial():
     return Ranks(torch.device("cpu")).for_another_thread().all_gather_object(dist.get_rank)
 
 
+@pytest.mark.slow
 def test_groups_can_be_made_after_the_trial_of_the_connections():
     assert on_ranks(3, ranks_after_a_trial) == [[0, 1, 2]] * 3
 

@@ -136,6 +136,7 @@ def test_a_hugging_face_model_from_a_folder(cli, tmp_path, folder):
     assert json.loads(cli("eval", run.path, "--json")[1]) == pytest.approx(run.checkpoint().metrics)
 
 
+@pytest.mark.slow
 def test_a_hugging_face_model_by_name(tmp_path, folder, need):
     from huggingface_hub import try_to_load_from_cache
     from safetensors.torch import load_file

@@ -150,6 +150,7 @@ for folder, check in json.loads(sys.argv[1]):
 """
 
 
+@pytest.mark.slow
 def test_mosaicml_streaming_reads_what_we_write(tmp_path, need):
     python = os.environ.get("PEERS_PYTHON")
     need(python, "needs PEERS_PYTHON: see benchmarks/install-peers")

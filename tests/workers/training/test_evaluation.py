@@ -36,6 +36,7 @@ def test_validating_never_changes_training(tmp_path, workers):
     assert not torch.equal(weights(always)["2.running_mean"], weights(always, "ema")["2.running_mean"])
 
 
+@pytest.mark.slow
 def test_random_draws_repeat_in_validation_and_not_in_training(tmp_path):
     runs = [
         train(tmp_path / str(workers), "Noisy", "eval.batch_size=4", workers=workers) for workers in (1, 2)
