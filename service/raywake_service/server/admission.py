@@ -66,11 +66,11 @@ class Admission:
         )
 
     def _allowed(self, config: Config, name: str) -> Config:
-        config.workers.refuse_in_process()
         config = config.model_copy(deep=True)
         config.run.dir = str(folder := self.policy.store / name)
         with self._checking:
             job = self.policy.check(config)
+        config.workers.refuse_in_process()
         if folder.has(RECORD):
             if has_driver(folder):
                 raise Conflict(f"{folder} is being trained. Stop it, or choose another run.dir.")

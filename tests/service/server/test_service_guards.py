@@ -220,5 +220,6 @@ def test_the_command_line_says_what_the_service_refuses(service, cli, monkeypatc
     assert "needs a token. Set RAYWAKE_TOKEN" in submit()
     monkeypatch.setenv("RAYWAKE_TOKEN", TOKEN)
     assert "workers.count: a job here has at most 4" in submit("workers.count=5")
+    assert "For a cluster, set 1 or more" in submit("workers.count=0")
     assert "takes no packages" in submit("--pip", "einops")
     assert "cannot use its cluster" in submit()
