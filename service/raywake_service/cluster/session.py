@@ -57,6 +57,7 @@ class Cluster:
             )
         )
         enter(startup.data_context_tuned(os.environ["RAY_DATA_USE_DATASOURCE_V2"] != "0"))
+        enter(environment(startup.debugger_of_the_caller()))
         # Making a Ray dataset calls ray.init(), which would start a Ray that is open to the network.
         enter(startup.replaced(ray, "init", lambda *args, **kwargs: self.start()))
         return self
@@ -72,7 +73,7 @@ class Cluster:
             return
         handler = signal.getsignal(signal.SIGTERM)
         try:
-            with startup.without_sigterm_handler():
+            with startup.without_sigterm_handler(), environment(startup.debugger_of_the_caller()):
                 if self._address is None:
                     self._start_private()
                 else:

@@ -1,6 +1,7 @@
 """Changes to how `ray.init` starts a private Ray: some keep it private, and the others only save time."""
 
 import logging
+import os
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -90,6 +91,12 @@ def data_context_tuned(use_datasource_v2: bool) -> Iterator[None]:
                 if hasattr(context, name):
                     undo.enter_context(replaced(context, name, value))
         yield
+
+
+def debugger_of_the_caller() -> dict[str, str]:
+    """The variable that keeps `breakpoint()` on the user's own debugger. `ray.init` points it at Ray's."""
+    hook = os.environ.get("PYTHONBREAKPOINT", "")
+    return {"PYTHONBREAKPOINT": "" if hook.startswith("ray.") else hook}  # empty means pdb
 
 
 @contextmanager

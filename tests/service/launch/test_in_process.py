@@ -1,6 +1,7 @@
 """`workers.count=0`: the loop in the calling process."""
 
 import bdb
+import importlib
 import json
 import os
 import random
@@ -193,13 +194,14 @@ def test_ray_registers_and_prunes_the_checkpoints_that_were_saved_without_it(clu
 @pytest.mark.ray
 def test_a_task_that_uses_ray_data_gets_a_private_ray_that_ends_with_the_run(tmp_path):
     (tmp_path / "script.py").write_text(f"""
-import sys, psutil, raywake_service, tasks
+import os, sys, psutil, raywake_service, tasks
 
 class Watched(tasks.FromRay):
     def loss(self, model, batch):
         import ray
         assert ray.nodes()[0]["NodeManagerAddress"] == "127.0.0.1" and len(ray.nodes()) == 1
-        assert ray.get_runtime_context().gcs_address and "RAY_AUTH_TOKEN" in __import__("os").environ
+        assert ray.get_runtime_context().gcs_address and "RAY_AUTH_TOKEN" in os.environ
+        assert not os.environ["PYTHONBREAKPOINT"]
         return super().loss(model, batch)
 
 assert "ray" not in sys.modules
@@ -234,6 +236,20 @@ def test_a_killed_run_leaves_no_loader_worker_and_no_lock(tmp_path):
     assert Run(tmp_path / "runs/job").status == "failed"
     _, left = psutil.wait_procs(loaders, timeout=20)
     assert [item for item in left if item.status() != psutil.STATUS_ZOMBIE] == []
+
+
+def test_a_breakpoint_goes_to_pdb_after_the_callers_own_ray_init(tmp_path, monkeypatch):
+    class Breaks(tasks.Regression):
+        def loss(self, model, batch):
+            sys.__breakpointhook__()
+            return super().loss(model, batch)
+
+    importlib.import_module("ray")
+    monkeypatch.setenv("PYTHONBREAKPOINT", "ray.util.rpdb._driver_set_trace")
+    monkeypatch.setattr("pdb.set_trace", lambda: prompts.append("pdb"))
+    prompts, keys = [], ["workers.count=0", "eval.every=null", "checkpoint.monitor=null"]
+    raywake_service.train(config_for(tmp_path, "Regression"), keys, task=Breaks)
+    assert prompts == ["pdb"] * 6
 
 
 def test_leaving_the_debugger_stops_the_run(tmp_path):
