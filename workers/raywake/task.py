@@ -1,6 +1,6 @@
 """What a user writes: a task says what to learn, and the loop does the rest."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -10,8 +10,11 @@ from typing import Any, Literal, NamedTuple
 import torch
 from pydantic import BaseModel
 from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from raywake.data.collate import collate
+from raywake.errors import InputError
 from raywake.events import Message
 from raywake.source_code import stamp_imported_files
 
@@ -33,6 +36,8 @@ class Recorded:
     """What a task has logged through its `Context`. Each method returns it, and forgets it."""
 
     def __init__(self) -> None:
+        self.prefix = "train"  # of images' names, outside evaluation
+        self.stop_reason: str | None = None
         self.values: list[tuple[str, Any]] = []
         self.images: dict[str, Any] = {}
         self.messages: list[Message] = []
@@ -60,6 +65,9 @@ class Context:
         work_dir: a path or URI in the run that all workers can read, for large files that `prepare` makes.
         restoring: true outside training, where saved weights will replace those from `build_model`.
         split, weights: during evaluation, what is being scored, such as "val" and "ema"; else None.
+        total_steps: the run's length. If `train.epochs` decides it, it is None until the datasets are made.
+        phase: the one of `optim.phases` whose loss is wanted; None without them, and in evaluation.
+        metrics: in `evaluate`, the objects from `Task.build_metrics`, by name.
     """
 
     step: int = 0
@@ -71,6 +79,30 @@ class Context:
     split: str | None = None
     weights: str | None = None
     _recorded: Recorded = field(default_factory=Recorded, repr=False, compare=False)
+    total_steps: int | None = None
+    phase: str | None = None
+    metrics: Mapping[str, Any] = field(default_factory=dict, repr=False, compare=False)
+    _averages: Callable[[str], nn.Module] | None = field(default=None, repr=False, compare=False)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A task that is sent to a loader worker or to Ray Data goes without the run's models."""
+        return vars(self) | {"_averages": None}
+
+    def average(self, name: str = "ema") -> Any:
+        """A module of the model's class that holds this average. Its parameters take no gradients.
+
+        It starts in eval mode, and keeps the mode that you give it. What it writes to its buffers is dropped.
+        """
+        if self._averages is None:
+            raise InputError(
+                "context.average() needs the model, so it works in loss(), evaluate() and the other hooks "
+                "that are given the model, and not before them or in the data's code."
+            )
+        return self._averages(name)
+
+    def stop(self, reason: str) -> None:
+        """End the run as finished, at this step. It is enough that one worker calls it."""
+        self._recorded.stop_reason = str(reason)
 
     def note(self, text: str, warning: bool = False) -> None:
         """Tell the user something, in the terminal and the log. Of the workers, only rank 0 is heard."""
@@ -84,13 +116,17 @@ class Context:
     def log_image(self, name: str, image: Any) -> None:
         """Show a PIL image, or a [C, H, W] or [H, W] array (floats in 0..1, or uint8), in TensorBoard."""
         if self.rank == 0:
-            prefix = f"{self.split}/{self.weights}" if self.split else "train"
+            prefix = f"{self.split}/{self.weights}" if self.split else self._recorded.prefix
             copy = image.detach().clone() if isinstance(image, Tensor) else image
             self._recorded.images[f"{prefix}/{name}"] = copy
 
 
 def recorded(context: Context) -> Recorded:
     return context._recorded
+
+
+def provide_averages(context: Context, averages: Callable[[str], nn.Module] | None) -> None:
+    context._averages = averages
 
 
 class Task:
@@ -160,6 +196,19 @@ class Task:
         """Groups as torch's optimizers take them. Together they hold each trainable parameter once."""
         return [{"params": model.parameters()}]
 
+    def build_scheduler(self, optimizer: Optimizer) -> LRScheduler | None:
+        """A torch scheduler in place of `optim.schedule`, or None. Called for each of the run's optimizers.
+
+        It is stepped after each step, or if it takes a metric, with each validation's monitored score.
+        """
+        return None
+
+    def after_step(self, model: Any) -> None:
+        """Runs on every worker, with no gradients, after each step that was not skipped."""
+
+    def after_validation(self, model: Any, scores: Mapping[str, float]) -> None:
+        """Runs on every worker, before that step's checkpoint. The model is in eval mode, with no gradients."""
+
     def blocks(self, model: Any) -> Iterable[nn.Module]:
         """The units of FSDP, activation checkpointing and compiling. A Hugging Face model names its own."""
         kinds = {kind for part in model.modules() for kind in getattr(part, "_no_split_modules", None) or ()}
@@ -171,6 +220,10 @@ class Task:
             model._init_weights(module)
         elif reset := getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None):
             reset()
+
+    def build_metrics(self) -> Mapping[str, Any]:
+        """torchmetrics objects by name, which `evaluate` updates as `self.context.metrics[name]`."""
+        return {}
 
     def evaluate(self, model: Any, batch: Any) -> Mapping[str, Any]:
         """This batch's statistics, by name. Each is merged over the split according to its type:
