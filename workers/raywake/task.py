@@ -207,7 +207,7 @@ class Task:
         """Runs on every worker, with no gradients, after each step that was not skipped."""
 
     def after_validation(self, model: Any, scores: Mapping[str, float]) -> None:
-        """Runs on every worker, before that step's checkpoint. The model is in eval mode, with no gradients."""
+        """Runs on every worker, before that step's checkpoint, in eval mode and with no gradients."""
 
     def blocks(self, model: Any) -> Iterable[nn.Module]:
         """The units of FSDP, activation checkpointing and compiling. A Hugging Face model names its own."""

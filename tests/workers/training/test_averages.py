@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 import tasks
 from harness import assert_same_weights, column, make_job, train, weights
 from raywake.checkpoint import save_load
-from raywake.config.schema import AverageConfig
+from raywake.config.averages import AverageConfig
 from raywake.data import Loader
 from raywake.events import Message
 from raywake.training.diagnostics import too_slow

@@ -4,7 +4,8 @@ from collections.abc import Callable
 
 from raywake.checkpoint import atomic, retention, save_load
 from raywake.checkpoint.manifest import MANIFEST, Checkpoint, read_final, weights_file
-from raywake.config.schema import POSTHOC_PREFIX, Config
+from raywake.config.averages import POSTHOC_PREFIX
+from raywake.config.schema import Config
 from raywake.errors import DamageError
 from raywake.events import Message
 from raywake.storage.path import StoragePath

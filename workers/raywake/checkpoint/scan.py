@@ -14,7 +14,8 @@ from raywake.checkpoint.manifest import (
     weights_file,
 )
 from raywake.config import name_template
-from raywake.config.schema import POSTHOC_PREFIX, Config
+from raywake.config.averages import POSTHOC_PREFIX
+from raywake.config.schema import Config
 from raywake.errors import DamageError, InputError
 from raywake.events import Message
 from raywake.storage.path import StoragePath

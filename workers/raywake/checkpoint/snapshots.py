@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from raywake.checkpoint import atomic, save_load
 from raywake.checkpoint.manifest import Checkpoint, list_checkpoints, step_name
-from raywake.config.schema import POSTHOC_PREFIX
+from raywake.config.averages import POSTHOC_PREFIX
 from raywake.ema.posthoc import Snapshot, reconstruct
 from raywake.errors import InputError
 from raywake.modules import plain_state

@@ -1,13 +1,10 @@
 """The keys of a job's config. docs/config.md explains each."""
 
-import math
 import re
-from typing import Annotated, Any, Literal, Self, get_args
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
-    BaseModel,
-    BeforeValidator,
     ConfigDict,
     Field,
     NonNegativeFloat,
@@ -16,76 +13,29 @@ from pydantic import (
     PlainValidator,
     PositiveFloat,
     PositiveInt,
-    ValidationInfo,
     field_validator,
     model_validator,
 )
 
 from raywake.config import name_template
+from raywake.config.averages import POSTHOC_PREFIX, AverageConfig, EmaConfig, PosthocConfig
 from raywake.config.metric_modes import direction_of
+from raywake.config.optimizers import OptimConfig
+from raywake.config.section import (
+    Interval,
+    Names,
+    Section,
+    Size,
+    Text,
+    interval,
+    listed,
+    whole_steps,
+)
 from raywake.errors import InputError
 from raywake.sizes import parse_size
 
 DEFAULT_STEPS = 3000
 DEFAULT_WORKERS = 2
-FUSED_OPTIMIZERS = ("adamw", "adam", "sgd")
-POSTHOC_PREFIX = (
-    "posthoc-"  # starts the name of an average that is tracked for post-hoc ones; its width follows
-)
-_EPOCHS = re.compile(r"(\d+\.?\d*|\.\d+)ep")
-
-
-def _step_or_epoch(value: Any) -> int | str:
-    if (type(value) is int and value >= 0) or (isinstance(value, str) and _EPOCHS.fullmatch(value)):
-        return value
-    if isinstance(value, str) and value.isdecimal():
-        return int(value)
-    raise ValueError(f"expected a number of steps, or a share of an epoch such as 0.5ep; got {value!r}")
-
-
-def _interval(value: Any) -> int | str:
-    if float(str(moment := _step_or_epoch(value)).removesuffix("ep")) == 0:
-        raise ValueError("an interval must be above 0; null turns it off")
-    return moment
-
-
-def _size(value: Any) -> int | str:
-    parse_size(value, "it")
-    return value if isinstance(value, str) else int(value)
-
-
-def _listed(value: Any) -> Any:
-    return [value] if isinstance(value, str | int | float) else value
-
-
-StepOrEpoch = Annotated[int | str, PlainValidator(_step_or_epoch), PlainSerializer(lambda value: value)]
-Interval = Annotated[int | str, PlainValidator(_interval), PlainSerializer(lambda value: value)]
-Size = Annotated[int | str, PlainValidator(_size), PlainSerializer(lambda value: value)]
-Text = Annotated[str, Field(min_length=1)]
-Names = Annotated[list[str], BeforeValidator(_listed), Field(min_length=1)]
-Beta = Annotated[float, Field(ge=0, lt=1)]
-SigmaRel = Annotated[float, Field(gt=0, le=0.2886)]
-
-
-def in_steps(moment: int | str, epoch_steps: int) -> float:
-    return moment if isinstance(moment, int) else float(moment.removesuffix("ep")) * epoch_steps
-
-
-def whole_steps(steps: float) -> int:
-    """Rounded up, but not for the error of a float such as 0.1 * 30."""
-    return math.ceil(round(steps, 6))
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
-
-    @field_validator("*", mode="before")
-    @classmethod
-    def _no_flag_for_a_number(cls, value: Any, info: ValidationInfo) -> Any:
-        kind = cls.model_fields[info.field_name or ""].annotation
-        if isinstance(value, bool) and bool not in (kind, *get_args(kind)):
-            raise ValueError(f"this is not a switch, so it cannot be {str(value).lower()}")
-        return value
 
 
 class RunConfig(Section):
@@ -124,7 +74,7 @@ def _counts(value: Any) -> int | list[int] | str:
         return value
     if value in (0, "0"):
         return 0
-    ends = [int(end) if isinstance(end, str) and end.isdecimal() else end for end in _listed(value) or ()]
+    ends = [int(end) if isinstance(end, str) and end.isdecimal() else end for end in listed(value) or ()]
     if not (len(ends) in (1, 2) and all(type(end) is int for end in ends) and 0 < ends[0] <= ends[-1]):
         raise ValueError(f"expected a whole number, or [fewest, most] such as [2, 8], or auto; got {value!r}")
     return ends[0] if ends[0] == ends[-1] else ends
@@ -272,142 +222,6 @@ class TrainConfig(Section):
         return min((end for end in (self.max_steps, by_epochs) if end is not None), default=DEFAULT_STEPS)
 
 
-class GroupConfig(Section):
-    match: Names
-    lr: NonNegativeFloat | None = None
-    weight_decay: NonNegativeFloat | None = None
-
-
-class OptimConfig(Section):
-    name: str = "adamw"
-    args: dict[str, Any] = {}
-    lr: NonNegativeFloat = 3e-3
-    weight_decay: NonNegativeFloat | None = None
-    betas: tuple[Beta, Beta] | None = None
-    eps: NonNegativeFloat | None = None
-    momentum: NonNegativeFloat | None = None
-    nesterov: bool | None = None
-    max_grad_norm: PositiveFloat | None = 1.0
-    groups: list[GroupConfig] = []
-    schedule: Literal["constant", "linear", "cosine", "piecewise"] = "constant"
-    warmup: StepOrEpoch = 0
-    schedule_steps: Interval | None = None
-    final_factor: NonNegativeFloat = 0.0
-    milestones: Annotated[list[StepOrEpoch], BeforeValidator(_listed)] = []
-    factor: NonNegativeFloat = 0.1
-
-    def arguments(self) -> dict[str, Any]:
-        """What the optimizer is called with. Keys that are not set keep its defaults."""
-        names = "lr", "weight_decay", "betas", "eps", "momentum", "nesterov"
-        return {name: value for name in names if (value := getattr(self, name)) is not None} | self.args
-
-    @property
-    def has_schedule(self) -> bool:
-        return self.schedule != "constant" or in_steps(self.warmup, 1) > 0
-
-    @property
-    def is_fused(self) -> bool:
-        return self.name in FUSED_OPTIMIZERS
-
-    @field_validator("name")
-    @classmethod
-    def _known(cls, name: str) -> str:
-        if name not in FUSED_OPTIMIZERS and "." not in name and ":" not in name:
-            raise ValueError(
-                f"expected adamw, adam, sgd or an import path such as torch.optim.RMSprop; got {name}"
-            )
-        return name
-
-    @model_validator(mode="after")
-    def _consistent(self) -> Self:
-        for name in ("betas", "eps", "args") if self.name == "sgd" else ("momentum", "nesterov", "args"):
-            if self.is_fused and getattr(self, name) not in (None, {}):
-                raise ValueError(f"{self.name} has no {name}; leave optim.{name} out")
-        if self.nesterov and not self.momentum:
-            raise ValueError("nesterov needs optim.momentum above 0")
-        if (self.schedule == "piecewise") != bool(self.milestones):
-            raise ValueError(
-                "optim.schedule=piecewise and optim.milestones, such as [24ep, 32ep], go together"
-            )
-        return self
-
-
-class AverageConfig(Section):
-    decay: float | None = None
-    half_life: PositiveFloat | None = None
-    sigma_rel: SigmaRel | None = None
-    warmup: Literal["ratio", "power"] | None = None
-    warmup_steps: PositiveFloat = 1.0
-    warmup_power: PositiveFloat = 2 / 3
-    start_step: NonNegativeInt = 0
-    every: PositiveInt = 1
-    buffers: Literal["average", "copy"] = "average"
-    copy_buffers: Annotated[list[str], BeforeValidator(_listed)] = []
-    device: Literal["cpu"] | None = None
-
-    @property
-    def is_on(self) -> bool:
-        return any(value is not None for value in (self.decay, self.half_life, self.sigma_rel))
-
-    def arguments(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in AverageConfig.model_fields}
-
-    def schedule(self, batch_size: int) -> dict[str, Any]:
-        """The arguments that say how far the average moves at each step."""
-        others = "buffers", "copy_buffers", "device"
-        return {name: item for name, item in self.arguments().items() if name not in others} | {
-            "batch_size": batch_size
-        }
-
-    @field_validator("decay")
-    @classmethod
-    def _a_fraction(cls, value: float | None) -> float | None:
-        if value is not None and not 0 <= value <= 1:
-            raise ValueError(f"must be between 0 and 1; got {value}")
-        return value
-
-    @model_validator(mode="after")
-    def _one_length(self) -> Self:
-        given = [name for name in ("decay", "half_life", "sigma_rel") if getattr(self, name) is not None]
-        if len(given) > 1:
-            raise ValueError(f"{' and '.join(given)} each set the average's length; set {given[0]} to null")
-        if self.sigma_rel is not None and self.warmup is not None:
-            raise ValueError("an average with sigma_rel warms up by itself; set warmup to null")
-        return self
-
-
-class PosthocConfig(Section):
-    sigma_rels: Annotated[list[SigmaRel], Field(min_length=1)] = [0.05, 0.1]
-    every: Interval | None = None
-
-
-class EmaConfig(AverageConfig):
-    averages: dict[str, AverageConfig] = {}
-    posthoc: PosthocConfig | None = None
-    restart_if_missing: bool = False
-
-    @model_validator(mode="before")
-    @classmethod
-    def _defaults(cls, keys: Any) -> Any:
-        if isinstance(keys, dict) and isinstance(keys.get("posthoc"), bool):
-            keys = keys | {"posthoc": {} if keys["posthoc"] else None}
-        if isinstance(keys, dict) and keys.get("half_life") is None and keys.get("sigma_rel") is None:
-            return {"decay": 0.99, **keys}
-        return keys
-
-    @field_validator("averages")
-    @classmethod
-    def _usable(cls, averages: dict[str, AverageConfig]) -> dict[str, AverageConfig]:
-        for name, average in averages.items():
-            if name in ("base", "ema", "both") or name.startswith(POSTHOC_PREFIX):
-                raise ValueError(f"the name {name} is taken; choose another")
-            if not re.fullmatch(r"[a-z0-9_][a-z0-9_.-]{0,63}", name):
-                raise ValueError(f"{name!r} cannot name an average; use a-z, 0-9, _ and -")
-            if not average.is_on:
-                raise ValueError(f"{name} needs one of decay, half_life and sigma_rel")
-        return averages
-
-
 class EvalConfig(Section):
     every: Interval | None = 100
     weights: Literal["base", "ema", "both"] = "both"
@@ -418,7 +232,7 @@ class EvalConfig(Section):
 
 
 def _save_interval(value: Any) -> int | str:
-    return value if value == "auto" else _interval(value)
+    return value if value == "auto" else interval(value)
 
 
 class CheckpointConfig(Section):

@@ -6,7 +6,7 @@ from typing import Any
 from raywake.checkpoint import save_load, snapshots
 from raywake.checkpoint.assets import RESTORE
 from raywake.checkpoint.manifest import Checkpoint
-from raywake.config.schema import POSTHOC_PREFIX
+from raywake.config.averages import POSTHOC_PREFIX
 from raywake.ema.decay import gamma_of
 from raywake.errors import DamageError, InputError, suggest
 from raywake.job import Job

@@ -3,7 +3,8 @@
 import math
 from dataclasses import dataclass
 
-from raywake.config.schema import Config, in_steps, whole_steps
+from raywake.config.schema import Config
+from raywake.config.section import in_steps, whole_steps
 from raywake.optim.schedules import Schedule
 
 SAVE_EVERY = 100  # steps, unless checkpoint.every says otherwise

@@ -4,8 +4,9 @@ import math
 from collections import deque
 from collections.abc import Iterator, Mapping
 
+from raywake.config.averages import AverageConfig
 from raywake.config.metric_modes import direction_of
-from raywake.config.schema import AverageConfig, Config
+from raywake.config.schema import Config
 from raywake.data.sampling.order import SampleOrder
 from raywake.distributed import Ranks
 from raywake.ema import EMA

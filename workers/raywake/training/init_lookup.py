@@ -6,7 +6,8 @@ from raywake.checkpoint import save_load
 from raywake.checkpoint.init_source import InitSource
 from raywake.checkpoint.manifest import MANIFEST, STATE, Checkpoint, weights_file
 from raywake.checkpoint.scan import lost_averages, require_averages
-from raywake.config.schema import POSTHOC_PREFIX, Config
+from raywake.config.averages import POSTHOC_PREFIX
+from raywake.config.schema import Config
 from raywake.errors import DamageError, InputError, suggest
 from raywake.storage.path import StoragePath
 from raywake.storage.run_layout import EXPORT, EXPORT_FORMAT, EXPORT_VERSION, RECORD

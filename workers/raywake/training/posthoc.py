@@ -9,7 +9,7 @@ from raywake.checkpoint import save_load, snapshots
 from raywake.checkpoint.manifest import step_name
 from raywake.checkpoint.save_load import CheckpointState, SavePlan
 from raywake.checkpoint.sharded import LocalShard
-from raywake.config.schema import POSTHOC_PREFIX
+from raywake.config.averages import POSTHOC_PREFIX
 from raywake.distributed import Ranks
 from raywake.ema.average import moving_tensors
 from raywake.storage.path import StoragePath

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from raywake.config.schema import OptimConfig
+from raywake.config.optimizers import OptimConfig
 from raywake.ema import EMA
 from raywake.errors import InputError, suggest
 from raywake.modules import named_parameters
