@@ -113,12 +113,22 @@ class Ranks:
 
         return received
 
+    def start_any(self, *values: bool) -> Callable[[], list[bool]]:
+        """Start finding which flags are true on some rank. The result waits for them."""
+        if self.size == 1:
+            return lambda: list(values)
+        flags = torch.tensor(values, dtype=torch.uint8, device="cpu")
+        work = dist.all_reduce(flags, dist.ReduceOp.MAX, self.cpu_group, async_op=True)
+
+        def received() -> list[bool]:
+            work.wait()
+            return flags.bool().tolist()
+
+        return received
+
     def any(self, flag: bool) -> bool:
         """Whether it is true on some rank."""
-        flags = torch.tensor([flag], dtype=torch.uint8, device="cpu")
-        if self.size > 1:
-            dist.all_reduce(flags, dist.ReduceOp.MAX, self.cpu_group)
-        return bool(flags)
+        return self.start_any(flag)()[0]
 
     def start_sum(self, tensor: Tensor) -> Callable[[], object]:
         """Start summing a device tensor over the ranks, in place. The result waits for it."""

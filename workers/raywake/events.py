@@ -59,6 +59,7 @@ class Outcome(NamedTuple):
 
     finished: bool
     test: dict[str, float] | None = None  # the best checkpoint's test scores, and its "step"
+    stop_reason: str | None = None  # if patience or the task has ended the run
 
 
 class PeerLost(Exception):

@@ -103,9 +103,9 @@ class Job:
         return found
 
     def source_code(self) -> SourceCode:
-        """The user's own code that this job runs: the task's, and that of an optimizer which it names."""
-        optimizer_module, colon, _ = self.config.optim.name.partition(":")
-        return SourceCode(self.task_class(), sys.modules.get(optimizer_module) if colon else None)
+        """The user's own code that this job runs: the task's, and that of the optimizers which it names."""
+        paths = [name for name in self.config.optim.optimizer_names().values() if ":" in name]
+        return SourceCode(self.task_class(), *(sys.modules.get(path.partition(":")[0]) for path in paths))
 
     def _import_task(self) -> Any:
         name = self.config.task.name

@@ -1,7 +1,8 @@
 """Looking into a user's module: its own names under any wrapper, and its train and eval modes."""
 
+import re
 from collections import OrderedDict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -17,13 +18,18 @@ _WRAPPED_CHILD = {
 }
 
 
+def wrapped_child(module: nn.Module) -> str | None:
+    """If the module is DDP's or `torch.compile`'s wrapper, the name of the child that it wraps."""
+    return next(filter(None, (_WRAPPED_CHILD.get(kind.__name__) for kind in type(module).__mro__)), None)
+
+
 def walk(module: nn.Module, real: str = "", plain: str = "") -> Iterator[tuple[nn.Module, str, str]]:
     """Each module with its key prefix in `state_dict()`, and that prefix as it is without wrappers."""
     yield module, real, plain
-    wrapped = {_WRAPPED_CHILD.get(kind.__name__) for kind in type(module).__mro__}
+    wrapped = wrapped_child(module)
     for name, child in module._modules.items():
         if child is not None:
-            yield from walk(child, f"{real}{name}.", plain if name in wrapped else f"{plain}{name}.")
+            yield from walk(child, f"{real}{name}.", plain if name == wrapped else f"{plain}{name}.")
 
 
 def _rekeyed(state: Mapping[str, Any], prefixes: Mapping[str, str]) -> dict[str, Any]:
@@ -76,6 +82,12 @@ def named_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
         for module, _, prefix in walk(model)
         for name, param in own_parameters(module).items()
     }
+
+
+def name_patterns(names: Iterable[str]) -> list[str]:
+    """Patterns for the outer parts of a model with these parameters, to suggest in an error."""
+    stems = (re.sub(rf"^((?:[^.]*\.){{{depth}}}).*", r"\1*", name) for name in names for depth in (1, 2))
+    return list(dict.fromkeys(stems))
 
 
 def is_dense(tensor: Tensor) -> bool:
@@ -151,15 +163,9 @@ def parts_in_eval_mode(model: nn.Module) -> list[str]:
 
 
 @contextmanager
-def evaluating(model: nn.Module) -> Iterator[None]:
-    """Put the model in eval mode for the block, then restore each module's mode and every buffer."""
+def in_eval_mode(model: nn.Module) -> Iterator[None]:
+    """Put the model in eval mode for the block, then restore each module's mode."""
     modes = [(module, module.training) for module in model.modules()]
-    buffers = [
-        (module, name, buffer, buffer.clone())
-        for module in model.modules()
-        for name, buffer in saved_buffers(module).items()
-        if is_dense(buffer)
-    ]
     model.eval()
     try:
         yield
@@ -167,6 +173,21 @@ def evaluating(model: nn.Module) -> Iterator[None]:
         model.train(modes[0][1])
         for module, mode in modes:
             module.training = mode
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """As `in_eval_mode`, and every buffer is restored too."""
+    buffers = [
+        (module, name, buffer, buffer.clone())
+        for module in model.modules()
+        for name, buffer in saved_buffers(module).items()
+        if is_dense(buffer)
+    ]
+    try:
+        with in_eval_mode(model):
+            yield
+    finally:
         for module, name, buffer, value in buffers:
             module._buffers[name] = buffer
             overwrite(buffer, value)

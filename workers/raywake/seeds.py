@@ -23,6 +23,8 @@ class SeedDomain(IntEnum):
     EVAL = 6
     TASK = 7
     MIXTURE = 8
+    AFTER_STEP = 9
+    AFTER_VALIDATION = 10
 
 
 def mix(x: Any) -> Any:

@@ -48,6 +48,8 @@ def print_run(run: StoredRun) -> None:
         console.print(Text(text, style))
 
     say(f"{run.path}: {run.status} at step {run.step}", "bold")
+    if run.stop_reason:
+        say(f"It ended early: {run.stop_reason}")
     if run.record.error:
         say(run.record.error, "red")
     test = run.record.test

@@ -74,8 +74,11 @@ def redacted_config(config: "Config") -> dict[str, Any]:
     """A config as a run or an export keeps it. The other sections hold no free text."""
     keys = config.model_dump(mode="json")
     keys |= {section: redacted(keys[section]) for section in ("task", "init")}
-    for section, key in (("run", "dir"), ("optim", "args"), ("workers", "nccl")):
+    for section, key in (("run", "dir"), ("workers", "nccl")):
         keys[section][key] = redacted(keys[section][key])
+    for update in (keys["optim"], *keys["optim"]["phases"].values()):
+        for optimizer in (update, *update["groups"]):
+            optimizer["args"] = redacted(optimizer["args"])
     return keys
 
 

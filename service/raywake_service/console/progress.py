@@ -1,5 +1,6 @@
 """The one live display of a run. Where there is no terminal, it prints a line now and then."""
 
+import re
 import sys
 import time
 from collections import deque
@@ -108,7 +109,7 @@ class Display:
         scores = "  ".join(f"{name} {value:.4f}" for name, value in self._scores()[:4])
         if self._console.is_interactive:
             self._live.update(self._panel(event, head, tail, scores))
-        elif "train/loss" in event.metrics and (
+        elif "train/steps_per_s" in event.metrics and (
             now - self._printed > LINE_SECONDS or event.step == event.steps
         ):
             self._printed = now
@@ -121,7 +122,9 @@ class Display:
         return sorted(scores, key=lambda item: order.index(item[0].split("/", 2)[-1]))
 
     def _figures(self, event: Progress) -> str:
+        phases = [name.split("/")[1] for name in self._metrics if re.fullmatch(r"train/[\w-]+/loss", name)]
         forms = {
+            **{f"train/{phase}/loss": f"{phase} loss {{:.4f}}" for phase in phases},
             "train/loss": "loss {:.4f}",
             "train/lr": "lr {:.2e}",
             "train/samples_per_s": "{:,.0f} samples/s",

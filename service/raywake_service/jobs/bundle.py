@@ -100,9 +100,8 @@ def _is_ignored(name: str, rules: Rules) -> bool:
 
 
 def _named(directory: Path, config: Config) -> Iterator[Path]:
-    modules = [
-        name.partition(":")[0].split(".")[0] for name in (config.task.name, config.optim.name) if ":" in name
-    ]
+    names = config.task.name, *config.optim.optimizer_names().values()
+    modules = [name.partition(":")[0].split(".")[0] for name in names if ":" in name]
     texts = [("", f"{module}{suffix}") for module in modules for suffix in ("", ".py")]
     texts += _texts(
         {"task": config.task.model_extra, "init": [config.init.checkpoint, config.init.weights]}, ""

@@ -1,11 +1,13 @@
 """Decides what a config means for the directory that it names: a new run, a resume, or a refusal."""
 
+import re
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from raywake.checkpoint import store
 from raywake.checkpoint.manifest import Checkpoint, list_checkpoints
 from raywake.checkpoint.scan import CheckpointScan, require_averages
+from raywake.config.optimizers import section_of
 from raywake.config.schema import Config
 from raywake.config.validation import validate
 from raywake.errors import DamageError, InputError
@@ -34,6 +36,8 @@ FIXED = (
     "train.limit_batches",
     "optim.name",
 )
+# So would one to which optimizer has which parameters, since their state would not fit.
+FIXED_IN_PHASES = re.compile(r"optim\.(phases|phases\.[^.]+\.(name|match))|.*\.groups with an optimizer")
 # These say where and how a run is carried out, and not what it is.
 INCIDENTAL = (
     "run.dir",
@@ -174,7 +178,8 @@ def _changes(job: Job, previous: RunRecord) -> dict[str, tuple[Any, Any]]:
         if not (is_redacted(before.get(key)) and is_redacted(now.get(key)))  # a secret may be renewed
         if has_init or not key.startswith("init.")
     }
-    fixed = ["task.name"] if "task.name" in changes else [key for key in changes if key.startswith(FIXED)]
+    fixed = [key for key in changes if key.startswith(FIXED) or FIXED_IN_PHASES.fullmatch(key)]
+    fixed = next(([key] for key in ("task.name", "optim.phases") if key in changes), fixed)
     if fixed:
         lines = [
             "{} was {} when the run was started, and is now {}.".format(key, *changes[key]) for key in fixed
@@ -195,7 +200,8 @@ def _why_no_steps(config: Config, start: ResumePlan, latest: Checkpoint) -> str 
     steps = config.train.total_steps(steps_in_epoch(latest))
     if start.changes.keys() <= {KEEP}:
         finished = start.previous is not None and start.previous.status == "finished"
-        return "has already finished" if finished and latest.step >= steps else None
+        is_over = latest.step >= steps or (start.previous and start.previous.stop_reason is not None)
+        return "has already finished" if finished and is_over else None
     if latest.step > steps:
         return f"is already at step {latest.step}, past this config's end at {steps}"
     return None
@@ -206,7 +212,11 @@ def _flat_keys(job: Job, config: Config) -> dict[str, Any]:
     if config.task.name == job.config.task.name:  # with defaults, so that spelling one out is no change
         fields = job.task_class().Config.model_fields.items()
         keys["task"] = {name: item.default for name, item in fields if not item.is_required()} | keys["task"]
-    return _flatten(keys)
+    flat = _flatten(keys) | {"optim.phases": list(config.optim.phases)}
+    for phase, update in config.optim.updates.items():
+        named = {", ".join(rule.match): rule.name for rule in update.groups if rule.name}
+        flat[f"{section_of(phase)}.groups with an optimizer"] = list(named.items())
+    return flat
 
 
 def _flatten(keys: dict[str, Any], prefix: str = "") -> dict[str, Any]:

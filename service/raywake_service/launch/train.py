@@ -7,7 +7,9 @@ from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 
 from raywake.checkpoint import store
+from raywake.config.averages import AverageConfig
 from raywake.config.input_path import PathContext
+from raywake.config.optimizers import UpdateConfig, section_of
 from raywake.config.schema import Config
 from raywake.config.validation import validate
 from raywake.errors import InputError, RaywakeError
@@ -156,7 +158,8 @@ def _train_and_record(job: Job, plan: ResumePlan, backend: Backend, driver: Driv
                 raise Interrupted(signals.received or 0)
             signals.hold()
             store.prune(job.run, job.config, driver.display.show)  # Ray does not retry a failed delete
-            replace(record, status="finished", test=outcome.test).write(job.run)
+            reason = outcome.stop_reason and redact(outcome.stop_reason)
+            replace(record, status="finished", test=outcome.test, stop_reason=reason).write(job.run)
     except BaseException as error:
         signals.hold()
         is_stopped = isinstance(error, KeyboardInterrupt)
@@ -185,15 +188,12 @@ def _train(job: Job, plan: ResumePlan, backend: Backend, driver: Driver) -> Outc
 
 
 def _tell_changes(job: Job, plan: ResumePlan, display: Display) -> None:
-    optim = job.config.optim
     for key, (before, now) in plan.changes.items():
         display.show(Message(f"{key} changes from {before} to {now}."))
-    length_changes = plan.changes.keys() & {"train.max_steps", "train.epochs"}
-    if length_changes and optim.schedule in ("linear", "cosine") and optim.schedule_steps is None:
-        hint = "optim.schedule_steps keeps it as it was"
-        display.show(
-            Message(f"The {optim.schedule} schedule now spans the new length; {hint}.", warning=True)
-        )
+    if plan.changes.keys() & {"train.max_steps", "train.epochs"}:
+        for section, shape in _schedules_over_the_run(job.config):
+            hint = f"{section}.schedule_steps keeps it as it was"
+            display.show(Message(f"The {shape} schedule now spans the new length; {hint}.", warning=True))
     if plan.changes_scores(job.config):
         problem = "The kept checkpoints were scored on other samples, and are ranked by those scores still"
         display.show(Message(f"{problem}, so the best may be misjudged. {START_ANEW}", warning=True))
@@ -205,6 +205,18 @@ def _tell_changes(job: Job, plan: ResumePlan, display: Display) -> None:
         plan.previous.code, job, f"It resumes with the new code. {START_ANEW}"
     ):
         display.show(warning)
+
+
+def _schedules_over_the_run(config: Config) -> Iterator[tuple[str, str]]:
+    """The section and the shape of each schedule that ends with the run."""
+    sections: dict[str, UpdateConfig | AverageConfig] = {
+        section_of(phase): update for phase, update in config.optim.updates.items()
+    }
+    for name, average in config.averages.items():
+        sections["ema" if name == "ema" else f"ema.averages.{name}"] = average
+    for section, keys in sections.items():
+        if keys.schedule in ("linear", "cosine", "wsd") and keys.schedule_steps is None:
+            yield section, keys.schedule
 
 
 @contextmanager

@@ -43,7 +43,8 @@ function curves(runs, wanted) {
   return html("div", { class: "plots" }, scoresFirst.map(([title, lines]) => plot(title, lines, restarts)));
 }
 
-const isMain = (name) => TITLES.has(name) || (parts(name)[1] !== null && name.split("/").length === 3);
+const isPhaseLoss = (name) => /^train\/[^/]+\/loss$/.test(name);
+const isMain = (name) => TITLES.has(name) || isPhaseLoss(name) || (parts(name)[1] !== null && name.split("/").length === 3);
 
 function runsTable(runs, choose) {
   const best = (run) => (run.best_score == null ? "-" : `${number(run.best_score)} at step ${number(run.best_step)}`);
@@ -64,6 +65,7 @@ function head(run, restarts, controls) {
   return [
     html("h1", {}, run.name, " ", badge(run.status), " ", controls),
     faint(facts.filter(Boolean).join(" · ")),
+    run.stop_reason && faint(`It ended early: ${run.stop_reason}`),
     restarts.length > 0 && faint(`Restarts (dotted in the plots): from step ${restarts.map(number).join("; from ")}`),
     html("p", { class: "error" }, run.error ?? failedEarly)];
 }

@@ -21,6 +21,7 @@ class Summary(BaseModel):
     path: str
     status: Literal["pending", "running", "finished", "stopped", "failed", "unreadable"]
     error: str | None = None
+    stop_reason: str | None = Field(default=None, description="Why patience or the task has finished it.")
     task: str | None = None
     step: int = 0
     monitor: str | None = None
@@ -36,6 +37,7 @@ class Summary(BaseModel):
             path=run.path,
             status=run.status,
             error=run.record.error,
+            stop_reason=run.stop_reason,
             task=run.config.task.name,
             step=run.step,
             monitor=monitor,

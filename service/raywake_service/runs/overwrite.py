@@ -21,7 +21,7 @@ def clear_run(run: StoragePath, new_config: Config) -> None:
     try:
         record = RunRecord.read(run)
         config = validate(Config, record.config)
-        replace(record, status="failed", error=_HALF_DELETED, test=None).write(run)
+        replace(record, status="failed", error=_HALF_DELETED, test=None, stop_reason=None).write(run)
     except DamageError:
         config = new_config
     store.remove_all(run, config)

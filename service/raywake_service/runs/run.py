@@ -34,6 +34,7 @@ class RunRecord:
     error: str | None = None
     mark: str = ""  # new for each command, so that a worker can tell this record from a stale copy
     code: dict[str, str] = field(default_factory=dict)  # digests of the task's own code, by name
+    stop_reason: str | None = None  # if patience or the task has finished the run
 
     @classmethod
     def read(cls, folder: StoragePath) -> "RunRecord":
@@ -60,6 +61,7 @@ class Run:
     Attributes:
         path: its absolute directory, or its URI.
         status: "running", "finished", "stopped" or "failed".
+        stop_reason: why `train.patience` or `context.stop` has finished it; else None.
         checkpoints: those that are kept, oldest first; each has `step`, `path` and `metrics`.
     """
 
@@ -77,7 +79,7 @@ class Run:
             if self._record.status == "running":
                 self._record.status, self._record.error = "failed", _NO_DRIVER
         self._config = validate(Config, self._record.config)
-        self.status = self._record.status
+        self.status, self.stop_reason = self._record.status, self._record.stop_reason
         self.checkpoints = list_checkpoints(self._folder)
 
     def __repr__(self) -> str:
@@ -123,6 +125,7 @@ class Run:
             "path": self.path,
             "status": self.status,
             "error": self._record.error,
+            "stop_reason": self.stop_reason,
             "step": self.step,
             "checkpoints": kept,
             "monitor": self._config.monitor,

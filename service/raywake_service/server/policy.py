@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from raywake.config.input_path import PathContext
+from raywake.config.optimizers import FUSED_OPTIMIZERS, MUON
 from raywake.config.schema import Config
 from raywake.config.validation import validate
 from raywake.errors import InputError
@@ -81,8 +82,9 @@ class Policy:
             yield "workers.count", f"a job here has at most {self.max_workers} workers"
         if config.data.loader_workers > MOST_LOADER_WORKERS:
             yield "data.loader_workers", f"a worker here has at most {MOST_LOADER_WORKERS}"
-        if not (optim.is_fused or optim.name in _torch_optimizers()):
-            yield "optim.name", "choose adamw, adam, sgd or one of torch's, such as torch.optim.RMSprop"
+        for key, name in optim.optimizer_names().items():
+            if name not in (*FUSED_OPTIMIZERS, MUON, *_torch_optimizers()):
+                yield key, "choose adamw, adam, sgd, muon or one of torch's, such as torch.optim.RMSprop"
         if config.data.cache_dir:
             yield "data.cache_dir", "the operator chooses where the nodes keep files. Leave it out"
         for name in workers.nccl:

@@ -12,7 +12,7 @@ from harness import assert_same_weights, column, train, weights
 from raywake import Context, InputError
 from raywake.recipes.tagging.task import Tagging
 from raywake.task import recorded
-from raywake.training.optimization.factory import parameter_groups
+from raywake.training.optimization.groups import parameter_groups, task_groups
 from raywake_service.config.compose import load_config
 from tagging_files import OTHERS, make_files, write_conll
 
@@ -92,7 +92,7 @@ def test_an_empty_line_or_record_keeps_its_place_in_the_output(exported, cli, tm
 @pytest.mark.parametrize("config", ["lebert-small", "lebert-weibo"])
 def test_the_ready_configs_rates_fit_each_model(tmp_path, files, config, model):
     task, built = by_hand(tmp_path, **files, model=model)
-    groups = parameter_groups(load_config(config).optim, task, built)
+    groups = parameter_groups(load_config(config).optim, task_groups(task, built), built)[""]
     assert sum(len(group["params"]) for group in groups) == len(list(built.parameters()))
 
 

@@ -9,8 +9,8 @@ from safetensors.torch import load_file
 import tasks
 from harness import assert_same_weights, column, make_job, train, weights
 from raywake.checkpoint import save_load
-from raywake.config.averages import AverageConfig
 from raywake.data import Loader
+from raywake.ema.decay import Decay
 from raywake.events import Message
 from raywake.training.diagnostics import too_slow
 from raywake.training.in_process import train_in_process
@@ -98,7 +98,7 @@ def test_a_decay_too_slow_for_the_run_is_warned_of_before_training(tmp_path):
     ],
 )
 def test_what_counts_as_too_slow(settings, advice):
-    warning = too_slow("ema", AverageConfig(**settings), 500, 8)
+    warning = too_slow("ema", Decay(**settings, batch_size=8), 500)
     assert warning is None if advice is None else warning.endswith(advice)
 
 

@@ -8,8 +8,8 @@ import overlap_tasks
 from harness import assert_same_weights, column, make_job, on_ranks, train, train_as_rank
 from raywake.checkpoint import save_load
 from raywake.distributed import Ranks
-from raywake.optim.schedules import Schedule
-from raywake.training.parallel import ddp
+from raywake.training.cadence import Cadence
+from raywake.training.parallel.exchange import GradientExchange
 from raywake.training.train_state import TrainState
 from reference import assert_matches, plain_torch
 
@@ -18,7 +18,7 @@ BUCKETS = "workers.bucket_size=20KB"
 
 def _buckets_sent_before_the_first_layer(run_dir, stop_at):
     """In each step: the share of the buckets that have left when the backward pass reaches that layer."""
-    sent, shares, wrap = [], [], ddp.Ddp._wrap
+    sent, shares, wrap = [], [], GradientExchange._wrap
 
     def count(_, bucket):
         sent.append(overlap_tasks.reached_first_layer.is_set())
@@ -29,11 +29,11 @@ def _buckets_sent_before_the_first_layer(run_dir, stop_at):
         work = dist.all_reduce(bucket.buffer().div_(dist.get_world_size()), async_op=True)
         return work.get_future().then(lambda done: done.value()[0])
 
-    def wrap_and_count(strategy, module):
-        wrap(strategy, module)
-        strategy._wrapper.register_comm_hook(None, count)
+    def wrap_and_count(exchange, module):
+        wrap(exchange, module)
+        exchange.wrapper.register_comm_hook(None, count)
 
-    ddp.Ddp._wrap = wrap_and_count
+    GradientExchange._wrap = wrap_and_count
     train_as_rank(make_job(run_dir, "overlap_tasks:FirstIsLast", BUCKETS), stop_at)
     return shares
 
@@ -62,13 +62,15 @@ def test_the_new_buckets_give_the_gradients_of_a_plain_loop(tmp_path):
 
 def _buckets_after_an_older_checkpoint(run_dir):
     job = make_job(run_dir, "overlap_tasks:FirstIsLast", BUCKETS)
-    state = TrainState(job.config, job.new_task(), Ranks(torch.device("cpu")), Schedule("constant", 1))
+    state = TrainState(Cadence(job.config, 1), job.new_task(), Ranks(torch.device("cpu")))
     contents = state.contents()
     del contents.components["strategy"]
     contents.components.pop(save_load.WORKER_STATES)
     state.restore(3, contents, "older")
-    state.strategy.end_step()
-    return list(map(id, state.strategy._wrapper.parameters())) == list(map(id, state.model.parameters()))
+    state.strategy.end_update()
+    return list(map(id, state.strategy._exchange.wrapper.parameters())) == list(
+        map(id, state.model.parameters())
+    )
 
 
 @pytest.mark.slow

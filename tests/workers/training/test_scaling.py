@@ -12,7 +12,7 @@ from harness import assert_same_weights, column, make_job, on_ranks, train
 from raywake import InputError
 from raywake.data.sampling.order import SampleOrder
 from raywake.distributed import Ranks
-from raywake.optim.schedules import Schedule
+from raywake.training.cadence import Cadence
 from raywake.training.diagnostics import lane_notes
 from raywake.training.parallel.comm_hooks import AllReduceHook
 from raywake.training.parallel.flat_allreduce import FlatAllReduce
@@ -75,13 +75,13 @@ def test_a_run_with_compressed_gradients_is_near_one_without(tmp_path, strategy,
 def _buckets_in_a_step(run_dir, size):
     job = make_job(run_dir, "wide_tasks:Wide", f"workers.bucket_size={size}")
     task, ranks, buckets = job.new_task(), Ranks(torch.device("cpu")), []
-    train_state = TrainState(job.config, task, ranks, Schedule("constant", 1))
+    train_state = TrainState(Cadence(job.config, 1), task, ranks)
 
     def hook(state, bucket):
         buckets.append(bucket.index())
         return dist.all_reduce(bucket.buffer(), async_op=True).get_future().then(lambda done: done.value()[0])
 
-    train_state.strategy._wrapper.register_comm_hook(None, hook)
+    train_state.strategy._exchange.wrapper.register_comm_hook(None, hook)
     train_state.train_step(next(Splits(job.config, task, ranks).train_batches(0)))
     train_state.close()
     return len(buckets)
@@ -139,7 +139,7 @@ def test_settings_that_cannot_work_are_refused(tmp_path, key, message):
 
 def _summed_in_one_message(values):
     message, tally = (
-        FlatAllReduce(torch.nn.Linear(1, 1), Ranks(torch.device("cpu"))),
+        FlatAllReduce(list(torch.nn.Linear(1, 1).parameters()), Ranks(torch.device("cpu"))),
         torch.tensor(values, dtype=torch.float64),
     )
     tally *= dist.get_rank() + 1

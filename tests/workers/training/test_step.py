@@ -8,7 +8,7 @@ import tasks
 from harness import assert_same_weights, column, make_job, on_ranks, train, weights
 from raywake import InputError, RaywakeError
 from raywake.distributed import Ranks
-from raywake.optim.schedules import Schedule
+from raywake.training.cadence import Cadence
 from raywake.training.optimization.scaler import LossScaler
 from raywake.training.splits import Splits
 from raywake.training.train_state import TrainState
@@ -41,8 +41,8 @@ def count_gradient_exchanges(job):
         exchanges.append(bucket.index())
         return dist.all_reduce(bucket.buffer(), async_op=True).get_future().then(lambda done: done.value()[0])
 
-    train_state = TrainState(job.config, task, ranks, Schedule("constant", 1))
-    train_state.strategy._wrapper.register_comm_hook(None, hook)
+    train_state = TrainState(Cadence(job.config, 1), task, ranks)
+    train_state.strategy._exchange.wrapper.register_comm_hook(None, hook)
     train_state.train_step(pieces := next(Splits(job.config, task, ranks).train_batches(0)))
     train_state.close()
     return len(pieces), len(exchanges)

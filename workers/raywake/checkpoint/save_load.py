@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cache, partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 from safetensors.torch import load_file
 from torch import Tensor, nn
@@ -23,7 +23,17 @@ if TYPE_CHECKING:
     from raywake.distributed import Ranks
 
 WORKER_STATES = "workers"  # the component that holds what is each worker's own
+TEACHERS = "teachers"  # the modes of the modules from `context.average`
+RUN_LENGTH = "total_steps"
 Metrics = Mapping[str, float | None]
+
+
+class Component(Protocol):
+    """A part of a run that owns its state. A checkpoint holds the weights, and a mapping of these."""
+
+    def state_dict(self) -> Any: ...
+
+    def load_state_dict(self, state: Any, /) -> None: ...
 
 
 @dataclass
@@ -186,7 +196,8 @@ def first_workers_state(checkpoint: Checkpoint) -> dict[str, Any]:
 def for_inference(checkpoint: Checkpoint) -> dict[str, Any]:
     """The components of a final model or an export."""
     state = first_workers_state(checkpoint)
-    return {WORKER_STATES: [state]} if state else {}
+    components = {name: load_component(checkpoint, name) for name in (TEACHERS, RUN_LENGTH)}
+    return {name: item for name, item in (components | {WORKER_STATES: state and [state]}).items() if item}
 
 
 def load(checkpoint: Checkpoint, lazy: bool = False) -> CheckpointState:

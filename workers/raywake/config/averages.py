@@ -15,8 +15,11 @@ from pydantic import (
 
 from raywake.config.section import (
     Interval,
+    Names,
     Section,
+    in_steps,
     listed,
+    whole_steps,
 )
 
 POSTHOC_PREFIX = "posthoc-"  # starts the name of an average that is tracked for post-hoc ones
@@ -27,6 +30,10 @@ class AverageConfig(Section):
     decay: float | None = None
     half_life: PositiveFloat | None = None
     sigma_rel: SigmaRel | None = None
+    schedule: Literal["constant", "linear", "cosine"] = "constant"
+    final_decay: Annotated[float, Field(ge=0, le=1)] | None = None
+    schedule_steps: Interval | None = None
+    match: Names | None = None
     warmup: Literal["ratio", "power"] | None = None
     warmup_steps: PositiveFloat = 1.0
     warmup_power: PositiveFloat = 2 / 3
@@ -40,14 +47,17 @@ class AverageConfig(Section):
     def is_on(self) -> bool:
         return any(value is not None for value in (self.decay, self.half_life, self.sigma_rel))
 
-    def arguments(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in AverageConfig.model_fields}
+    def tensor_arguments(self) -> dict[str, Any]:
+        """The arguments of `EMA` that say which tensors it averages, and where."""
+        return {name: getattr(self, name) for name in ("match", "buffers", "copy_buffers", "device")}
 
-    def schedule(self, batch_size: int) -> dict[str, Any]:
-        """The arguments that say how far the average moves at each step."""
-        others = "buffers", "copy_buffers", "device"
-        return {name: item for name, item in self.arguments().items() if name not in others} | {
-            "batch_size": batch_size
+    def decay_arguments(self, batch_size: int, steps: int, epoch_steps: int) -> dict[str, Any]:
+        """Those that say how far it moves at each step, in a run of this many steps."""
+        names = AverageConfig.model_fields.keys() - self.tensor_arguments().keys()
+        span = whole_steps(in_steps(self.schedule_steps or max(steps, 1), epoch_steps))
+        return {name: getattr(self, name) for name in names} | {
+            "batch_size": batch_size,
+            "schedule_steps": span,
         }
 
     @field_validator("decay")
@@ -64,6 +74,10 @@ class AverageConfig(Section):
             raise ValueError(f"{' and '.join(given)} each set the average's length; set {given[0]} to null")
         if self.sigma_rel is not None and self.warmup is not None:
             raise ValueError("an average with sigma_rel warms up by itself; set warmup to null")
+        if self.sigma_rel is not None and self.schedule != "constant":
+            raise ValueError("an average with sigma_rel has a schedule of its own; leave schedule out")
+        if self.final_decay is not None and self.schedule == "constant":
+            raise ValueError("final_decay needs a way to get there; set schedule to linear or cosine")
         return self
 
 

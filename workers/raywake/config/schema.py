@@ -198,6 +198,7 @@ class TrainConfig(Section):
     micro_batch_size: PositiveInt | None = None
     max_steps: NonNegativeInt | None = None
     epochs: PositiveFloat | None = None
+    patience: PositiveInt | None = None
     limit_batches: PositiveInt | None = None
     precision: Literal["fp32", "bf16", "fp16", "auto"] = "fp32"
     tf32: Literal["auto"] | bool | None = "auto"
@@ -283,7 +284,7 @@ class Config(Section):
         """The averages, and the profiles for post-hoc ones, which are saved but not scored."""
         if self.ema is None or self.ema.posthoc is None:
             return self.averages
-        shared: dict[str, Any] = self.ema.model_dump(include={"buffers", "copy_buffers", "device"})
+        shared = self.ema.tensor_arguments()
         widths = self.ema.posthoc.sigma_rels
         return self.averages | {
             f"{POSTHOC_PREFIX}{width}": AverageConfig(sigma_rel=width, **shared) for width in widths
@@ -325,7 +326,17 @@ class Config(Section):
         return (self.monitor or "").split("/", 2)[-1]
 
     @model_validator(mode="after")
-    def _something_to_score(self) -> Self:
+    def _sections_agree(self) -> Self:
         if not self.scored_weights:
             raise ValueError("eval.weights is ema, but the EMA is off; set eval.weights=base")
+        if self.train.patience and self.monitor is None:
+            raise ValueError(
+                "train.patience counts validations without a better score, so it needs eval.every and "
+                "checkpoint.monitor"
+            )
+        if self.optim.phases and self.workers.strategy == "fsdp":
+            raise ValueError(
+                "fsdp reduces all of a block's gradients in each backward pass, so it cannot run "
+                "optim.phases. Set workers.strategy to zero or ddp"
+            )
         return self

@@ -10,11 +10,13 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from raywake.ema.decay import Decay, Warmup
+from raywake.ema.averaged_module import AveragedModule
+from raywake.ema.blueprint import Blueprint
+from raywake.ema.decay import Decay, DecayShape, Warmup
 from raywake.ema.model_tensors import ModelTensors
 from raywake.ema.tracker import AverageTracker
 from raywake.errors import InputError, RaywakeError, suggest
-from raywake.modules import is_dense, overwrite, plain_state
+from raywake.modules import is_dense, name_patterns, named_parameters, overwrite, plain_state
 from raywake.optim.averaging import Tracker, tracker_of
 from raywake.optim.kernels.dispatch import Dispatcher
 from raywake.optim.kernels.table import Algorithm, TensorEntry
@@ -32,16 +34,20 @@ class EMA:
         decay: each step makes `ema = decay * ema + (1 - decay) * weights`. 0.999 if nothing replaces it.
         half_life: in place of `decay`, the samples after which a step counts half. Needs `batch_size`.
         sigma_rel: in place of `decay`, a window that grows with the run and has this relative width.
+        schedule: "linear" or "cosine" takes the decay to `final_decay` (by default 1) in `schedule_steps`.
         warmup: starts from a low decay. At step t, "ratio" caps it at t / (9 + t), and "power" at
             1 - (1 + (t - 1) / warmup_steps) ** -warmup_power.
         start_step: up to this step the average is a copy of the weights.
         every: updates at every Nth step only, with the decay corrected to span the same time.
+        match: shell patterns for the names of what is averaged. The rest is the live model's, with no copy.
         buffers: whether float buffers are averaged or copied. Integer buffers are always copied, and so are
             those of torch's spectral norm, pruning and quantization.
         copy_buffers: shell patterns for the names of further buffers to copy.
         device: where the average lives; by default beside each weight.
         skip_frozen: keeps no copy of frozen parameters. One's average starts when it is unfrozen.
     """
+
+    _module: AveragedModule | None = None  # made on first use
 
     def __init__(
         self,
@@ -60,6 +66,10 @@ class EMA:
         copy_buffers: str | Iterable[str] = (),
         device: torch.device | str | None = None,
         skip_frozen: bool = False,
+        match: str | Iterable[str] | None = None,
+        schedule: DecayShape = "constant",
+        final_decay: float | None = None,
+        schedule_steps: int | None = None,
     ) -> None:
         if not isinstance(model, nn.Module):
             raise InputError(f"EMA takes the model itself, not a {type(model).__name__}.")
@@ -67,8 +77,9 @@ class EMA:
             raise InputError(f"buffers must be 'average' or 'copy'; got {buffers!r}.")
         if decay is None and half_life is None and sigma_rel is None:
             decay = 0.999
-        schedule = Decay(
-            decay, half_life, batch_size, sigma_rel, warmup, warmup_steps, warmup_power, start_step, every
+        decays = Decay(
+            *(decay, half_life, batch_size, sigma_rel, warmup, warmup_steps, warmup_power, start_step, every),
+            *(schedule, final_decay, schedule_steps),
         )
         indexed_device = None if device is None else torch.empty(0, device=device).device
         found = ModelTensors(model)
@@ -77,12 +88,18 @@ class EMA:
             if not any(fnmatchcase(name, pattern) for name in found.buffers):
                 hint = suggest(pattern, sorted(found.buffers)) if found.buffers else "The model has none."
                 raise InputError(f"copy_buffers: no buffer matches {pattern}. {hint}")
+        matched = None if match is None else [match] if isinstance(match, str) else list(match)
+        for pattern in matched or ():
+            if not any(fnmatchcase(name, pattern) for name in found.tensors):
+                hint = suggest(pattern, name_patterns(found.tensors))
+                raise InputError(f"match: no parameter or buffer matches {pattern}. {hint}")
         self._tracker = AverageTracker(
             model,
-            schedule,
+            decays,
             indexed_device,
             copies_buffers=buffers == "copy",
             copied_patterns=patterns,
+            patterns=matched,
             skipped=set(found.tensors) - found.buffers if skip_frozen else set(),  # `bind` keeps the frozen
         )
         self._alone: tuple[ModelTensors, Dispatcher] | None = None  # the kernel of `update`
@@ -92,6 +109,30 @@ class EMA:
     def step(self) -> int:
         """The optimizer steps seen so far; those skipped for an overflow do not count."""
         return int(self._tracker.step)
+
+    @property
+    def module(self) -> Any:
+        """A module of the model's class that holds the average, and follows it: a teacher, for example.
+
+        Its parameters share the average's memory and take no gradients. It starts in eval mode. What it
+        writes to its buffers is dropped at the next update.
+        """
+        if self._module is None or self._module.linked_to is not self._tracker.bind():
+            self._refresh_module()
+        assert self._module is not None
+        return self._module.module
+
+    def _refresh_module(self) -> None:
+        tracker = self._tracker
+        live = tracker.bind()
+        if self._module is not None and self._module.linked_to is live:
+            self._module.refresh()
+            return
+        if self._module is None or not self._module.fits(tracker.model):
+            blueprint = Blueprint(tracker.model)
+            self._module = AveragedModule(blueprint, named_parameters(tracker.model), shared=[self])
+            tracker.on_change = self._refresh_module
+        self._module.link(live, live.tensors | tracker.averages)
 
     def update(self) -> None:
         """Move the average toward the weights. Call it once after each optimizer step."""
@@ -104,6 +145,7 @@ class EMA:
             tracker.add_to(entries, 0)
             self._alone = model_tensors, Dispatcher(entries, 1, Algorithm.SGD)
         self._alone[1].update([], 1.0, [tracker.advance(1)], 1.0)
+        tracker.changed()
 
     @contextmanager
     def applied(self) -> Iterator[None]:
@@ -129,6 +171,7 @@ class EMA:
         tracker = self._tracker
         _copy(tracker.bind().tensors, tracker.averages, tracker.distinct_names())
         tracker.step = 0
+        tracker.changed()
 
     def state_dict(self) -> dict[str, Any]:
         """The state to resume from. As in torch, its tensors are the live ones. Settings are not in it."""
@@ -152,12 +195,19 @@ class EMA:
         if any(value.shape != live[name].shape for name, value in loaded.items()):
             tracker.model_tensors = None
         tracker.step = state["step"]
+        tracker.changed()
 
     def __getstate__(self) -> dict[str, Any]:
         """A flat dict, with the tracker's fields under underscore names. Tables of addresses are left out."""
         state = vars(self) | {f"_{name}": value for name, value in vars(self._tracker).items()}
         del state["_tracker"], state["_model_tensors"]
-        return state | {"_alone": None, "_owned": False, "_updated_by": {}}
+        return state | {
+            "_alone": None,
+            "_module": None,
+            "_on_change": None,
+            "_owned": False,
+            "_updated_by": {},
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         own = dict(state)
@@ -197,6 +247,11 @@ def _tracker_of_ema(ema: EMA) -> Tracker:
 def moving_tensors(ema: EMA) -> set[str]:
     """The names of the tensors that `ema` averages, as opposed to those that it copies or skips."""
     return ema._tracker.moving_names()
+
+
+def averaged_tensors(ema: EMA) -> tuple[ModelTensors, Mapping[str, Tensor]]:
+    """The model's present tensors, and the averages of those that have one, by name."""
+    return ema._tracker.bind(), ema._tracker.averages
 
 
 def _copied(value: Any) -> Any:

@@ -1,5 +1,6 @@
 """How far an average moves at each step. Pure functions of the step, with no tensor code."""
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
@@ -9,6 +10,7 @@ import numpy as np
 from raywake.errors import InputError
 
 Warmup = Literal["ratio", "power"]
+DecayShape = Literal["constant", "linear", "cosine"]
 MAX_SIGMA_REL = 12**-0.5  # the plain mean of all steps
 
 
@@ -33,8 +35,14 @@ def gamma_of(sigma_rel: float) -> float:
     return low
 
 
-def _at_least(value: Any, bound: float) -> Any:
+def _at_least(value: Any, bound: Any) -> Any:
     return value.clip(min=bound) if hasattr(value, "clip") else max(value, bound)
+
+
+def _cos(angle: Any) -> Any:
+    if isinstance(angle, float):
+        return math.cos(angle)
+    return np.cos(angle) if isinstance(angle, np.ndarray) else angle.cos()
 
 
 @dataclass(frozen=True)
@@ -50,6 +58,9 @@ class Decay:
     warmup_power: float = 2 / 3
     start_step: int = 0
     every: int = 1
+    schedule: DecayShape = "constant"
+    final_decay: float | None = None
+    schedule_steps: int | None = None
 
     def __post_init__(self) -> None:
         given = [name for name in ("decay", "half_life", "sigma_rel") if getattr(self, name) is not None]
@@ -71,17 +82,41 @@ class Decay:
             raise InputError("warmup_steps and warmup_power must be above 0.")
         if self.start_step < 0 or self.every < 1 or self.start_step % 1 or self.every % 1:
             raise InputError("start_step must be a whole number from 0 up, and every one from 1 up.")
+        self._check_schedule()
+
+    def _check_schedule(self) -> None:
+        if self.schedule not in ("constant", "linear", "cosine"):
+            raise InputError(f"schedule must be 'constant', 'linear' or 'cosine'; got {self.schedule!r}.")
+        if self.schedule == "constant":
+            if self.final_decay is not None:
+                raise InputError("final_decay needs schedule='linear' or schedule='cosine'.")
+            return
+        if self.sigma_rel is not None:
+            raise InputError("An average with sigma_rel has a schedule of its own: leave schedule out.")
+        if not (self.schedule_steps or 0) > 0:
+            raise InputError(f"A {self.schedule} schedule needs schedule_steps, the number that it spans.")
+        if self.final_decay is not None and not 0 <= self.final_decay <= 1:
+            raise InputError(f"final_decay must be between 0 and 1; got {self.final_decay}.")
 
     @cached_property
     def _gamma(self) -> float | None:
         return None if self.sigma_rel is None else gamma_of(self.sigma_rel)
 
     @cached_property
-    def _limit(self) -> float:
-        """The decay of one step once any warm-up is over."""
+    def _first_decay(self) -> float:
         if self.half_life and self.batch_size:
             return 0.5 ** (self.batch_size / self.half_life)
         return self.decay or 0.0
+
+    def _limit(self, step: Any) -> Any:
+        """The decay of this step, were there no warm-up."""
+        if self.schedule == "constant":
+            return self._first_decay
+        final = 1.0 if self.final_decay is None else self.final_decay
+        left = _at_least(1 - (step - 1) / self.schedule_steps, 0.0)
+        if self.schedule == "cosine":
+            left = (1 - _cos(math.pi * left)) / 2
+        return final + (self._first_decay - final) * left
 
     def lerp_weight(self, step: Any) -> Any:
         """1 - decay for optimizer step 1, 2, ...: 0 leaves the average as it is, 1 copies the weights.
@@ -90,16 +125,16 @@ class Decay:
         Hence the arithmetic in place of branches.
         """
         if self._gamma is None and self.warmup is None and not self.start_step and self.every == 1:
-            return 1 - self._limit
+            return 1 - self._limit(step)
         age = _at_least(step - self.start_step, 1)
         if self._gamma is not None:
             kept = _at_least(1 - self.every / age, 0) ** (self._gamma + 1)
         elif self.warmup is None:
-            kept = self._limit**self.every
+            kept = self._limit(step) ** self.every
         else:
             ratio = self.warmup == "ratio"
             ramp = 9 / (9 + age) if ratio else (1 + (age - 1) / self.warmup_steps) ** -self.warmup_power
-            kept = (1 - _at_least(ramp, 1 - self._limit)) ** self.every
+            kept = (1 - _at_least(ramp, 1 - self._limit(step))) ** self.every
         due = (step > self.start_step) * (age % self.every == 0)
         return (step <= self.start_step) + (age * 0 + 1 - kept) * due
 

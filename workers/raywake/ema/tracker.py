@@ -1,7 +1,7 @@
 """The inside of an `EMA`: the averaged tensors, their match to the model's, and the step count."""
 
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 
@@ -28,6 +28,7 @@ class AverageTracker:
     device: torch.device | None  # None keeps each average beside its weight
     copies_buffers: bool
     copied_patterns: list[str] = field(default_factory=list)  # for the names of further buffers to copy
+    patterns: list[str] | None = None  # for the names of all that is averaged; None is everything
     skipped: set[str] = field(default_factory=set)  # frozen parameters, which have no average yet
     frozen: list[Tensor] = field(default_factory=list)  # the tensors of `skipped`
     averages: dict[str, Tensor] = field(default_factory=dict)  # tied weights have one under several names
@@ -37,6 +38,7 @@ class AverageTracker:
     applied: bool = False  # whether the model holds the averaged weights now
     owned: bool = False  # whether an optimizer updates the average
     updated_by: dict[int, set[int]] = field(default_factory=dict)  # this step's optimizers: their params' ids
+    on_change: Callable[[], None] | None = None  # called when the averages have new values
 
     def distinct_names(self) -> list[str]:
         """One name for each average: tied weights have several."""
@@ -54,6 +56,9 @@ class AverageTracker:
             return False
         is_named = any(fnmatchcase(name, pattern) for pattern in self.copied_patterns)
         return self.copies_buffers or is_named or name in model_tensors.derived
+
+    def _matches(self, name: str) -> bool:
+        return self.patterns is None or any(fnmatchcase(name, pattern) for pattern in self.patterns)
 
     def bind(self) -> ModelTensors:
         """The model's present tensors, each with an average of the same layout."""
@@ -75,8 +80,9 @@ class AverageTracker:
         averages: dict[str, Tensor] = {}
         by_tensor: dict[int, Tensor] = {}
         taken: set[int] = set()
+        matched = {id(tensor) for name, tensor in model_tensors.tensors.items() if self._matches(name)}
         for name, tensor in model_tensors.tensors.items():
-            if name in self.skipped:
+            if name in self.skipped or id(tensor) not in matched:
                 continue
             if id(tensor) not in by_tensor:
                 old = self.averages.get(name)
@@ -130,6 +136,10 @@ class AverageTracker:
         lerp_weight = self.decay.lerp_weight(self.step + 1)
         self.step = self.step + (steps.double() if isinstance(steps, Tensor) else steps)
         return lerp_weight
+
+    def changed(self) -> None:
+        if self.on_change is not None:
+            self.on_change()
 
     def _advance_on_host(self, steps: Tensor) -> float:
         """`advance` for a CPU average of a GPU model.

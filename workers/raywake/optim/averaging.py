@@ -35,6 +35,9 @@ class Tracker(Protocol):
     def advance(self, steps: Scalar) -> Scalar:
         """Count a step (1) or a skipped one (0), and return the lerp weight of a step taken now."""
 
+    def changed(self) -> None:
+        """Called when the kernel has updated the average."""
+
 
 @singledispatch
 def tracker_of(ema: object) -> Tracker:

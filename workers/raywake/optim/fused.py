@@ -57,6 +57,7 @@ class FusedOptimizer(QuickStartOptimizer):
     grad_scale: Scalar | None
     found_inf: Scalar | None
     _all_reduce_sum: Callable[[Scalar], Scalar] | None = None  # see `shard_gradient_norm`
+    _joint_squares: Scalar | None = None  # see `step_with_norm`
 
     def __init__(
         self,
@@ -139,9 +140,11 @@ class FusedOptimizer(QuickStartOptimizer):
         factor: Scalar = 1.0 if scale is None else 1 / _scalar(scale)
         should_step: Scalar = 1.0 if overflow is None else _scalar(overflow) == 0
         if self.max_grad_norm is not None or self.skip_nonfinite:
-            squares = kernel.sum_squares(factor)
-            if self._all_reduce_sum is not None:
-                squares = self._all_reduce_sum(squares)
+            squares = self._joint_squares
+            if squares is None:
+                squares = kernel.sum_squares(factor)
+                if self._all_reduce_sum is not None:
+                    squares = self._all_reduce_sum(squares)
             self._norm = norm = squares**0.5
             if self.skip_nonfinite:
                 should_step = should_step * (norm < math.inf)  # no branch: it may be on a GPU
@@ -156,6 +159,8 @@ class FusedOptimizer(QuickStartOptimizer):
         kernel.update(groups, factor, lerp_weights, should_step)
         # The kernels write through addresses, which autograd's check for changed inputs cannot see.
         torch.autograd.graph.increment_version(plan.active)
+        for tracker in self._trackers:
+            tracker.changed()
         return loss
 
     def _fingerprint(self) -> object:
@@ -229,6 +234,23 @@ class FusedOptimizer(QuickStartOptimizer):
 def shard_gradient_norm(optimizer: FusedOptimizer, all_reduce_sum: Callable[[Scalar], Scalar]) -> None:
     """Make `optimizer` sum its squared gradient norm over ranks that each hold a shard of the parameters."""
     optimizer._all_reduce_sum = all_reduce_sum
+
+
+def squared_norm(optimizer: FusedOptimizer) -> Scalar:
+    """The square of the norm of the optimizer's own gradients, without `grad_scale`."""
+    plan, grads = optimizer._prepare()
+    plan.kernel.take(grads)
+    scale = optimizer.grad_scale
+    return plan.kernel.sum_squares(1.0 if scale is None else 1 / _scalar(scale))
+
+
+def step_with_norm(optimizer: FusedOptimizer, squares: Scalar) -> None:
+    """Clip, or skip, by this squared norm, which is that of several optimizers' gradients together."""
+    optimizer._joint_squares = squares
+    try:
+        optimizer.step()
+    finally:
+        optimizer._joint_squares = None
 
 
 def _scalar(value: Scalar) -> Scalar:

@@ -2,23 +2,32 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
+from raywake.config.averages import AverageConfig
+from raywake.config.optimizers import UpdateConfig
 from raywake.config.schema import Config
 from raywake.config.section import in_steps, whole_steps
+from raywake.ema.decay import Decay
 from raywake.optim.schedules import Schedule
 
 SAVE_EVERY = 100  # steps, unless checkpoint.every says otherwise
 SNAPSHOTS = 32  # in a run, unless ema.posthoc.every says otherwise
+COOLDOWN = 0.2  # of the schedule, unless optim.cooldown says otherwise
 
 
-@dataclass(frozen=True)
+@dataclass
 class Cadence:
     config: Config
     epoch_steps: int
+    stopped_at: int | None = None  # the step at which patience or the task has ended the run
 
     @property
     def steps(self) -> int:
         return self.config.train.total_steps(self.epoch_steps)
+
+    def is_last(self, step: int) -> bool:
+        return step >= self.steps or step == self.stopped_at
 
     def due(self, interval: int | str | None, step: int) -> bool:
         """Whether a multiple of the interval falls in this step, so that `0.5ep` meets each epoch's end."""
@@ -29,11 +38,11 @@ class Cadence:
 
     def validates(self, step: int) -> bool:
         every = self.config.eval.every
-        return every is not None and (step >= self.steps or self.due(every, step))
+        return every is not None and (self.is_last(step) or self.due(every, step))
 
     def saves(self, step: int) -> bool:
         every = self.config.checkpoint.every
-        return step >= self.steps or self.due(SAVE_EVERY if every == "auto" else every, step)
+        return self.is_last(step) or self.due(SAVE_EVERY if every == "auto" else every, step)
 
     def share_of_validations_saved(self) -> float:
         """Of the first thousand before the last step, which is always both validated and saved."""
@@ -46,12 +55,22 @@ class Cadence:
         return posthoc is not None and self.due(posthoc.every or math.ceil(self.steps / SNAPSHOTS), step)
 
     def logs(self, step: int) -> bool:
-        return step >= self.steps or self.due(self.config.log.every, step)
+        return self.is_last(step) or self.due(self.config.log.every, step)
 
-    def schedule(self) -> Schedule:
-        optim = self.config.optim
-        steps, warmup, *milestones = (
-            whole_steps(in_steps(moment, self.epoch_steps))
-            for moment in (optim.schedule_steps or self.steps, optim.warmup, *optim.milestones)
+    def schedule(self, optim: UpdateConfig) -> Schedule:
+        steps, warmup, *milestones = map(
+            self._in_steps, (optim.schedule_steps or self.steps, optim.warmup, *optim.milestones)
         )
-        return Schedule(optim.schedule, steps, warmup, optim.final_factor, tuple(milestones), optim.factor)
+        cooldown = self._in_steps(optim.cooldown or whole_steps(COOLDOWN * steps))
+        return Schedule(
+            optim.schedule, steps, warmup, optim.final_factor, tuple(milestones), optim.factor, cooldown
+        )
+
+    def decay_arguments(self, average: AverageConfig) -> dict[str, Any]:
+        return average.decay_arguments(self.config.train.batch_size, self.steps, self.epoch_steps)
+
+    def decay(self, average: AverageConfig) -> Decay:
+        return Decay(**self.decay_arguments(average))
+
+    def _in_steps(self, moment: int | str) -> int:
+        return whole_steps(in_steps(moment, self.epoch_steps))

@@ -4,14 +4,13 @@ import math
 from collections import deque
 from collections.abc import Iterator, Mapping
 
-from raywake.config.averages import AverageConfig
 from raywake.config.metric_modes import direction_of
 from raywake.config.schema import Config
 from raywake.data.sampling.order import SampleOrder
 from raywake.distributed import Ranks
 from raywake.ema import EMA
 from raywake.ema.decay import Decay
-from raywake.errors import counted
+from raywake.errors import InputError, counted
 from raywake.events import Message
 from raywake.modules import parts_in_eval_mode
 from raywake.optim.fused import FusedOptimizer
@@ -31,7 +30,7 @@ TIME_CONSTANTS = 10  # in a run, for the decay that is suggested
 def startup_report(
     train_state: TrainState, cadence: Cadence, ranks: Ranks, resumed: bool
 ) -> Iterator[Message]:
-    config, steps, optimizer = cadence.config, cadence.steps, train_state.optimizer
+    config, steps = cadence.config, cadence.steps
     size = sum(param.numel() for param in train_state.model.parameters())
     passes = steps / cadence.epoch_steps
     epochs = f"{passes:{',.0f' if passes >= 100 else '.3g'}} epoch"
@@ -46,22 +45,7 @@ def startup_report(
         yield Message(
             "The task's blocks() gives none, so fsdp gathers the whole model in each step.", warning=True
         )
-    device = next(train_state.model.parameters()).device
-    if isinstance(optimizer, FusedOptimizer):
-        kernels = ranks.all_gather_object(
-            lambda: describe_kernel(device, len(train_state.averages), optimizer.algorithm)
-        )
-        yield Message(f"The update runs on {kernels[0]}.")
-    elif train_state.averages:
-        kernels = ranks.all_gather_object(lambda: describe_kernel(device, 1, Algorithm.SGD))
-        yield Message(f"The update runs on {config.optim.name}, then the EMA on {kernels[0]}.")
-    else:
-        kernels = []
-        yield Message(f"The update runs on {config.optim.name}.")
-    others = [rank for rank, kernel in enumerate(kernels) if kernel != kernels[0]]
-    if others:
-        problem = f"Worker {others[0]} uses {kernels[others[0]]}"
-        yield Message(f"{problem}, so the workers differ in speed and in rounding.", warning=True)
+    yield from _update_notes(train_state, ranks)
     if config.train.precision == "auto" and half_type("auto", ranks.device):
         yield Message("Mixed precision is on, in bf16.")
     if resting := parts_in_eval_mode(train_state.model):
@@ -75,8 +59,44 @@ def startup_report(
         key = "ema" if name == "ema" else f"ema.averages.{name}"
         # The average may have started at another step than the run.
         span = train_state.averages[name].step + steps - train_state.step
-        if steps > train_state.step and (warning := too_slow(key, average, span, config.train.batch_size)):
+        if steps > train_state.step and (warning := too_slow(key, cadence.decay(average), span)):
             yield Message(warning, warning=True)
+
+
+def _update_notes(train_state: TrainState, ranks: Ranks) -> Iterator[Message]:
+    device, averages = next(train_state.model.parameters()).device, len(train_state.averages)
+    own: list[str] = []  # the kernels of this rank
+
+    def kernel(count: int, algorithm: Algorithm) -> str:
+        own.append(describe_kernel(device, count, algorithm))
+        return own[-1]
+
+    for update in train_state.updates:
+        optimizer, parts = update.optimizer, []
+        for key, part in optimizer.parts.items():
+            name = optimizer.specs[key].name
+            runs_on = kernel(len(part.emas), part.algorithm) if isinstance(part, FusedOptimizer) else name
+            if len(optimizer.parts) > 1:
+                tensors = counted(sum(len(group["params"]) for group in part.param_groups), "tensor")
+                runs_on += f" for {tensors}" if runs_on == name else f" ({name}) for {tensors}"
+            parts.append(runs_on)
+        text = " and ".join(parts)
+        if averages and update is train_state.updates[-1] and not isinstance(optimizer.main, FusedOptimizer):
+            text += f", then the EMA on {kernel(1, Algorithm.SGD)}"
+        yield Message(f"The update{f' of {update.phase}' if update.phase else ''} runs on {text}.")
+    kernels = ranks.all_gather_object(lambda: " and ".join(dict.fromkeys(own)))
+    if others := [rank for rank, used in enumerate(kernels) if used != kernels[0]]:
+        problem = f"Worker {others[0]} uses {kernels[others[0]]}"
+        yield Message(f"{problem}, so the workers differ in speed and in rounding.", warning=True)
+
+
+def check_scores_are_there(config: Config, train_state: TrainState, has_scores: bool) -> None:
+    needs = "train.patience" if config.train.patience else None
+    if any(scheduler.takes_score for scheduler in train_state.schedulers):
+        needs = "The task's scheduler"
+    if needs and not has_scores:
+        splits = " or ".join(config.eval.splits)
+        raise InputError(f"{needs} needs validation scores, but the task's dataset() has no {splits} split.")
 
 
 def ranking_notes(cadence: Cadence, has_scores: bool) -> Iterator[Message]:
@@ -100,8 +120,8 @@ def ranking_notes(cadence: Cadence, has_scores: bool) -> Iterator[Message]:
 class AverageQualityCheck:
     """Warns, once for each, of an average whose loss is far above the base's after its warm-up."""
 
-    def __init__(self, config: Config, averages: Mapping[str, EMA]) -> None:
-        self._config, self._averages = config, averages
+    def __init__(self, cadence: Cadence, averages: Mapping[str, EMA]) -> None:
+        self._cadence, self._config, self._averages = cadence, cadence.config, averages
         self._warned: set[str] = set()
         self._base_losses: deque[float] = deque(maxlen=2)  # an average lags, so the one before counts too
 
@@ -115,8 +135,7 @@ class AverageQualityCheck:
             loss = scores.get(f"{split}/{name}/loss", base)
             if name in self._warned or loss - reference <= FAR_WORSE * abs(reference):
                 continue
-            decay = Decay(**settings.schedule(self._config.train.batch_size))
-            if decay.start_left(self._averages[name].step) < WARMED_UP:
+            if self._cadence.decay(settings).start_left(self._averages[name].step) < WARMED_UP:
                 self._warned.add(name)
                 problem = f"The average {name} has a {split} loss of {loss:.4g}, beside the base's {base:.4g}"
                 fix = "If the model has buffers that must not be averaged, name them in ema.copy_buffers"
@@ -131,11 +150,11 @@ def lane_notes(order: SampleOrder, nodes: int) -> Iterator[Message]:
         yield Message(f"{problem}. For a new run, set data.lanes={nodes}.", warning=True)
 
 
-def too_slow(key: str, average: AverageConfig, steps: int, batch_size: int) -> str | None:
+def too_slow(key: str, average: Decay, steps: int) -> str | None:
     """A warning if the average would end the run with much of its starting value."""
     if average.start_step >= steps:
         return f"{key}.start_step is not below the run's {steps:,} steps, so this average is only a copy."
-    left = Decay(**average.schedule(batch_size)).start_left(steps)
+    left = average.start_left(steps)
     if left <= TOO_MUCH_LEFT:
         return None
     length = steps - average.start_step
@@ -143,7 +162,7 @@ def too_slow(key: str, average: AverageConfig, steps: int, batch_size: int) -> s
     if average.every > length:
         fix = f"{key}.every=1"
     elif average.half_life is not None:
-        fix = f"{key}.half_life={math.ceil(math.log(2) / share * batch_size)}"
+        fix = f"{key}.half_life={math.ceil(math.log(2) / share * (average.batch_size or 1))}"
     else:
         fix = f"{key}.decay={1 - share:.10g}"
     problem = f"{left:.0%} of it will still be the starting weights"

@@ -41,6 +41,7 @@ class Evaluator:
     call: Callable[[Callable[[], None]], None] = operator.call  # runs code that uses the model
     lockstep: bool = False  # whether a rank that has no batch must run a padding one
     emit: Callable[[EvalProgress], None] = lambda _: None
+    end_round: Callable[[], None] = lambda: None  # all ranks call it, whether or not they had a batch
 
     def score(
         self,
@@ -65,6 +66,7 @@ class Evaluator:
                     for micro_batch in micro_batches:
                         batch = number * self.ranks.size + self.ranks.rank
                         self.call(partial(self._add_batch, model, micro_batch, batch, statistics))
+                    self.end_round()
                     if any(stop()):
                         raise Stopped
                     if self.ranks.rank == 0 and time.monotonic() - told > REPORT_SECONDS:

@@ -11,6 +11,7 @@ from raywake.config.schema import Config
 from raywake.errors import DamageError, InputError, suggest
 from raywake.storage.path import StoragePath
 from raywake.storage.run_layout import EXPORT, EXPORT_FORMAT, EXPORT_VERSION, RECORD
+from raywake.training.optimization.update import is_optimizer, optimizer_components
 from raywake.training.warm_start import check_start
 
 RunLookup = Callable[[str, str | int], Checkpoint]  # from a run's location, and "best", "last" or a step
@@ -103,15 +104,21 @@ def _check_whole_state(init_source: InitSource, config: Config) -> None:
     checkpoint = init_source.source
     assert isinstance(checkpoint, Checkpoint)
     components = save_load.describe_components(checkpoint)
-    if "optimizer" not in components:
+    stored = {key: item.get("name") for key, item in components.items() if is_optimizer(key)}
+    if not stored:
         raise InputError(
             f"init.checkpoint: {checkpoint.path} has no training state. Give it as init.weights."
         )
-    name = components["optimizer"].get("name", config.optim.name)
-    if name != config.optim.name:
-        raise InputError(
-            f"optim.name is {config.optim.name}, but init.checkpoint has the state of {name}. "
-            "Set it back, or use init.weights."
-        )
+    wanted = optimizer_components(config.optim)
+    for key, name in stored.items():
+        if key in wanted and name in (None, wanted[key]):
+            continue
+        if key == "optimizer" and key in wanted:
+            problem = f"optim.name is {config.optim.name}, but init.checkpoint has the state of {name}"
+        else:
+            problem = (
+                f"The phases or optimizers under optim are not those of init.checkpoint, which has {key}"
+            )
+        raise InputError(f"{problem}. Set it back, or use init.weights.")
     require_averages(checkpoint, list(config.averages), config)
     check_start(checkpoint.step, config.train.max_steps or 0)

@@ -105,29 +105,21 @@ class LocalState:
 
 
 class WorkerStates:
-    """A checkpoint's component that holds each worker's `LocalState`.
-
-    Attributes:
-        lack_validation: whether the states that were loaded are from before their step's validation.
-    """
+    """A checkpoint's component that holds each worker's `LocalState`."""
 
     def __init__(self, local: LocalState, ranks: Ranks) -> None:
         self._local, self._ranks = local, ranks
         self._gathered: list[dict[str, Any]] = []
-        self.lack_validation = False
 
-    def gather(self, before_validation: bool = False) -> None:
+    def gather(self) -> None:
         """Take the states as they are now, for the saves that follow. A collective."""
         self._gathered = self._ranks.gather(self._local.state_dict())
-        if before_validation and any(self._gathered):
-            self._gathered[0]["before_validation"] = True
 
     def state_dict(self) -> list[dict[str, Any]]:
         return self._gathered if any(self._gathered) else []
 
     def load_state_dict(self, states: list[dict[str, Any]]) -> None:
         """At another worker count, all get the state of rank 0."""
-        self.lack_validation = bool(states) and "before_validation" in states[0]
         own = self._ranks.rank if len(states) == self._ranks.size else 0
         self._local.load_state_dict(states[own] if states else {})
 

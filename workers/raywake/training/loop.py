@@ -15,12 +15,19 @@ from raywake.storage.run_layout import PREDICTIONS
 from raywake.task import Context, Task, recorded
 from raywake.training.cadence import Cadence
 from raywake.training.checkpointer import Checkpointer
-from raywake.training.diagnostics import AverageQualityCheck, lane_notes, ranking_notes, startup_report
+from raywake.training.diagnostics import (
+    AverageQualityCheck,
+    check_scores_are_there,
+    lane_notes,
+    ranking_notes,
+    startup_report,
+)
 from raywake.training.evaluation import Evaluator, Stopped
+from raywake.training.hooks import Hooks
 from raywake.training.metrics.accumulator import MetricAccumulator, merge
 from raywake.training.metrics.logger import MetricsLogger, Throughput
 from raywake.training.metrics.profiler import StepProfiler
-from raywake.training.optimization.torch_optimizer import torch_optimizer_class
+from raywake.training.optimization.optimizer_classes import optimizer_classes
 from raywake.training.posthoc import SnapshotWriter
 from raywake.training.rehearsal import write_attributes
 from raywake.training.runtime import Runtime
@@ -35,6 +42,8 @@ def train(job: Job, runtime: Runtime) -> Outcome:
     ranks = Ranks(runtime.device, timeout=job.config.workers.backstop_seconds)
     job.run.retry.warn = lambda text: runtime.emit(Message(text, warning=True))
     context = Context(rank=ranks.rank, world_size=ranks.size, device=ranks.device)
+    if job.config.train.epochs is None:
+        context.total_steps = job.config.train.total_steps(0)
     with job.running_task(context) as task, ExitStack() as cleanup:
         return Loop(job, task, ranks, runtime, cleanup).run()
 
@@ -47,8 +56,9 @@ class Loop:
         check_sizes(self.config, {split: self.splits.size(split) for split in split_names(self.config)})
         self.order = self.splits.train_order()
         self.cadence = Cadence(self.config, self.order.batches)
+        self.context.total_steps = self.cadence.steps
         self.train_state = cleanup.enter_context(
-            closing(TrainState(job.config, task, ranks, self.cadence.schedule(), torch_optimizer_class(job)))
+            closing(TrainState(self.cadence, task, ranks, optimizer_classes(job)))
         )
         strategy = self.train_state.strategy
         self.evaluator = Evaluator(
@@ -57,10 +67,12 @@ class Loop:
             self.splits,
             ranks,
             runtime.stop_requested,
-            strategy.call,
+            self.train_state.call,
             strategy.scoring_needs_lockstep,
             runtime.emit,
+            end_round=self.train_state.teachers.serve_others,
         )
+        self.hooks = Hooks(job.config, task, self.train_state, ranks)
         self.snapshot_writer = SnapshotWriter(job.run, self.train_state, ranks)
         self.checkpointer = Checkpointer(job.run, job.config, self.train_state, self.order, ranks, runtime)
         self.found = self.checkpointer.resume()
@@ -70,7 +82,7 @@ class Loop:
         self.first_step = self.train_state.step
         self.is_validating = False
         self.owes_save = self.owes_scores = False  # of a step that was not finite
-        self.average_check = AverageQualityCheck(self.config, self.train_state.averages)
+        self.average_check = AverageQualityCheck(self.cadence, self.train_state.averages)
         self.logger = None
         if ranks.rank == 0:
             logger = MetricsLogger(job.run, self.checkpointer.step or 0, self.config.log.tensorboard)
@@ -87,7 +99,7 @@ class Loop:
             batches = self.splits.train_batches(
                 train_state.step, train_state.strategy.training_needs_lockstep
             )
-            while train_state.step < cadence.steps:
+            while not cadence.is_last(train_state.step):
                 self.before_step()
                 started = time.perf_counter()
                 micro_batches = next(batches)
@@ -95,7 +107,11 @@ class Loop:
                 timer.end("data")
                 samples = self.order.size_of(train_state.step % self.order.batches)
                 flags = self.runtime.stop_requested(), *checkpointer.status()
-                stop, save_has_ended, save_is_overdue = train_state.train_step(micro_batches, flags)
+                stop, save_has_ended, save_is_overdue, task_stops = train_state.train_step(
+                    micro_batches, flags
+                )
+                self.hooks.after_step(task_stops)
+                self.end_here_if_told()
                 step = train_state.step
                 if self.checks_finite(step):
                     self.check_finite()
@@ -117,11 +133,11 @@ class Loop:
                 self.validate_and_save(save_is_overdue)
                 if self.job.rehearsal and step >= self.first_step + self.job.rehearsal.steps:
                     raise Stopped
-            return Outcome(True, self.test(checkpointer.finish()))
+            return Outcome(True, self.test(checkpointer.finish()), self.stop_reason())
         except Stopped:
             if self.has_unsaved_steps() and self.check_finite():
                 if not self.is_validating:
-                    train_state.workers.gather(before_validation=cadence.validates(train_state.step))
+                    train_state.workers.gather()
                 checkpointer.save({}, self.flush)
             checkpointer.wait()
             return Outcome(False)
@@ -131,9 +147,9 @@ class Loop:
         if not self.found:
             check_start(step, steps)
         notes = startup_report(self.train_state, self.cadence, self.ranks, resumed=bool(self.found))
-        ranking = ranking_notes(
-            self.cadence, has_scores=any(map(self.splits.size, self.config.scored_splits))
-        )
+        has_scores = any(map(self.splits.size, self.config.scored_splits))
+        check_scores_are_there(self.config, self.train_state, has_scores)
+        ranking = ranking_notes(self.cadence, has_scores)
         for note in (*notes, *ranking, *lane_notes(self.order, len(self.ranks.nodes()))):
             self.runtime.emit(note)
         self.checkpointer.check_storable()
@@ -141,9 +157,8 @@ class Loop:
         if self.config.ema and self.config.ema.posthoc:
             self.snapshot_writer.begin(self.checkpointer.step)
         self.runtime.emit(Progress(step, steps, {}))
-        # A stop can cut short the validation of the step that it saves.
-        is_unscored = self.found and (not self.found[-1].metrics or self.train_state.workers.lack_validation)
-        if is_unscored and self.cadence.validates(step):
+        self.end_here_if_told()
+        if self.found and self.lacks_validation(self.found[-1]) and self.cadence.validates(step):
             scores = self.validate()
             self.flush()
             self.found[-1] = self.checkpointer.rescore(self.found[-1], scores)
@@ -151,12 +166,27 @@ class Loop:
         if not self.found and step >= steps:  # a run that only evaluates
             self.save(self.validate() if self.cadence.validates(step) else {})
 
+    def lacks_validation(self, resumed: Checkpoint) -> bool:
+        """A stop or an error can cut short the validation of the step that it saves."""
+        validated = self.train_state.early_stopping.validated_step
+        return not resumed.metrics if validated is None else validated != resumed.step
+
+    def end_here_if_told(self) -> None:
+        """Patience or the task makes this step the last, which is validated and saved as any last one is."""
+        if self.train_state.early_stopping.reason is not None:
+            self.cadence.stopped_at = self.train_state.step
+
+    def stop_reason(self) -> str | None:
+        stopping = self.train_state.early_stopping
+        return stopping.reason if self.train_state.step < self.cadence.steps else stopping.task_reason
+
     def before_step(self) -> None:
         train_state = self.train_state
         self.profiler.before_step(train_state.step + 1)
         if self.job.rehearsal:
             folder = Path(self.job.rehearsal.folder)
-            write_attributes(folder, train_state.step, self.task, train_state.model, train_state.optimizer)
+            optimizers = [part.inner for it in train_state.updates for part in it.optimizer.torch_parts]
+            write_attributes(folder, train_state.step, self.task, train_state.model, optimizers)
         train_state.timer.start_step()
 
     def has_unsaved_steps(self) -> bool:
@@ -170,7 +200,7 @@ class Loop:
         """Whether the last step was finite. Raises if too many in a row were not."""
         bad, step = int(self.train_state.bad_steps), self.train_state.step
         limit = self.config.train.max_nonfinite_steps
-        if bad >= (min(limit, 2, step or 1) if step >= self.cadence.steps else limit):
+        if bad >= (min(limit, 2, step or 1) if self.cadence.is_last(step) else limit):
             self.checkpointer.commit_pending()
             last = int(self.train_state.last_counted_step)
             raise self.checkpointer.diverged(
@@ -191,8 +221,9 @@ class Loop:
     def record(self, metrics: dict[str, float]) -> None:
         self.pass_on_notes()
         if self.logger:
-            self.logger.add(self.train_state.step, metrics)
             self.logger.add_images(self.train_state.step, recorded(self.context).take_images())
+        if self.logger and metrics:
+            self.logger.add(self.train_state.step, metrics)
             self.runtime.emit(Progress(self.train_state.step, self.cadence.steps, metrics))
 
     def flush(self) -> None:
@@ -202,6 +233,7 @@ class Loop:
     def score(self) -> dict[str, float]:
         scores: dict[str, float] = {}
         self.context.step = self.train_state.step
+        self.train_state.teachers.catch_up()
         for split in filter(self.splits.size, self.config.eval.splits):
             for weights in self.config.scored_weights:
                 with self.train_state.scoring(weights):
@@ -228,7 +260,7 @@ class Loop:
         is_good = self.config.checkpoint.every == "auto" and self.checkpointer.would_keep(scores)
         if not (cadence.saves(step) or is_overdue or is_good or owed):
             return
-        if self.check_finite() or step >= cadence.steps:
+        if self.check_finite() or cadence.is_last(step):
             self.owes_save = self.owes_scores = False
             self.save(scores)
             return
@@ -240,10 +272,11 @@ class Loop:
 
     def validate(self) -> dict[str, float]:
         # A save that cuts this short needs the workers' state from before it, since a resume validates again.
-        self.train_state.workers.gather(before_validation=True)
+        self.train_state.workers.gather()
         self.is_validating = True
         try:
             scores = self.score()
+            logged = self.hooks.after_validation(scores)
         except Stopped:
             raise
         except Exception:
@@ -251,8 +284,10 @@ class Loop:
                 self.checkpointer.emergency_save(self.flush)
             raise
         self.is_validating = False
-        if scores:
-            self.record(scores)
+        self.hooks.agree_on_stop()
+        self.train_state.after_validation(scores)
+        self.end_here_if_told()
+        self.record(scores | logged)
         for note in self.average_check.notes(scores):
             self.runtime.emit(note)
         return scores
@@ -274,9 +309,19 @@ class Loop:
         self.context.step = best.step
         states = save_load.load_component(best, save_load.WORKER_STATES) or []
         scores: dict[str, float] = {}
+        teachers = self.train_state.teachers
+        teachers.use(
+            lambda name: self.train_state.put_average(
+                name,
+                save_load.load_weights(best, name if name in best.weights else "base", lazy=True),
+                best.path,
+            )
+        )
         for weights in filter(best.weights.__contains__, self.config.scored_weights):
             self.train_state.put_weights(save_load.load_weights(best, weights, lazy=True), best.path)
             self.train_state.workers.load_state_dict(states)
+            teachers.weights_changed()
+            teachers.catch_up()
             with self.train_state.strategy.scoring():
                 scores |= self.score_split("test", weights, whole=True)
         if self.logger:

@@ -27,7 +27,7 @@ from raywake.seeds import SeedDomain, derive, host_generators_kept, seed_all
 from raywake.storage.run_layout import ASSET_MANIFEST, ASSETS, WORK
 from raywake.task import Task, recorded
 from raywake.tracebacks import task_errors
-from raywake.training.optimization.torch_optimizer import torch_optimizer_class
+from raywake.training.optimization.optimizer_classes import optimizer_classes
 from raywake.training.splits import check_sizes, make_dataset, ray_shards_folder, split_names, train_order
 
 
@@ -40,7 +40,7 @@ def check_job(job: Job) -> None:
         _check_metric(config, task, "checkpoint.name", config.full_name(name), "Use {step} and {epoch} only")
     if config.eval.predictions:
         require_hook(job, "write_predictions", "eval.predictions: ")
-    torch_optimizer_class(job)
+    optimizer_classes(job)
 
 
 def describe_update(device: str) -> str:

@@ -2,7 +2,7 @@
 
 import json
 import random
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,13 +22,16 @@ _GIVEN = {"config", "context"}  # a task's attributes that the run sets
 _OF_TORCH = {*vars(nn.Module()), "state", "param_groups", "defaults"}  # saved, or not state
 
 
-def write_attributes(folder: Path, step: int, task: Task, model: nn.Module, optimizer: object) -> None:
+def write_attributes(
+    folder: Path, step: int, task: Task, model: nn.Module, optimizers: Sequence[object]
+) -> None:
     """Write digests of the attributes, as they are when `step` steps have finished."""
     found = dict(_digests("the task's ", task, _GIVEN, DEPTH))
     for prefix, module in plain_modules(model).items():
         found.update(_digests(f"the model's {prefix}", module, _OF_TORCH, 1))
-    if hasattr(optimizer, "inner"):  # the fused ones are Raywake's own
-        found.update(_digests("the optimizer's ", optimizer.inner, _OF_TORCH, DEPTH))
+    for optimizer in optimizers:
+        whose = "the optimizer's " if len(optimizers) == 1 else f"{type(optimizer).__name__}'s "
+        found.update(_digests(whose, optimizer, _OF_TORCH, DEPTH))
     folder.mkdir(exist_ok=True)
     (folder / f"{step}-{task.context.rank}.json").write_text(json.dumps(found))
 

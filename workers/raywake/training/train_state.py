@@ -1,45 +1,41 @@
-"""What changes as a run goes on (model, averages, optimizer, loss scale), and the step that changes it."""
+"""What changes as a run goes on (model, averages, optimizers), and the step that changes it."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import partial
-from typing import Any, Protocol
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from types import MappingProxyType
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
-from raywake.checkpoint.save_load import WORKER_STATES, CheckpointState
-from raywake.config.schema import Config
+from raywake.checkpoint.save_load import RUN_LENGTH, TEACHERS, WORKER_STATES, CheckpointState, Component
+from raywake.config.optimizers import section_of
 from raywake.data.sampling.partition import MicroBatch
 from raywake.distributed import Ranks
 from raywake.ema import EMA
+from raywake.ema.average import STATE_VERSION
 from raywake.errors import InputError
 from raywake.events import Message
 from raywake.modules import plain_state
-from raywake.optim.fused import shard_gradient_norm
-from raywake.optim.schedules import Schedule
-from raywake.seeds import SeedDomain, derive, seed_all
-from raywake.task import Task, recorded
+from raywake.task import Task, provide_averages
+from raywake.training import early_stopping
+from raywake.training.accumulation import GradientAccumulator, copied
+from raywake.training.cadence import Cadence
 from raywake.training.local_state import LocalState, WorkerStates, declare_late_buffers
-from raywake.training.losses import autocast
 from raywake.training.metrics.accumulator import MetricAccumulator
 from raywake.training.metrics.step_timer import StepTimer
 from raywake.training.model.structure import Structure
-from raywake.training.optimization.factory import build_optimizer, parameter_groups
+from raywake.training.optimization.combined import CombinedOptimizer
+from raywake.training.optimization.groups import parameter_groups, task_groups
 from raywake.training.optimization.optimizer_state import OptimizerState
-from raywake.training.optimization.scaler import LossScaler
-from raywake.training.optimization.torch_optimizer import TorchOptimizer
+from raywake.training.optimization.scheduler import TaskScheduler
+from raywake.training.optimization.update import Update
 from raywake.training.parallel.base import Strategy
 from raywake.training.parallel.buffers import Buffers
 from raywake.training.parallel.ddp import Ddp, Zero
-
-
-class Component(Protocol):
-    """A part of a run that owns its state. A checkpoint holds the weights, and a mapping of these."""
-
-    def state_dict(self) -> Any: ...
-
-    def load_state_dict(self, state: Any, /) -> None: ...
+from raywake.training.parallel.sharded_teachers import ShardedTeachers
+from raywake.training.teachers import Teachers
 
 
 def strategy_class(name: str, workers: int) -> type[Strategy]:
@@ -57,158 +53,160 @@ class TrainState:
 
     def __init__(
         self,
-        config: Config,
+        cadence: Cadence,
         task: Task,
         ranks: Ranks,
-        schedule: Schedule,
-        optimizer_class: type[torch.optim.Optimizer] | None = None,
+        optimizer_classes: Mapping[str, type[Optimizer]] = MappingProxyType({}),
     ) -> None:
-        self._config, self._task, self._ranks, self._schedule = config, task, ranks, schedule
+        config = self._config = cadence.config
+        self._cadence, self._task, self._ranks = cadence, task, ranks
         kind = strategy_class(config.workers.strategy, ranks.size)
-        self.strategy = kind(config.workers, config.train, config.run.seed, task, ranks)
+        self.strategy = kind(config.workers, config.train, config.optim.phases, config.run.seed, task, ranks)
         self.model, self._model_state = self.strategy.model, self.strategy.model_state
         self._buffers = Buffers(self.model, ranks)
         self._buffers.share()
-        shared: dict[str, Any] = {"batch_size": config.train.batch_size, "skip_frozen": True}
-        try:
-            self.averages = {
-                name: EMA(self._model_state.module, **average.arguments(), **shared)
-                for name, average in config.tracked.items()
-            }
-        except InputError as error:
-            raise InputError(f"ema: {error}") from None
-        groups = parameter_groups(config.optim, task, self.model)
-        for group in groups:
-            group["params"] = [self._model_state.local_shard(param) for param in group["params"]]
-        self.optimizer = build_optimizer(config.optim, optimizer_class, groups, list(self.averages.values()))
-        self._torch_optimizer = self.optimizer if isinstance(self.optimizer, TorchOptimizer) else None
-        if self._torch_optimizer:
-            self._torch_optimizer.warn = partial(task.context.note, warning=True)
-        if self._model_state.is_sliced:
-            if isinstance(self.optimizer, TorchOptimizer):
-                self.optimizer.all_reduce_sum = ranks.all_reduce_sum
-            else:
-                shard_gradient_norm(self.optimizer, ranks.all_reduce_sum)
-        self._peak_rates = [group["lr"] for group in self.optimizer.param_groups]
-        self.scaler = None
-        if config.train.precision == "fp16":
-            self.scaler = LossScaler(**config.train.loss_scale.model_dump(), device=ranks.device)
+        self.averages = self._new_averages()
+        self.updates = self._new_updates(optimizer_classes)
+        self.teachers = self._new_teachers()
         self.structure = Structure(self.model)
         self.workers = WorkerStates(LocalState(task, self.model, self._buffers.unshared), ranks)
-        self._optimizer_state = OptimizerState(self.optimizer, self._model_state, config.optim.name)
-        self._components: dict[str, Component] = {
-            "optimizer": self._optimizer_state,
+        self.early_stopping = early_stopping.EarlyStopping(config)
+        self._components: dict[str, Component] = {}
+        for update in self.updates:
+            self._components |= update.components(self._model_state)
+        self._components |= {
             WORKER_STATES: self.workers,
             "strategy": self.strategy,
+            TEACHERS: self.teachers,
+            early_stopping.COMPONENT: self.early_stopping,
         }
-        if self.scaler is not None:
-            self._components["scaler"] = self.scaler
+        self.schedulers = [item for update in self.updates for item in update.schedulers.values()]
         self.timer = StepTimer(ranks.device)
+        self._accumulator = GradientAccumulator(
+            config, task.context, self.strategy, self.teachers, ranks, self.timer
+        )
         self.step = 0
-        self.loss = torch.zeros(())
+        self.skipped = torch.tensor(False)  # whether the last step changed nothing
         self.bad_steps = torch.zeros((), dtype=torch.int64, device=ranks.device)  # not finite, in a row
         self.last_counted_step = torch.zeros_like(self.bad_steps)  # where that streak ends
         self.logged = MetricAccumulator()  # from `context.log`, since the last row of metrics
 
+    def _new_averages(self) -> dict[str, EMA]:
+        averages = {}
+        for name, average in self._config.tracked.items():
+            arguments = average.tensor_arguments() | self._cadence.decay_arguments(average)
+            try:
+                averages[name] = EMA(self._model_state.module, **arguments, skip_frozen=True)
+            except InputError as error:
+                raise InputError(f"ema: {error}") from None
+        return averages
+
+    def _new_updates(self, classes: Mapping[str, type[Optimizer]]) -> list[Update]:
+        """The last one moves the averages, in its own pass over the weights."""
+        model_state, configs = self._model_state, self._config.optim.updates
+        given, updates = task_groups(self._task, self.model), list[Update]()
+        all_reduce_sum = self._ranks.all_reduce_sum if model_state.is_sliced else None
+        for phase, config in configs.items():
+            groups = parameter_groups(
+                config, given, self.model, self._own_parameters(phase), section_of(phase)
+            )
+            for group in (group for own in groups.values() for group in own):
+                group["params"] = [model_state.local_shard(param) for param in group["params"]]
+            emas = list(self.averages.values()) if len(updates) == len(configs) - 1 else []
+            optimizer = CombinedOptimizer(config, groups, classes, emas, all_reduce_sum)
+            updates.append(Update(phase, config, optimizer, self._task, self._cadence))
+        return updates
+
+    def _new_teachers(self) -> Teachers:
+        strategy, task, workers = self.strategy, self._task, self._config.workers
+        names, lookup = list(self._config.averages), self.averages.__getitem__
+        if self._model_state.is_sliced and names:
+            teachers: Teachers = ShardedTeachers(strategy, task, names, lookup, workers, self._ranks)
+        else:
+            teachers = Teachers(strategy.blueprint, task, names, lookup, strategy.prepare_teacher)
+        # Traced, the call that builds a teacher would give another graph than the calls after a resume.
+        get = teachers.get if workers.compile is False else torch.compiler.disable(teachers.get)
+        provide_averages(task.context, get)
+        return teachers
+
+    def _own_parameters(self, phase: str | None) -> set[Tensor] | None:
+        return None if phase is None else self.strategy.phases[phase].own
+
     def train_step(self, micro_batches: list[MicroBatch], flags: Sequence[bool] = ()) -> list[bool]:
-        """Take one optimizer step. Returns rank 0's `flags`, which travel beside it."""
-        wait_for_flags = self.strategy.start_flags(flags)
-        tally = torch.zeros(2, dtype=torch.float64, device=self._ranks.device)
-        self._set_rates()
+        """Take one step. Returns rank 0's `flags`, and then whether any rank has called `context.stop`."""
+        context = self._task.context
+        context.step = self.step
+        flags = [flag and self._ranks.rank == 0 for flag in flags]
+        due = [update for update in self.updates if update.is_due(self.step)]
+        for update in due:
+            context.phase = update.phase
+            batches = micro_batches if update is due[-1] else copied(micro_batches)
+            is_bad, wait_for_flags = self._update(update, batches, flags)
+            if update is due[0]:
+                self.skipped, any_bad = update.skipped, is_bad
+            else:
+                self.skipped, any_bad = self.skipped & update.skipped, any_bad | is_bad
+            heard = wait_for_flags()
+        context.phase = None
+        if due[-1] is not self.updates[-1] and self.averages:
+            self.updates[-1].optimizer.move_averages(self.skipped)
+        self.teachers.weights_changed()
+        for scheduler in self.schedulers:
+            scheduler.after_step()
+        self.step += 1
+        self._count_nonfinite(any_bad)
+        self.timer.end("update")
+        return heard
+
+    def _update(
+        self, update: Update, micro_batches: list[MicroBatch], flags: Sequence[bool]
+    ) -> tuple[Tensor, Callable[[], list[bool]]]:
+        """Forward, backward and the optimizers' step, for one loss. Returns whether that was not finite."""
+        self.strategy.begin_update(update.phase)
+        update.set_rates(self.step)
         self._buffers.remember()
-        scale = self._accumulate(micro_batches, tally)
-        total, count = tally[0], tally[1]
-        self.strategy.end_backward()
+        total, count, scale, wait_for_flags = self._accumulator.run(
+            micro_batches, update.scaler, self.logged, flags
+        )
         self._buffers.share()
         self.timer.end("exchange" if self._ranks.size > 1 else "forward_backward")
         self.structure.check_frozen()
 
-        # The ranks have averaged the gradients of scale * (each rank's sum). The fused pass divides once,
-        # and so gives the gradient of one large batch. All ranks see the same numbers, and skip together.
-        count_or_one = torch.where(count > 0, count, 1)
-        self.loss = total / count_or_one
-        self.optimizer.grad_scale = scale * count_or_one / self._ranks.size
-        is_finite = self.loss.isfinite()
-        self.optimizer.found_inf = ~is_finite | (count == 0)
-        self.optimizer.step()
-        self.optimizer.zero_grad()
+        is_bad = update.apply(total, count, scale, self._ranks.size)
         if self._model_state.is_sliced:
             self.timer.end("update")
-            self._model_state.all_gather_params()
+            self._model_state.all_gather_params(self._own_parameters(update.phase))
             self.timer.end("exchange")
-
-        self._buffers.restore(self.optimizer.skipped)
-        overflow = ~self.optimizer.grad_norm.isfinite().to(self._ranks.device)
-        if self.scaler is not None:
-            expected = ~self.scaler.exhausted  # overflows are how the scale finds its level
-            self.scaler.update(overflow)
-            overflow = overflow & ~expected
-        self.step += 1
-        self._count_nonfinite(overflow | ~is_finite)
-        self.strategy.end_step()
-        self.timer.end("update")
-        return wait_for_flags()
-
-    def _set_rates(self) -> None:
-        if self._torch_optimizer and self._torch_optimizer.sets_own_rate:
-            return
-        for group, peak in zip(self.optimizer.param_groups, self._peak_rates, strict=True):
-            if peak is not None:  # as with Adafactor, which can do without
-                group["lr"] = peak * self._schedule(self.step)
+        self._buffers.restore(update.skipped)
+        self.strategy.end_update()
+        if update.phase is not None:
+            self.timer.end("update")
+        return is_bad, wait_for_flags
 
     def _count_nonfinite(self, is_bad: Tensor) -> None:
         """A streak that has reached the limit stays, since the loop looks only now and then."""
         counts = self.bad_steps < self._config.train.max_nonfinite_steps
-        self.bad_steps = torch.where(counts, (self.bad_steps + 1) * is_bad, self.bad_steps)
+        streak = (self.bad_steps + 1) * is_bad
+        for update in self.updates:
+            if update.bad_streak is not None:  # the steps in which a phase rests do not end its streak
+                streak = torch.maximum(streak, update.bad_streak * is_bad)
+        self.bad_steps = torch.where(counts, streak, self.bad_steps)
         self.last_counted_step.masked_fill_(counts, self.step)
 
-    def _accumulate(self, micro_batches: list[MicroBatch], tally: Tensor) -> Tensor | float:
-        """Run the micro-batches. Sums the loss and count in `tally`. Returns the gradients' scale."""
-        context, device = self._task.context, self._ranks.device
-        context.step = self.step
-        for micro_batch in micro_batches:
-            last = micro_batch is micro_batches[-1]
-            seed = derive(self._config.run.seed, SeedDomain.TRAIN, self.step, micro_batch.batch_slice.start)
-            seed_all(seed, device)
-            with self.strategy.accumulating(not last):
-                with autocast(self._config.train.precision, device):
-                    total, count = self.strategy.loss(micro_batch)
-                if micro_batch is micro_batches[0]:
-                    scale = self._gradient_scale(count, micro_batch.samples)
-                tally[0] += total.detach()
-                tally[1] += count
-                scaled = total * scale
-                if last:
-                    wait_for_tally = self.strategy.start_sum(tally)
-                    if self._ranks.size > 1:
-                        self.timer.end_after_backward(scaled, "forward_backward")
-                scaled.backward()
-            for name, value in recorded(context).take_values():
-                if micro_batch.samples:
-                    self.logged.add(name, value, micro_batch.samples)
-        wait_for_tally()
-        return scale
-
-    def _gradient_scale(self, count: Tensor | float, samples: int) -> Tensor | float:
-        """Roughly one over the global count, times any loss scale. It is divided out exactly later."""
-        batch_size = self._config.train.batch_size
-        if self.scaler is None:
-            return 1 / batch_size
-        # In fp16 the size matters, so estimate the units in a sample from the first micro-batches.
-        seen = torch.zeros(2, dtype=torch.float64, device=self._ranks.device)
-        seen[0] += count
-        seen[1] += samples
-        self._ranks.start_sum(seen)()
-        return (self.scaler.scale / (batch_size * torch.where(seen[0] > 0, seen[0] / seen[1], 1))).float()
+    def after_validation(self, scores: Mapping[str, float]) -> None:
+        self.early_stopping.count(self.step, scores)
+        if (score := scores.get(self._config.monitor or "")) is not None:
+            for scheduler in self.schedulers:
+                scheduler.after_validation(score)
 
     def metrics(self) -> dict[str, float]:
-        """The loss, rate and gradient norm of the last step."""
-        values = {"loss": self.loss, "lr": self.optimizer.param_groups[0]["lr"]}
-        if self._torch_optimizer and self._torch_optimizer.sets_own_rate:
-            values["lr"] = self._torch_optimizer.used_rate
-        values["grad_norm"] = self.optimizer.grad_norm
-        values["loss_scale"] = 1 if self.scaler is None else self.scaler.scale
-        return {name: float(value) for name, value in values.items() if value is not None}
+        """The loss, rate and gradient norm of the last step, or of each phase's last."""
+        return {name: value for update in self.updates for name, value in update.metrics().items()}
+
+    def call(self, function: Callable[[], None]) -> None:
+        """Run code that uses the model, within `scoring`."""
+        self.teachers.reset_buffers()
+        self.strategy.call(function)
 
     @contextmanager
     def scoring(self, weights: str) -> Iterator[None]:
@@ -222,17 +220,26 @@ class TrainState:
             # Not after an error: the run ends then, and saves only what it holds.
             self._model_state.all_gather_params()
 
-    def _as_base(self) -> AbstractContextManager[None]:
-        return self._torch_optimizer.evaluating() if self._torch_optimizer else nullcontext()
+    @contextmanager
+    def _as_base(self) -> Iterator[bool]:
+        """Yields whether the parameters differ from those in training, as a schedule-free optimizer's do."""
+        with_modes = [part for it in self.updates for part in it.optimizer.torch_parts if part.has_modes]
+        with ExitStack() as stack:
+            for optimizer in with_modes:
+                stack.enter_context(optimizer.evaluating())
+            yield bool(with_modes)
 
     def base_weights(self) -> dict[str, Any]:
-        with self._as_base():
+        with self._as_base() as will_change_back:
             state = self._model_state.weights_to_save(plain_state(self._model_state.module))
-            if (
-                self._torch_optimizer and self._torch_optimizer.has_modes
-            ):  # the live tensors are about to change back
-                state = {key: _detached_copy(item) for key, item in state.items()}
-        return state
+            return {key: _detached_copy(item) for key, item in state.items()} if will_change_back else state
+
+    def put_average(self, name: str, state: Mapping[str, Any], source: str) -> EMA:
+        """Replace an average's weights with stored ones."""
+        average = self.averages[name]
+        weights = self._model_state.select_weights(state, source)
+        average.load_state_dict({"version": STATE_VERSION, "step": average.step, "weights": weights})
+        return average
 
     def put_weights(self, state: Mapping[str, Any], source: str, strict: bool = True) -> None:
         self._model_state.put(self._model_state.select_weights(state, source), source, strict)
@@ -244,14 +251,18 @@ class TrainState:
             name: model_state.weights_to_save(state.pop("weights")) for name, state in averages.items()
         }
         states = {name: component.state_dict() for name, component in self._components.items()}
-        return CheckpointState(weights, {"averages": averages} | states)
+        return CheckpointState(weights, {"averages": averages, RUN_LENGTH: self._cadence.steps} | states)
 
     def select(self, stored: CheckpointState, source: str) -> CheckpointState:
         """Read this worker's part of a checkpoint that was opened lazily."""
-        optimizer = self._optimizer_state.select(stored.components["optimizer"])
+        optimizers = {
+            name: component.select(stored.components[name])
+            for name, component in self._components.items()
+            if isinstance(component, OptimizerState) and name in stored.components
+        }
         names = [name for name in stored.weights if name == "base" or name in self.averages]
         weights = {name: self._model_state.select_weights(stored.weights[name], source) for name in names}
-        return CheckpointState(weights, stored.components | {"optimizer": optimizer})
+        return CheckpointState(weights, stored.components | optimizers)
 
     def restore(self, step: int, contents: CheckpointState, source: str) -> list[Message]:
         """Load what `select` returned. An average that it lacks starts from the base weights."""
@@ -272,10 +283,14 @@ class TrainState:
         for name, component in self._components.items():
             if name in states:  # an older checkpoint, or one without fp16, lacks some
                 component.load_state_dict(states[name])
+            elif isinstance(component, TaskScheduler):
+                component.load_state_dict({"steps": step})
+        self.teachers.weights_changed()
         self.step = step
         return notes
 
     def close(self) -> None:
+        provide_averages(self._task.context, None)
         self.strategy.close()
 
 

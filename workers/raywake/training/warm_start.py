@@ -15,8 +15,10 @@ from raywake.data.sampling.order import SampleOrder
 from raywake.errors import InputError
 from raywake.events import Message
 from raywake.modules import buffer_places, plain_state
+from raywake.training import early_stopping
 from raywake.training.local_state import declare_late_buffers
 from raywake.training.optimization.torch_optimizer import TRAINED_WEIGHTS
+from raywake.training.optimization.update import is_optimizer
 from raywake.training.train_state import TrainState
 
 KEYS_SHOWN = 12
@@ -45,7 +47,9 @@ def _whole_state(init_source: InitSource, train_state: TrainState, order: Sample
     contents = save_load.load(checkpoint, lazy=True)
     contents.weights["base"] = contents.weights[init_source.weights]
     if init_source.weights != "base":  # or they would replace the chosen weights again
-        contents.components["optimizer"].pop(TRAINED_WEIGHTS, None)
+        for name in filter(is_optimizer, contents.components):
+            contents.components[name].pop(TRAINED_WEIGHTS, None)
+    contents.components.pop(early_stopping.COMPONENT, None)  # that run's reason to end is not this one's
     declare_late_buffers(train_state.model, save_load.first_workers_state(checkpoint))
     buffers = buffer_places(train_state.model)
     if problems := _compare(plain_state(train_state.model), contents.weights["base"], buffers)[1]:

@@ -71,6 +71,9 @@ def without_reentrance() -> Iterator[None]:
         with set_checkpoint_early_stop(False):  # or the second pass would not move all that it does there
             return checkpoint(function, *args, use_reentrant=False, preserve_rng_state=preserve_rng_state)
 
+    if "apply" in vars(CheckpointFunction):  # within another such block
+        yield
+        return
     CheckpointFunction.apply = apply  # type: ignore[method-assign]
     try:
         yield

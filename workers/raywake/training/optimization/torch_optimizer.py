@@ -1,7 +1,6 @@
 """Any torch optimizer, behind the interface that the loop uses for the fused ones."""
 
 import copy
-import inspect
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
@@ -16,53 +15,12 @@ from torch.overrides import TorchFunctionMode
 from raywake.checkpoint.state_tree import map_tensors, tensors_in
 from raywake.ema import EMA
 from raywake.errors import InputError
-from raywake.job import Job, import_object
 from raywake.optim.fused import CLIP_EPSILON
 from raywake.optim.kernels.table import Scalar
 from raywake.training.optimization.nested_optimizers import NestedOptimizers
 
 TRAINED_WEIGHTS = "trained_weights"  # in the state of an optimizer with train and eval modes
 WATCHED_STEPS = 3  # at a run's start, in which an optimizer may first set its own rate
-# These treat each element apart from the others, so they give the same on slices of a parameter.
-ELEMENTWISE = (
-    "Adadelta",
-    "Adagrad",
-    "Adam",
-    "AdamW",
-    "Adamax",
-    "ASGD",
-    "NAdam",
-    "RAdam",
-    "RMSprop",
-    "Rprop",
-    "SGD",
-)
-
-
-def torch_optimizer_class(job: Job) -> type[torch.optim.Optimizer] | None:
-    """The class that `optim.name` gives the import path of, checked. None for a fused optimizer."""
-    config, strategy = job.config.optim, job.config.workers.strategy
-    if config.is_fused:
-        return None
-    path = config.name if ":" in config.name else ":".join(config.name.rsplit(".", 1))
-    kind = import_object(path, "optim.name", job.paths.directory)
-    if not (isinstance(kind, type) and issubclass(kind, torch.optim.Optimizer)):
-        raise InputError(f"optim.name: {config.name} is not a subclass of torch.optim.Optimizer.")
-    if strategy != "ddp" and kind not in (getattr(torch.optim, name) for name in ELEMENTWISE):
-        raise InputError(
-            f"optim.name: {strategy} gives the optimizer flat slices of the parameters, which may not suit "
-            f"{config.name}. Set workers.strategy=ddp, or use one of torch's {', '.join(ELEMENTWISE)}."
-        )
-    closure = inspect.signature(kind.step).parameters.get("closure")
-    if closure is not None and closure.default is closure.empty:
-        raise InputError(f"optim.name: {config.name} needs a closure, which the loop does not give.")
-    try:
-        inspect.signature(kind).bind([], **config.arguments())
-    except TypeError as error:
-        raise InputError(
-            f"optim: {config.name} {error}. Check the keys under optim and optim.args."
-        ) from None
-    return kind
 
 
 class TorchOptimizer:
@@ -81,7 +39,7 @@ class TorchOptimizer:
         is_scheduled: bool,
     ) -> None:
         self.inner, self._max_grad_norm, self._emas = optimizer, max_grad_norm, emas
-        self._is_scheduled = is_scheduled
+        self.is_scheduled = is_scheduled
         self._nested = NestedOptimizers(optimizer)
         self._first_settings = copy.deepcopy(self._settings())
         self.grad_norm, self.skipped = torch.tensor(math.nan), torch.tensor(False)
@@ -96,19 +54,31 @@ class TorchOptimizer:
     def param_groups(self) -> list[dict[str, Any]]:
         return self.inner.param_groups
 
-    @torch.no_grad()
-    def step(self) -> None:
+    def squared_norm(self) -> Tensor:
+        """Of the optimizer's own gradients, without `grad_scale`."""
+        return self._norm(self._gradients()).square()
+
+    def _gradients(self) -> list[Tensor]:
         params = [param for group in self.param_groups for param in group["params"] if param.grad is not None]
         for param in params:
             if param.grad.is_sparse:
                 param.grad = param.grad.coalesce()
-        grads = [param.grad.values() if param.grad.is_sparse else param.grad for param in params]
+        return [param.grad.values() if param.grad.is_sparse else param.grad for param in params]
+
+    def _norm(self, grads: list[Tensor]) -> Tensor:
+        return torch.nn.utils.get_total_norm(grads).double() / float(self.grad_scale)
+
+    @torch.no_grad()
+    def step(self, joint_squares: Scalar | None = None) -> None:
+        """`joint_squares` is the squared norm of several optimizers' gradients, to clip or skip by."""
+        grads = self._gradients()
         scale = float(self.grad_scale)  # waits for a GPU, as the choice to skip must
-        self.grad_norm = torch.nn.utils.get_total_norm(grads).double() / scale
-        if self.all_reduce_sum:
-            self.grad_norm = torch.as_tensor(
-                self.all_reduce_sum(self.grad_norm.square()), dtype=torch.float64
-            ).sqrt()
+        if joint_squares is None and self.all_reduce_sum:
+            joint_squares = self.all_reduce_sum(self._norm(grads).square())
+        if joint_squares is None:
+            self.grad_norm = self._norm(grads)
+        else:
+            self.grad_norm = torch.as_tensor(joint_squares, dtype=torch.float64).sqrt()
         self.skipped = self.found_inf | ~self.grad_norm.isfinite()
         if self.skipped:
             return
@@ -117,6 +87,9 @@ class TorchOptimizer:
             torch._foreach_mul_(grads, clip / scale)
         self._step_inner()
         self._check_nested_rates()
+        self.move_averages()
+
+    def move_averages(self) -> None:
         for ema in self._emas:
             ema.update()
 
@@ -183,10 +156,10 @@ class TorchOptimizer:
             self.inner.step()
         self._steps_to_watch = max(0, self._steps_to_watch - 1)
         self.sets_own_rate |= self._rates() != before
-        if self.sets_own_rate and self._is_scheduled:
+        if self.sets_own_rate and self.is_scheduled:
             raise InputError(
-                f"optim.name: {type(self.inner).__name__} sets its own learning rate, which the config's "
-                "schedule would overwrite. Set optim.schedule=constant and optim.warmup=0."
+                f"optim.name: {type(self.inner).__name__} sets its own learning rate, which a schedule "
+                "would overwrite. Set optim.schedule=constant and optim.warmup=0, with no build_scheduler()."
             )
         self.used_rate = (watch.rates or before)[0] if self.sets_own_rate else None
 

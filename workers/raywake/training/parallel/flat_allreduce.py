@@ -11,35 +11,31 @@ from torch import Tensor, nn
 
 from raywake.config.schema import WorkersConfig
 from raywake.distributed import Ranks
-from raywake.modules import has_sparse_gradients
 
 MOST_BYTES = 2**22  # beyond this, the count of messages hardly matters
 PARTS = 3  # float32 numbers whose sum is a float64
 
 
-def can_use_flat_allreduce(model: nn.Module, config: WorkersConfig) -> bool:
+def can_use_flat_allreduce(params: Sequence[nn.Parameter], config: WorkersConfig) -> bool:
     """With one bucket, DDP has nothing to overlap. On a GPU, the host would have to wait for the result."""
-    params = [param for param in model.parameters() if param.requires_grad]
     return (
         not (config.bucket_size or config.compression or config.hierarchical)
         and sum(param.nbytes for param in params) <= MOST_BYTES
         and all(param.is_cpu and param.dtype == torch.float32 and param.is_contiguous() for param in params)
-        and not has_sparse_gradients(model)
     )
 
 
 class FlatAllReduce:
     """One tensor holds the gradients, whether each parameter has one, the flags, and each rank's tally."""
 
-    def __init__(self, model: nn.Module, ranks: Ranks) -> None:
-        self._ranks = ranks
-        self._params = [param for param in model.parameters() if param.requires_grad]
+    def __init__(self, params: Sequence[nn.Parameter], ranks: Ranks) -> None:
+        self._params, self._ranks = params, ranks
         self._sizes = [param.numel() for param in self._params]
         self._flat = torch.zeros(0)
         self._own_flags: Sequence[bool] = ()
 
     def carry(self, flags: Sequence[bool]) -> Callable[[], list[bool]]:
-        """Send rank 0's flags with this step's gradients. The result gives them, after the exchange."""
+        """Send flags with the gradients. After the exchange, the result gives those that any rank has set."""
         self._own_flags = flags
         return lambda: self._flags.astype(bool).tolist()
 
@@ -60,7 +56,7 @@ class FlatAllReduce:
         if not len(self._flat):
             self._lay_out(tally)
         self._used[:] = [param.grad is not None for param in self._params]
-        self._flags[:] = self._own_flags if self._ranks.rank == 0 else False
+        self._flags[:] = self._own_flags
         own = [
             torch.zeros_like(param) if param.grad is None else param.grad.to_dense() for param in self._params
         ]

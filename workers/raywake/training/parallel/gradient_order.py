@@ -6,7 +6,7 @@ remedy does not work with unused parameters, and would start afresh after a resu
 layout decides the order of additions, so this one is observed once in a run and is part of its checkpoints.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 
@@ -14,11 +14,8 @@ from torch import Tensor, nn
 
 
 class GradientOrder:
-    """Of the parameters that are trainable when this object is made."""
-
-    def __init__(self, model: nn.Module) -> None:
-        self._model = model
-        self._params = {name: param for name, param in model.named_parameters() if param.requires_grad}
+    def __init__(self, model: nn.Module, params: Mapping[str, nn.Parameter]) -> None:
+        self._model, self._params = model, params
         self._ready: dict[str, None] = {}
         self._hooks = [
             param.register_post_accumulate_grad_hook(partial(self._note, name))

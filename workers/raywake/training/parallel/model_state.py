@@ -1,7 +1,7 @@
 """What one worker updates, averages and saves: the whole model, or a slice of each parameter."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -55,8 +55,8 @@ class ReplicatedState:
     def take_gradients(self) -> None:
         """Move the gradients from the model to `module`."""
 
-    def all_gather_params(self) -> None:
-        """Bring the model up to date with the trainable parameters of `module`. A collective."""
+    def all_gather_params(self, only: Collection[Tensor] | None = None) -> None:
+        """Bring the model's trainable parameters, or `only` those, up to date with `module`. A collective."""
 
 
 class _ShardLayout(NamedTuple):
@@ -142,13 +142,29 @@ class ShardedState(ReplicatedState):
                 raise InputError("workers.strategy: sparse gradients need ddp. Or use sparse=False.")
             own.grad, param.grad = None if grad is None else _part(grad, span), None
 
-    def all_gather_params(self) -> None:
-        self._gather(self._trained)
+    def all_gather_params(self, only: Collection[Tensor] | None = None) -> None:
+        if only is None:
+            self._gather(self._trained)
+        else:
+            self._gather(self._buckets([shard for shard in self._layouts.values() if shard.param in only]))
+
+    def gather_into(self, wholes: Mapping[str, Tensor], slices: Mapping[str, Tensor]) -> None:
+        """Fill tensors of the parameters' shapes from every rank's `slices`, by name. A collective.
+
+        For a name that `slices` lacks, the parameter's own slice is taken.
+        """
+        self._follow()
+        shards = []
+        for name, whole in wholes.items():
+            own = self._named[name]
+            values: Any = slices.get(name, own.local_shard).to(whole.device, whole.dtype)
+            shards.append(own._replace(param=cast(nn.Parameter, whole), local_shard=values))
+        self._gather(self._buckets(shards))
 
     @torch.no_grad()
     def _layout_of(self, param: nn.Parameter) -> _ShardLayout:
         size, rank = self._ranks.size, self._ranks.rank
-        if _is_distributed(param):
+        if is_distributed(param):
             chunk = -(-len(param) // size) * param.shape[1:].numel()
         else:
             chunk = -(-param.numel() // size)
@@ -186,7 +202,7 @@ class ShardedState(ReplicatedState):
         """The whole parameters, in groups of one type that each travel in one message."""
         buckets: list[list[_ShardLayout]] = []
         size = 0
-        whole = [shard for shard in shards if shard.chunk and not _is_distributed(shard.param)]
+        whole = [shard for shard in shards if shard.chunk and not is_distributed(shard.param)]
         for shard in sorted(whole, key=lambda shard: str(shard.local_shard.dtype)):
             if (
                 not buckets
@@ -210,12 +226,12 @@ class ShardedState(ReplicatedState):
                 shard.param.view(-1).copy_(columns.reshape(-1)[: shard.param.numel()])
 
 
-def _is_distributed(tensor: Tensor) -> bool:
+def is_distributed(tensor: Tensor) -> bool:
     return hasattr(tensor, "device_mesh")  # importing DTensor takes a second
 
 
 def _part(tensor: Any, span: slice) -> Tensor:
-    return tensor.to_local().detach().view(-1) if _is_distributed(tensor) else tensor.detach().view(-1)[span]
+    return tensor.to_local().detach().view(-1) if is_distributed(tensor) else tensor.detach().view(-1)[span]
 
 
 def _each_moment(states: Mapping[str, State], change: Callable[[str, Any], Any]) -> dict[str, State]:

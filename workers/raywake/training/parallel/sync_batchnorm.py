@@ -16,10 +16,15 @@ class SyncBatchNorm:
 
     Attributes:
         counts: whether this rank's present batch enters the statistics.
+        in_step: whether all ranks are in a training step's forward pass.
     """
 
     def __init__(self, model: nn.Module) -> None:
-        self.counts = True
+        self.counts, self.in_step = True, False
+        self.convert(model)
+
+    def convert(self, model: nn.Module, only_in_step: bool = False) -> None:
+        """`only_in_step` is for a teacher, which may stay in train mode when the ranks evaluate apart."""
         for name, layer in model.named_modules():
             if isinstance(layer, _BatchNorm) and not isinstance(layer, nn.SyncBatchNorm):
                 if type(layer).forward is not _BatchNorm.forward:
@@ -27,11 +32,11 @@ class SyncBatchNorm:
                         f"workers.sync_batchnorm: {name} is a {type(layer).__name__}, with a forward of its "
                         "own. Use torch's BatchNorm layers, or turn this off."
                     )
-                layer.forward = partial(self._forward, layer)  # type: ignore[method-assign]
+                layer.forward = partial(self._forward, layer, only_in_step)  # type: ignore[method-assign]
 
     @torch.compiler.disable
-    def _forward(self, layer: Any, x: Tensor) -> Tensor:
-        if not layer.training:
+    def _forward(self, layer: Any, only_in_step: bool, x: Tensor) -> Tensor:
+        if not layer.training or (only_in_step and not self.in_step):
             return _BatchNorm.forward(layer, x)
         layer._check_input_dim(x)
         wide = x.to(torch.promote_types(x.dtype, torch.float32))  # [batch, channels, ...]
@@ -67,4 +72,6 @@ class _Sum(torch.autograd.Function):
         dist.all_reduce(tensor := tensor.clone(memory_format=torch.contiguous_format))
         return tensor
 
-    backward = forward  # type: ignore[assignment]
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> Tensor:
+        return _Sum.apply(*gradients)  # and so a gradient penalty can differentiate this too
