@@ -20,7 +20,7 @@ from shadow import GPU
 
 STEPS = 6
 slow = pytest.mark.slow
-BLOCKWISE = "workers.strategy=fsdp", "workers.gather_limit=0"
+BLOCKWISE = "workers.strategy=fsdp", "workers.gather_limit=1"
 ENCODER = "ema.match=encoder.*"
 
 
