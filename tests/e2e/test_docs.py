@@ -47,7 +47,7 @@ class Large(MyTask):
 
 
 def test_the_fragments_for_a_counted_loss_and_a_summed_metric_work(tmp_path):
-    whole, loss, metric = blocks("docs/tasks.md", "python")
+    whole, loss, metric = blocks("docs/tasks.md", "python")[:3]
     (tmp_path / "fragments.py").write_text(f"""{whole}
 
 class Counted(Signs):

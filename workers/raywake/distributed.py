@@ -32,10 +32,14 @@ def init_process_group(
     )
 
 
+def counted_groups() -> list[Any]:
+    """This rank's groups in which the ranks keep in step. There are none until the ranks have met."""
+    return [group for group in list(dist.distributed_c10d._world.pg_map) if group.group_desc != UNCOUNTED]
+
+
 def collectives_begun() -> int:
     """How many collectives this rank has begun. Ranks that wait for a stuck one have begun more than it."""
-    groups: list[Any] = list(dist.distributed_c10d._world.pg_map)  # none until the ranks have met
-    return sum(group._get_sequence_number_for_group() for group in groups if group.group_desc != UNCOUNTED)
+    return sum(group._get_sequence_number_for_group() for group in counted_groups())
 
 
 class Ranks:
@@ -49,9 +53,10 @@ class Ranks:
         self.cpu_group: dist.ProcessGroup | None = None
         if self.size > 1:
             on_gloo = dist.get_backend() == "gloo"
-            self.cpu_group = (
-                dist.group.WORLD if on_gloo else dist.new_group(backend="gloo", timeout=self._timeout)
-            )
+            self.cpu_group = dist.group.WORLD if on_gloo else self.new_cpu_group()
+
+    def new_cpu_group(self) -> Any:
+        return dist.new_group(backend="gloo", timeout=self._timeout)
 
     def for_another_thread(self) -> "Ranks":
         """The same ranks, with messages that cannot cross this object's."""

@@ -85,8 +85,8 @@ class Context:
     _averages: Callable[[str], nn.Module] | None = field(default=None, repr=False, compare=False)
 
     def __getstate__(self) -> dict[str, Any]:
-        """A task that is sent to a loader worker or to Ray Data goes without the run's models."""
-        return vars(self) | {"_averages": None}
+        """A task that is sent to a loader worker or to Ray Data goes without the run's models and metrics."""
+        return vars(self) | {"_averages": None, "metrics": {}}
 
     def average(self, name: str = "ema") -> Any:
         """A module of the model's class that holds this average. Its parameters take no gradients.
@@ -114,7 +114,7 @@ class Context:
         self._recorded.values.append((name, value.detach() if isinstance(value, Tensor) else value))
 
     def log_image(self, name: str, image: Any) -> None:
-        """Show a PIL image, or a [C, H, W] or [H, W] array (floats in 0..1, or uint8), in TensorBoard."""
+        """Store a PIL image, or a [C, H, W] or [H, W] array (floats in 0..1, or uint8), in the run."""
         if self.rank == 0:
             prefix = f"{self.split}/{self.weights}" if self.split else self._recorded.prefix
             copy = image.detach().clone() if isinstance(image, Tensor) else image

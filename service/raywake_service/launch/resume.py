@@ -17,7 +17,7 @@ from raywake.storage.run_layout import (
     RECORD,
 )
 from raywake.training.init_lookup import InitSource, find_init_source
-from raywake.training.preflight import steps_in_epoch
+from raywake.training.preflight import monitored_mode, steps_in_epoch
 from raywake_service.config.redaction import is_redacted, redacted_config
 from raywake_service.runs.run import Run, RunRecord
 
@@ -95,11 +95,11 @@ def with_stored_settings(job: Job) -> Job:
 
 def with_declared_mode(job: Job) -> Job:
     """The direction that the task declares for the monitor goes into the config, for all who read the run."""
-    config = job.config.model_copy(deep=True)
-    declared = job.new_task().metric_modes.get(config.monitored_name)
+    config, task = job.config.model_copy(deep=True), job.new_task()
+    declared = task.metric_modes.get(config.monitored_name)
     if declared not in (None, "min", "max"):
         raise InputError(f"The task's metric_modes must hold 'min' or 'max'; got {declared!r}.")
-    config.checkpoint.mode = config.checkpoint.mode or declared
+    config.checkpoint.mode = config.checkpoint.mode or declared or monitored_mode(job, task)
     return replace(job, config=config)
 
 

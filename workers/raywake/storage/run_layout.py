@@ -7,6 +7,7 @@ FINAL = "final"
 SNAPSHOTS = "snapshots"
 METRICS = "metrics"
 TENSORBOARD = "tensorboard"
+IMAGES = "images"
 ASSETS = "assets"
 ASSET_MANIFEST = "assets-manifest.json"
 WORK = "prepared"
@@ -27,6 +28,7 @@ FOLDERS = (
     SNAPSHOTS,
     METRICS,
     TENSORBOARD,
+    IMAGES,
     ASSETS,
     WORK,
     PREDICTIONS,
@@ -40,6 +42,7 @@ FOLDERS = (
 FILE_PATTERNS = {
     METRICS: r"\d{6}-\d{6}\.jsonl",
     TENSORBOARD: r"events\.out\.tfevents\..+",
+    IMAGES: r"step-(?P<step>\d{8,})-.+\.png",
     PREDICTIONS: r"step-\d{8,}-.+",
     POSTHOC_SCORES: r"\d{8,}-.+\.json",
     LOGS: r"\d{8}-\d{6}\.log",

@@ -1,6 +1,7 @@
 """Calls the task's `after_step` and `after_validation`, and hears whether it wants the run to end."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 
 import torch
@@ -29,7 +30,7 @@ class Hooks:
         train_state = self._train_state
         if self._has_after_step and not train_state.skipped:  # a host sync, hence only for this hook
             self._begin(SeedDomain.AFTER_STEP)
-            with torch.no_grad():
+            with torch.no_grad(), self._guarded("after_step()"):
                 self._task.after_step(train_state.model)
             train_state.teachers.weights_changed()
             for name, value in self._recorded.take_values():
@@ -46,7 +47,13 @@ class Hooks:
         model, precision, device = train_state.model, self._config.train.precision, self._ranks.device
         self._begin(SeedDomain.AFTER_VALIDATION)
         self._recorded.prefix = "val"
-        with train_state.scoring("base"), in_eval_mode(model), torch.no_grad(), autocast(precision, device):
+        with (
+            train_state.scoring("base"),
+            in_eval_mode(model),
+            torch.no_grad(),
+            autocast(precision, device),
+            self._guarded("after_validation()"),
+        ):
             train_state.call(partial(self._task.after_validation, model, dict(scores)))
         self._recorded.prefix = "train"
         train_state.teachers.weights_changed()
@@ -59,6 +66,12 @@ class Hooks:
         stopping = self._train_state.early_stopping
         reasons = [stopping.task_reason, *self._ranks.all_gather_object(lambda: self._recorded.stop_reason)]
         stopping.task_reason = next((reason for reason in reasons if reason is not None), None)
+
+    @contextmanager
+    def _guarded(self, hook: str) -> Iterator[None]:
+        with self._train_state.guard.watching(hook):
+            yield
+            self._train_state.teachers.serve_others()  # one rank alone may have asked for an average
 
     def _begin(self, domain: SeedDomain) -> None:
         step = self._task.context.step = self._train_state.step

@@ -71,6 +71,7 @@ class Loop:
             strategy.scoring_needs_lockstep,
             runtime.emit,
             end_round=self.train_state.teachers.serve_others,
+            guard=self.train_state.guard,
         )
         self.hooks = Hooks(job.config, task, self.train_state, ranks)
         self.snapshot_writer = SnapshotWriter(job.run, self.train_state, ranks)

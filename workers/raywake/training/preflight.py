@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
@@ -12,7 +12,6 @@ from raywake.checkpoint import save_load
 from raywake.checkpoint.assets import remove_assets, store_assets
 from raywake.checkpoint.manifest import Checkpoint
 from raywake.config import name_template
-from raywake.config.schema import Config
 from raywake.data.ingest.ray_materialize import write_rows
 from raywake.data.sampling.order import SampleOrder, without_lanes
 from raywake.data.sources.map_style import is_indexable
@@ -27,6 +26,7 @@ from raywake.seeds import SeedDomain, derive, host_generators_kept, seed_all
 from raywake.storage.run_layout import ASSET_MANIFEST, ASSETS, WORK
 from raywake.task import Task, recorded
 from raywake.tracebacks import task_errors
+from raywake.training.metrics.metric_names import built_metrics, built_mode, known_names, may_give
 from raywake.training.optimization.optimizer_classes import optimizer_classes
 from raywake.training.splits import check_sizes, make_dataset, ray_shards_folder, split_names, train_order
 
@@ -35,9 +35,9 @@ def check_job(job: Job) -> None:
     """Refuse what is wrong in the config and the code that it names."""
     config, task = job.config, job.new_task()
     if config.monitor is not None:
-        _check_metric(config, task, "checkpoint.monitor", config.monitor, "Set the monitor to null")
+        _check_metric(job, task, "checkpoint.monitor", config.monitor, "Set the monitor to null")
     for name in name_template.metrics_in(config.checkpoint.name):
-        _check_metric(config, task, "checkpoint.name", config.full_name(name), "Use {step} and {epoch} only")
+        _check_metric(job, task, "checkpoint.name", config.full_name(name), "Use {step} and {epoch} only")
     if config.eval.predictions:
         require_hook(job, "write_predictions", "eval.predictions: ")
     optimizer_classes(job)
@@ -53,18 +53,41 @@ def require_hook(job: Job, hook: str, lead: str = "") -> None:
         raise InputError(f"{lead}The task {job.config.task.name} has no {hook}() method.")
 
 
-def _check_metric(config: Config, task: Task, key: str, metric: str, fix: str) -> None:
+def _check_metric(job: Job, task: Task, key: str, metric: str, fix: str) -> None:
+    config = job.config
     if config.eval.every is None:
         raise InputError(f"{key}: eval.every is null, so nothing is scored. {fix}.")
+    own, short = ["loss", *task.metric_names], metric.split("/", 2)[-1]
+    if short not in own:
+        built = _built_metrics(job, task)
+        own += [short] if built is None or may_give(built, short) else known_names(built)
     names = [
         f"{split}/{weights}/{name}"
         for split in config.eval.splits
         for weights in config.scored_weights
-        for name in ("loss", *task.metric_names)
+        for name in own
     ]
     if metric not in names:
-        hint = f"{suggest(metric, names)} A task declares its own metrics in metric_names."
+        hint = f"{suggest(metric, names)} A task declares its own metrics in metric_names or build_metrics()."
         raise InputError(f"{key}: this run has no metric {metric}. {hint}")
+
+
+def monitored_mode(job: Job, task: Task) -> Literal["min", "max"] | None:
+    """The direction that one of the task's torchmetrics objects gives the monitor."""
+    if job.config.monitor is None or (name := job.config.monitored_name) == "loss":
+        return None
+    return built_mode(task, _built_metrics(job, task) or {}, name)
+
+
+def _built_metrics(job: Job, task: Task) -> dict[str, Any] | None:
+    """None if the hook fails here. It may need the assets or setup(), so the workers check again."""
+    try:
+        with host_generators_kept(), job.task_environment():
+            return built_metrics(task)
+    except InputError:
+        raise
+    except Exception:
+        return None
 
 
 def prepare(job: Job) -> list[Message]:

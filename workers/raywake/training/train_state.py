@@ -22,6 +22,7 @@ from raywake.task import Task, provide_averages
 from raywake.training import early_stopping
 from raywake.training.accumulation import GradientAccumulator, copied
 from raywake.training.cadence import Cadence
+from raywake.training.collective_guard import CollectiveGuard
 from raywake.training.local_state import LocalState, WorkerStates, declare_late_buffers
 from raywake.training.metrics.accumulator import MetricAccumulator
 from raywake.training.metrics.step_timer import StepTimer
@@ -61,6 +62,7 @@ class TrainState:
         config = self._config = cadence.config
         self._cadence, self._task, self._ranks = cadence, task, ranks
         kind = strategy_class(config.workers.strategy, ranks.size)
+        self.guard = CollectiveGuard(ranks)  # for the task's hooks
         self.strategy = kind(config.workers, config.train, config.optim.phases, config.run.seed, task, ranks)
         self.model, self._model_state = self.strategy.model, self.strategy.model_state
         self._buffers = Buffers(self.model, ranks)
@@ -121,7 +123,9 @@ class TrainState:
         strategy, task, workers = self.strategy, self._task, self._config.workers
         names, lookup = list(self._config.averages), self.averages.__getitem__
         if self._model_state.is_sliced and names:
-            teachers: Teachers = ShardedTeachers(strategy, task, names, lookup, workers, self._ranks)
+            teachers: Teachers = ShardedTeachers(
+                strategy, task, names, lookup, workers, self._ranks, self.guard
+            )
         else:
             teachers = Teachers(strategy.blueprint, task, names, lookup, strategy.prepare_teacher)
         # Traced, the call that builds a teacher would give another graph than the calls after a resume.
@@ -291,6 +295,7 @@ class TrainState:
 
     def close(self) -> None:
         provide_averages(self._task.context, None)
+        self.guard.close()
         self.strategy.close()
 
 

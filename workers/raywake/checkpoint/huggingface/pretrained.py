@@ -34,6 +34,9 @@ def _save(model: nn.Module, directory: Path, warn: Warn) -> None:
     """Write a transformers model whole, with any adapter beside it or, failing that, merged into it."""
     bare = weight_names.unwrapped(model)
     host = adapters.host_of(bare)
+    if weight_names.is_diffusers(host) and not getattr(host, "hf_quantizer", None):
+        _save_diffusers(bare, directory, warn)
+        return
     if (
         not weight_names.is_transformers(host)
         or adapters.learns_prompts(bare)
@@ -48,6 +51,24 @@ def _save(model: nn.Module, directory: Path, warn: Warn) -> None:
         adapters.save(bare, name, directory / MERGED_ADAPTER)
     adapters.merge(host)
     _save_as_built(host, directory, warn, merged=True)
+
+
+def _save_diffusers(model: Any, directory: Path, warn: Warn) -> None:
+    """Adapters are merged, since `from_pretrained` reads none. A single one is also written by itself."""
+    host = adapters.host_of(model)
+    if model is not host:
+        model.save_pretrained(str(directory))
+    elif (name := adapters.sole_adapter(host)) is not None:
+        host.save_lora_adapter(directory, adapter_name=name)
+    adapters.merge(host)
+    if (plain := _skeleton(host)) is None:
+        host.save_pretrained(directory)
+        return
+    state = _state_as_built(host, plain, warn, merged=True)
+    if len(state) < len(plain.state_dict()):
+        raise InputError(f"The config of {type(host).__name__} does not describe the model's weights.")
+    plain.load_state_dict(_unshared(state), assign=True)
+    plain.save_pretrained(directory)
 
 
 def _save_with_adapter(model: Any, name: str, directory: Path, warn: Warn) -> bool:
@@ -73,12 +94,27 @@ def _save_with_adapter(model: Any, name: str, directory: Path, warn: Warn) -> bo
 
 def _save_as_built(host: Any, directory: Path, warn: Warn, merged: bool) -> None:
     """Save under the keys of a model that is built from the config alone, as `from_pretrained` builds it."""
-    plain = weight_names.skeleton(host)
-    if plain is None:
-        if any(map(weight_names.is_wrapped_key, host.state_dict())):
-            raise InputError(f"{type(host).__name__} has wrapped layers, and takes more than its config.")
+    if (plain := _skeleton(host)) is None:
         host.save_pretrained(directory, save_original_format=False)
         return
+    state = _state_as_built(host, plain, warn, merged)
+    if any(_differ(state.get(a), state.get(b)) for a, b in plain.all_tied_weights_keys.items()):
+        plain.config.tie_word_embeddings = False
+    plain.load_state_dict(state, strict=False, assign=True)
+    plain.save_pretrained(directory, state_dict=_unshared(state), save_original_format=False)
+    weight_names.write_generation_config(host, directory)
+
+
+def _skeleton(host: Any) -> Any:
+    """None if the model cannot be built from its config, but can be saved as it is."""
+    plain = weight_names.skeleton(host)
+    if plain is None and any(map(weight_names.is_wrapped_key, host.state_dict())):
+        raise InputError(f"{type(host).__name__} has wrapped layers, and takes more than its config.")
+    return plain
+
+
+def _state_as_built(host: nn.Module, plain: nn.Module, warn: Warn, merged: bool) -> dict[str, Any]:
+    """The host's weights under the keys of `plain`."""
     state: dict[str, Any] = {}
     lacking = []
     for key, blank in plain.state_dict().items():
@@ -94,11 +130,7 @@ def _save_as_built(host: Any, directory: Path, warn: Warn, merged: bool) -> None
         )
     if extra:
         warn(f"from_pretrained will not load what the model's config does not describe: {_some(extra)}.")
-    if any(_differ(state.get(a), state.get(b)) for a, b in plain.all_tied_weights_keys.items()):
-        plain.config.tie_word_embeddings = False
-    plain.load_state_dict(state, strict=False, assign=True)
-    plain.save_pretrained(directory, state_dict=_unshared(state), save_original_format=False)
-    weight_names.write_generation_config(host, directory)
+    return state
 
 
 def _effective(host: nn.Module, key: str, merged: bool) -> Any:

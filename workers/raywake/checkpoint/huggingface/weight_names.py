@@ -1,6 +1,7 @@
-"""Models from Hugging Face's transformers: their stored keys, and what `from_pretrained` needs."""
+"""Models from transformers and diffusers: their stored keys, and what `from_pretrained` needs."""
 
 import copy
+import json
 import re
 import sys
 from collections.abc import Iterable, Mapping
@@ -40,6 +41,11 @@ def is_transformers(model: nn.Module) -> bool:
     return library is not None and isinstance(model, library.PreTrainedModel)
 
 
+def is_diffusers(model: nn.Module) -> bool:
+    library = sys.modules.get("diffusers.models.modeling_utils")
+    return library is not None and isinstance(model, library.ModelMixin)
+
+
 def under_own_keys(model: nn.Module, state: Mapping[str, Any]) -> Mapping[str, Any]:
     """`state` under the model's own keys, for the many models whose keys `save_pretrained` renames."""
     bare = unwrapped(model)
@@ -66,6 +72,8 @@ def skeleton(model: Any) -> Any:
     """What `from_pretrained` would build from the model's config, without weights. None if it could not."""
     try:
         with torch.device("meta"):
+            if is_diffusers(model):  # its live config takes positional arguments for defaults
+                return _own_class(model).from_config(json.loads(model.to_json_string()))
             return _own_class(model)(_config_of(model))
     except Exception:  # a class that takes more than its config, for one
         return None

@@ -1,4 +1,4 @@
-"""Writes rank 0's metrics to the run's history and for TensorBoard."""
+"""Writes rank 0's metrics and images to the run, and for TensorBoard."""
 
 import threading
 import time
@@ -10,6 +10,7 @@ from raywake.errors import RaywakeError
 from raywake.storage.metrics_log import HistoryWriter
 from raywake.storage.path import StoragePath
 from raywake.storage.run_layout import TENSORBOARD
+from raywake.training.metrics.images import ImageWriter, pixels_of
 from raywake.training.metrics.tensorboard import TensorBoardWriter
 
 FLUSH_SECONDS = 2.0
@@ -40,6 +41,7 @@ class MetricsLogger:
 
     def __init__(self, run: StoragePath, resumed_from: int, tensorboard: bool) -> None:
         self._history = HistoryWriter(run, resumed_from)
+        self._images = ImageWriter(run, resumed_from)
         self._tensorboard = TensorBoardWriter(run / TENSORBOARD, resumed_from) if tensorboard else None
         self._flushing, self._closed = threading.Lock(), threading.Event()
         self._thread = threading.Thread(target=self._keep_flushing, daemon=True)
@@ -55,14 +57,17 @@ class MetricsLogger:
                 self._tensorboard.add_scalar(name, value, step)
 
     def add_images(self, step: int, images: Mapping[str, Any]) -> None:
-        if self._tensorboard:
-            for name, image in images.items():
-                self._tensorboard.add_image(name, image, step)
+        for name, image in images.items():
+            pixels = pixels_of(name, image)
+            self._images.add(name, pixels, step)
+            if self._tensorboard:
+                self._tensorboard.add_image(name, pixels, step)
 
     def flush(self) -> None:
-        """Returns once the history so far is stored. Any thread may call it."""
+        """Returns once the history and the images so far are stored. Any thread may call it."""
         with self._flushing:
             self._history.flush()
+            self._images.flush()
 
     def close(self) -> None:
         self._closed.set()

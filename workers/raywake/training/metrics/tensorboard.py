@@ -7,13 +7,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image
 from tensorboardX import summary
 from tensorboardX.event_file_writer import EventsWriter
 from tensorboardX.proto.event_pb2 import Event, SessionLog
-from torch import Tensor
 
-from raywake.errors import InputError
 from raywake.storage.path import StoragePath
 
 PART_BYTES = 2**20  # an object store cannot append, so each flush sends the present part again
@@ -35,8 +32,8 @@ class TensorBoardWriter:
     def add_scalar(self, name: str, value: float, step: int) -> None:
         self._add(step, summary=summary.scalar(name, value))
 
-    def add_image(self, name: str, image: Any, step: int) -> None:
-        self._add(step, summary=summary.image(name, _pixels(name, image)))
+    def add_image(self, name: str, pixels: np.ndarray, step: int) -> None:
+        self._add(step, summary=summary.image(name, pixels))
 
     def flush(self) -> None:
         if self._events:
@@ -63,19 +60,3 @@ class TensorBoardWriter:
 
     def _add(self, step: int, **content: Any) -> None:
         self._events.append(Event(wall_time=time.time(), step=step, **content))
-
-
-def _pixels(name: str, image: Any) -> np.ndarray:
-    """[3, H, W] as uint8."""
-    if isinstance(image, Image.Image):
-        return np.asarray(image.convert("RGB")).transpose(2, 0, 1)
-    if isinstance(image, Tensor):
-        image = (image.float() if image.is_floating_point() else image).cpu().numpy()
-    pixels = np.asarray(image)
-    if pixels.ndim != 2 and (pixels.ndim != 3 or len(pixels) not in (1, 3)):
-        raise InputError(
-            f"log_image({name!r}) got shape {pixels.shape}; it takes [H, W], [1, H, W] or [3, H, W]."
-        )
-    if pixels.dtype != np.uint8:
-        pixels = (np.nan_to_num(pixels).clip(0, 1) * 255).round().astype(np.uint8)
-    return np.broadcast_to(pixels, (3, *pixels.shape[-2:]))

@@ -15,6 +15,7 @@ from raywake.ema.average import averaged_tensors
 from raywake.errors import InputError
 from raywake.modules import own_parameters, plain_modules
 from raywake.task import Task
+from raywake.training.collective_guard import CollectiveGuard
 from raywake.training.model.model_setup import blocks_of
 from raywake.training.parallel.base import Strategy
 from raywake.training.parallel.model_state import ShardedState, is_distributed
@@ -39,10 +40,11 @@ class ShardedTeachers(Teachers):
         lookup: AverageLookup,
         config: WorkersConfig,
         ranks: Ranks,
+        guard: CollectiveGuard,
     ) -> None:
         super().__init__(strategy.blueprint, task, names, lookup, strategy.prepare_teacher)
         assert isinstance(strategy.model_state, ShardedState)
-        self._model_state, self._context, self._config = strategy.model_state, task.context, config
+        self._model_state, self._guard, self._config = strategy.model_state, guard, config
         self._requests = ranks.for_another_thread().cpu_group  # crosses none of the loop's messages
         blocks = blocks_of(task, strategy.model) if strategy.scoring_needs_lockstep else []
         self._blocks = _parameters_by_block(strategy.model, blocks)
@@ -71,8 +73,8 @@ class ShardedTeachers(Teachers):
         """All ranks build an average that one of them wants. Returns whether there was one."""
         number = torch.tensor([0 if wanted is None else self._names.index(wanted) + 1], device="cpu")
         work = dist.all_reduce(number, dist.ReduceOp.MAX, self._requests, async_op=True)
-        if self._context.split is not None:  # in evaluation the others come, at the latest to serve
-            work.wait()
+        if self._guard.is_watching:  # in evaluation and the hooks the others come, at the latest to serve
+            self._guard.wait(work)
         else:
             try:
                 work.wait(timedelta(seconds=min(MOST_WAIT_SECONDS, self._config.timeout_seconds)))
