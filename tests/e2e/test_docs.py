@@ -3,6 +3,7 @@
 from textwrap import indent
 
 import pytest
+import yaml
 
 from harness import blocks, train
 
@@ -27,6 +28,36 @@ def test_library_examples_run(page, tmp_path, monkeypatch):
 def test_example_tasks_learn(tmp_path, page, task):
     (tmp_path / f"{task.partition(':')[0]}.py").write_text(blocks(page, "python")[0])
     assert final_scores(tmp_path, task)["test/ema/loss"] < 0.2
+
+
+def test_the_fragments_for_teachers_phases_and_controls_work(tmp_path):
+    (teacher, gan), (controls,) = blocks("docs/methods.md", "python"), blocks("docs/controls.md", "python")
+    (tmp_path / "methods.py").write_text(f"""{blocks("docs/tasks.md", "python")[0]}
+
+class Controlled(Signs):
+{indent(controls, "    ")}
+
+class Taught(Signs):
+    metric_names, evaluate = (), raywake.Task.evaluate
+
+    def dataset(self, split):
+        return torch.randn(64, 2)
+
+{indent(teacher, "    ")}
+
+class Gan(Taught):
+    def build_model(self):
+        return nn.ModuleDict({{"generator": nn.Linear(2, 2), "critic": nn.Linear(2, 1)}})
+
+{indent(gan, "    ")}""")
+
+    def run(name, *keys):
+        return train(tmp_path / name, f"methods:{name}", *keys, directory=tmp_path)
+
+    schedule, phases, _ = (yaml.safe_load(text) for text in blocks("docs/methods.md", "yaml"))
+    assert run("Controlled", "train.max_steps=300", "eval.every=20").stop_reason == "accurate enough"
+    assert run("Taught", f"ema={schedule['ema']}").metrics[-1]["test/base/loss"] > 0
+    assert "train/critic/loss" in run("Gan", *(f"{key}={item}" for key, item in phases.items())).metrics[0]
 
 
 def test_the_model_on_the_meta_device_trains(tmp_path):

@@ -92,6 +92,8 @@ def test_what_stays_in_bounds_is_valid_and_goes_to_the_store(service, place, giv
     [
         (["lm-tiny", "task.name=other:Task"], "task.name"),
         (["lm-tiny", "optim.name=other.Optimizer"], "optim.name"),
+        (["lm-tiny", "optim.groups=[{match: '*', name: other.Optimizer}]"], "optim.groups.0.name"),
+        (["lm-tiny", "optim.phases.a={match: '*', name: other.Optimizer}"], "optim.phases.a.name"),
         (["lm-tiny", "optim.name=torch.optim.other:Optimizer"], "optim.name"),
         (["lm-tiny", "workers.compile={backend: other}"], "workers.compile"),
         (["lm-tiny", "workers.nccl={NCCL_NET_PLUGIN: x}"], "NCCL_NET_PLUGIN"),

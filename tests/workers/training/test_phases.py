@@ -91,6 +91,7 @@ def test_phases_train_as_by_hand_and_resume(tmp_path, workers, key, is_lazy):
 def test_unusual_phases_train_as_by_hand(tmp_path, name, workers, key):
     run = train(tmp_path, f"method_tasks:{name}", *PHASES, key, workers=workers)
     assert_trained_as(run, gan_by_hand(getattr(method_tasks, name)))
+    assert run.notes.count("phase critic gave none of its parameters a gradient") == (name == "LateCritic")
 
 
 def test_the_average_moves_in_steps_in_which_the_last_phase_rests(tmp_path):

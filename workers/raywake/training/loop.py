@@ -2,6 +2,7 @@
 
 import time
 from contextlib import ExitStack, closing
+from functools import partial
 from pathlib import Path
 
 from raywake.checkpoint import save_load
@@ -311,13 +312,7 @@ class Loop:
         states = save_load.load_component(best, save_load.WORKER_STATES) or []
         scores: dict[str, float] = {}
         teachers = self.train_state.teachers
-        teachers.use(
-            lambda name: self.train_state.put_average(
-                name,
-                save_load.load_weights(best, name if name in best.weights else "base", lazy=True),
-                best.path,
-            )
-        )
+        teachers.use(partial(self.train_state.load_average, best))
         for weights in filter(best.weights.__contains__, self.config.scored_weights):
             self.train_state.put_weights(save_load.load_weights(best, weights, lazy=True), best.path)
             self.train_state.workers.load_state_dict(states)

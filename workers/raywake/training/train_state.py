@@ -9,7 +9,15 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from raywake.checkpoint.save_load import RUN_LENGTH, TEACHERS, WORKER_STATES, CheckpointState, Component
+from raywake.checkpoint.manifest import Checkpoint
+from raywake.checkpoint.save_load import (
+    RUN_LENGTH,
+    TEACHERS,
+    WORKER_STATES,
+    CheckpointState,
+    Component,
+    load_weights,
+)
 from raywake.config.optimizers import section_of
 from raywake.data.sampling.partition import MicroBatch
 from raywake.distributed import Ranks
@@ -238,10 +246,11 @@ class TrainState:
             state = self._model_state.weights_to_save(plain_state(self._model_state.module))
             return {key: _detached_copy(item) for key, item in state.items()} if will_change_back else state
 
-    def put_average(self, name: str, state: Mapping[str, Any], source: str) -> EMA:
-        """Replace an average's weights with stored ones."""
+    def load_average(self, checkpoint: Checkpoint, name: str) -> EMA:
+        """Give an average a checkpoint's weights: the base ones, if the checkpoint is older than it."""
         average = self.averages[name]
-        weights = self._model_state.select_weights(state, source)
+        state = load_weights(checkpoint, name if name in checkpoint.weights else "base", lazy=True)
+        weights = self._model_state.select_weights(state, checkpoint.path)
         average.load_state_dict({"version": STATE_VERSION, "step": average.step, "weights": weights})
         return average
 

@@ -49,6 +49,10 @@ class CombinedOptimizer:
         elif all_reduce_sum is not None:
             shard_gradient_norm(self.main, all_reduce_sum)
 
+    def has_gradients(self) -> bool:
+        groups = (group for part in self.parts.values() for group in part.param_groups)
+        return any(param.grad is not None for group in groups for param in group["params"])
+
     def step(self, grad_scale: Tensor, skip: Tensor) -> None:
         """Step with the gradients divided by `grad_scale`, unless `skip` is true, and then drop them."""
         parts = list(self.parts.values())

@@ -1,6 +1,6 @@
 """From the gradient of one loss to new weights: rates, loss scale and optimizers, of a run or of a phase."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -60,8 +60,9 @@ class Update:
         self.scaler = None
         if train.precision == "fp16":
             self.scaler = LossScaler(**train.loss_scale.model_dump(), device=context.device)
+        self._warn: Callable[[str], None] | None = partial(context.note, warning=True)  # None once it has
         for wrapped in optimizer.torch_parts:
-            wrapped.warn = partial(context.note, warning=True)
+            wrapped.warn = self._warn
         self.schedulers: dict[str, TaskScheduler] = {}
         self._peak_rates: dict[str, list[Any]] = {}  # of the optimizers that follow the config's schedule
         context.phase = phase
@@ -99,6 +100,12 @@ class Update:
         The ranks have averaged the gradients of scale * (each rank's sum). The fused pass divides once, and
         so gives the gradient of one large batch. All ranks see the same numbers, and skip together.
         """
+        if self.phase is not None and self._warn is not None and not self.optimizer.has_gradients():
+            self._warn(
+                f"The loss of the phase {self.phase} gave none of its parameters a gradient. Unless it is "
+                "meant to rest, check what loss() detaches, and the phase's `match`."
+            )
+            self._warn = None
         count_or_one = torch.where(count > 0, count, 1)
         loss = total / count_or_one
         is_finite = loss.isfinite()
