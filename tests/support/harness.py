@@ -190,6 +190,13 @@ def weights(run, name="base", which="last"):
     return load(checkpoint.folder.read("model.safetensors" if name == "base" else "model-EMA.safetensors"))
 
 
+def training_state(checkpoint):
+    """A checkpoint's hashes and plain state, without what `init.checkpoint` leaves to the new run."""
+    components = save_load.describe_components(checkpoint)
+    del components["early_stopping"], components["total_steps"]
+    return {**checkpoint.files, "state.json": components}
+
+
 def steps(run):
     return [checkpoint.step for checkpoint in run.checkpoints]
 

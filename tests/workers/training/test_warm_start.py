@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 
 import raywake_service
 import tasks
-from harness import assert_same_weights, column, config_for, contents, steps, train, weights
+from harness import assert_same_weights, column, config_for, contents, steps, train, training_state, weights
 from raywake import InputError
 
 EXACT = {"rtol": 0, "atol": 0}
@@ -47,7 +47,7 @@ def test_going_on_from_the_twin_keeps_the_rest_of_the_state(source, tmp_path):
     settings = f"init.checkpoint={source.path}", "init.use=ema", "train.max_steps=0"
     run = train(tmp_path, "Regression", *settings, "ema.averages.slow.decay=0.9")
     torch.testing.assert_close(weights(run), weights(source, "ema"), **EXACT)
-    ours, theirs = (dict(item.checkpoint(6).files) for item in (run, source))
+    ours, theirs = (training_state(item.checkpoint(6)) for item in (run, source))
     assert ours.pop("model.safetensors") != theirs.pop("model.safetensors")
     assert ours == theirs
 

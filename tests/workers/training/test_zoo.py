@@ -10,7 +10,7 @@ import torch
 from torch.utils.data import default_collate
 
 import zoo_tasks
-from harness import column, train
+from harness import column, train, training_state
 from raywake import Context
 from raywake.checkpoint import save_load
 from zoo_tasks import ZOO
@@ -127,7 +127,7 @@ def test_it_does_so_when_sharded(tmp_path, name, strategy):
 def test_it_starts_another_run_and_its_export_scores_the_same(tmp_path, cli, name):
     first = run(tmp_path / "first", name, "task.test=11", "checkpoint.monitor=null")
     second = run(tmp_path / "second", name, f"init.checkpoint={first.checkpoint(3).path}")
-    assert second.checkpoint("last").files == first.checkpoint("last").files
+    assert training_state(second.checkpoint("last")) == training_state(first.checkpoint("last"))
     third = run(tmp_path / "third", name, f"init.weights={first.path}", "train.max_steps=1")
     assert f"Starting from {'' if name in ('GrowingBuffer', 'LateBuffer') else first.path}" in third.notes
 
