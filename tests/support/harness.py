@@ -191,7 +191,7 @@ def weights(run, name="base", which="last"):
 
 
 def training_state(checkpoint):
-    """A checkpoint's hashes and plain state, without what `init.checkpoint` leaves to the new run."""
+    """A checkpoint's hashes and plain state, without the run's length and its count of validations."""
     components = save_load.describe_components(checkpoint)
     del components["early_stopping"], components["total_steps"]
     return {**checkpoint.files, "state.json": components}

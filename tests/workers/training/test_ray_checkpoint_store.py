@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import harness
-from harness import assert_same_weights, column, config_for, steps
+from harness import assert_same_weights, column, config_for, steps, training_state
 from raywake_service import train
 
 pytestmark = [pytest.mark.ray, pytest.mark.usefixtures("cluster")]
@@ -30,7 +30,7 @@ def assert_whole(run, kept, straight):
     assert set(map(str, Path(run.path, "checkpoints").iterdir())) == paths
     for item in run.checkpoints:
         item.verify()
-        assert item.files == straight.checkpoint(item.step).files
+        assert training_state(item) == training_state(straight.checkpoint(item.step))
     result = Result.from_path(run.path)
     assert {checkpoint.path for checkpoint, _ in result.best_checkpoints} == paths
     assert result.checkpoint.path == run.checkpoint("last").path

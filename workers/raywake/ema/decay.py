@@ -108,7 +108,7 @@ class Decay:
             return 0.5 ** (self.batch_size / self.half_life)
         return self.decay or 0.0
 
-    def _limit(self, step: Any) -> Any:
+    def _scheduled(self, step: Any) -> Any:
         """The decay of this step, were there no warm-up."""
         if self.schedule == "constant":
             return self._first_decay
@@ -125,16 +125,16 @@ class Decay:
         Hence the arithmetic in place of branches.
         """
         if self._gamma is None and self.warmup is None and not self.start_step and self.every == 1:
-            return 1 - self._limit(step)
+            return 1 - self._scheduled(step)
         age = _at_least(step - self.start_step, 1)
         if self._gamma is not None:
             kept = _at_least(1 - self.every / age, 0) ** (self._gamma + 1)
         elif self.warmup is None:
-            kept = self._limit(step) ** self.every
+            kept = self._scheduled(step) ** self.every
         else:
             ratio = self.warmup == "ratio"
             ramp = 9 / (9 + age) if ratio else (1 + (age - 1) / self.warmup_steps) ** -self.warmup_power
-            kept = (1 - _at_least(ramp, 1 - self._limit(step))) ** self.every
+            kept = (1 - _at_least(ramp, 1 - self._scheduled(step))) ** self.every
         due = (step > self.start_step) * (age % self.every == 0)
         return (step <= self.start_step) + (age * 0 + 1 - kept) * due
 
