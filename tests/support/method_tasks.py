@@ -84,6 +84,11 @@ class TeacherOnOneRank(Distilled):
         return F.mse_loss(model(batch["x"]), batch["y"])
 
 
+class WritesToTeacher(Distilled):
+    def after_step(self, model):
+        self.teacher().head.weight.clamp_(-0.1, 0.1)
+
+
 class LoraTeacher(Distilled):
     def build_model(self):
         import peft
@@ -177,6 +182,14 @@ SCORES = [5.0, 4.0, 4.5, 3.0, 3.0, float("nan"), 3.5, 3.2, 1.0, 2.0, 2.0, 2.0]  
 class Scheduled(Regression):
     def build_scheduler(self, optimizer):
         return SCHEDULERS[self.config.file](optimizer, self.context.total_steps)
+
+
+class SetsRateByHand(Regression):
+    def build_scheduler(self, optimizer):
+        self.optimizer = optimizer
+
+    def after_validation(self, model, scores):
+        self.optimizer.param_groups[0]["lr"] /= 2
 
 
 class Scripted(Regression):

@@ -126,6 +126,17 @@ def test_a_scheduler_follows_a_new_length_and_rate_after_a_resume(tmp_path):
     assert [rates[step] for step in range(7, 11)] == pytest.approx([2 * rate for rate in expected[6:]])
 
 
+def test_a_plateau_run_that_is_extended_equals_a_straight_one(tmp_path):
+    keys = "method_tasks:OnPlateau", "task.file=plateau", *EACH_STEP, "eval.every=2"
+    train(tmp_path / "b", *keys, "train.max_steps=5")
+    assert_same_weights(train(tmp_path / "b", *keys), train(tmp_path / "a", *keys))
+
+
+def test_a_rate_that_is_set_by_hand_is_refused(tmp_path):
+    with pytest.raises(InputError, match="has changed an optimizer's learning rate"):
+        train(tmp_path, "method_tasks:SetsRateByHand")
+
+
 def test_warm_up_stable_decay(tmp_path):
     keys = "optim={schedule: wsd, warmup: 2, final_factor: 0.2, cooldown: 4}", "train.max_steps=10"
     rates = list(column(train(tmp_path, "Regression", *keys), "train/lr").values())

@@ -100,7 +100,7 @@ def test_the_average_moves_in_steps_in_which_the_last_phase_rests(tmp_path):
 
 def test_a_phase_that_is_never_finite_fails_the_run_however_seldom_it_runs(tmp_path):
     keys = *PHASES, PENALTY, "train.max_steps=20", "train.max_nonfinite_steps=3"
-    with pytest.raises(RuntimeError, match="non-finite"):
+    with pytest.raises(RuntimeError, match=r"phase penalty was non-finite .* 3 steps up to step 9"):
         train(tmp_path, "method_tasks:BrokenPenalty", *keys)
 
 

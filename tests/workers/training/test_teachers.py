@@ -168,6 +168,11 @@ def test_eval_gives_the_loss_the_stored_average(tmp_path, cli, monkeypatch):
     assert "does not hold that average" in cli("eval", tmp_path / "base")[2]
 
 
+def test_a_write_to_the_teacher_is_refused(tmp_path):
+    with pytest.raises(InputError, match=r"changed head\.weight in the module from context\.average"):
+        train(tmp_path, "method_tasks:WritesToTeacher")
+
+
 def test_an_average_that_the_run_lacks_is_named(tmp_path):
     with pytest.raises(InputError, match="no average named ema"):
         train(tmp_path, "method_tasks:Distilled", "ema=null")

@@ -37,6 +37,7 @@ class AveragedModule:
         self._values: Mapping[str, Tensor] = {}
         self._linked: tuple[object, list[Tensor]] = None, []  # a fingerprint, and what pins its addresses
         self._converted, self._scratch = _Copies(), _Copies()
+        self._versions: dict[str, tuple[Tensor, int]] = {}  # of the parameters that nothing should write to
 
     def fits(self, model: nn.Module) -> bool:
         """Whether the model still has the layers that it had when this was made."""
@@ -51,6 +52,10 @@ class AveragedModule:
         """Catch up with the linked tensors, which have changed in place."""
         self._converted.refresh()
         self.reset_buffers()
+
+    def written_parameter(self) -> str | None:
+        """The name of a parameter that has been changed in place through the module, if there is one."""
+        return next((name for name, (twin, first) in self._versions.items() if twin._version != first), None)
 
     def reset_buffers(self) -> None:
         """Undo what the module's forward passes, or its user, have done to it."""
@@ -80,6 +85,8 @@ class AveragedModule:
                 elif (value.dtype, value.device) != (param.dtype, param.device):
                     value = self._converted.of(value, param)
                 twin.data = value
+                if id(param) not in written:
+                    self._versions.setdefault(name, (twin, twin._version))
             part, key = places[name]
             part._parameters[key] = twin
         self._link_buffers()

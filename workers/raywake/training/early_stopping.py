@@ -15,7 +15,7 @@ class EarlyStopping:
 
     Attributes:
         task_reason: what the task gave `context.stop`.
-        validated_step: the last step whose validation has been counted; None if that is not known.
+        validated_step: the last step that has been validated; None if that is not known.
     """
 
     def __init__(self, config: Config) -> None:
@@ -36,7 +36,6 @@ class EarlyStopping:
         return f"{self._config.monitor} has not improved in {misses}{since} (train.patience)"
 
     def count(self, step: int, scores: Mapping[str, float]) -> None:
-        self.validated_step = step
         if self._config.monitor not in scores:
             return
         score = signed_score(scores, self._config)

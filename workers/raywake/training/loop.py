@@ -204,10 +204,7 @@ class Loop:
         limit = self.config.train.max_nonfinite_steps
         if bad >= (min(limit, 2, step or 1) if self.cadence.is_last(step) else limit):
             self.checkpointer.commit_pending()
-            last = int(self.train_state.last_counted_step)
-            raise self.checkpointer.diverged(
-                f"The loss or its gradient was non-finite (NaN or inf) in steps {last - bad + 1} to {last}"
-            )
+            raise self.checkpointer.diverged(self.train_state.describe_bad_steps())
         return bad == 0
 
     def log(self, throughput: Throughput) -> None:

@@ -52,6 +52,13 @@ class Teachers:
 
     def weights_changed(self) -> None:
         """The averages, or the live weights, are not what they were at the last `catch_up`."""
+        for teacher, _ in self._built.values():
+            # Such a write would reach the average, or the live model, only where their memory is shared.
+            if name := teacher.written_parameter():
+                raise InputError(
+                    f"The task has changed {name} in the module from context.average(), which is read-only. "
+                    "Change the model's own parameter in after_step(), and the average will follow it."
+                )
 
     def serve_others(self) -> None:
         """All ranks call this after code that only some of them may have run."""

@@ -205,7 +205,19 @@ class TrainState:
         self.bad_steps = torch.where(counts, streak, self.bad_steps)
         self.last_counted_step.masked_fill_(counts, self.step)
 
+    def describe_bad_steps(self) -> str:
+        bad, last = int(self.bad_steps), int(self.last_counted_step)
+        for update in self.updates:
+            if update.bad_streak is not None and int(update.bad_streak) >= bad:
+                problem = f"The loss or gradient of the phase {update.phase} was non-finite (NaN or inf)"
+                return f"{problem} in each of its {bad} steps up to step {last}"
+        return f"The loss or its gradient was non-finite (NaN or inf) in steps {last - bad + 1} to {last}"
+
     def after_validation(self, scores: Mapping[str, float]) -> None:
+        """Only validations at `eval.every` count, so that a run that is extended equals a straight one."""
+        self.early_stopping.validated_step = self.step
+        if not self._cadence.due(self._config.eval.every, self.step):
+            return
         self.early_stopping.count(self.step, scores)
         if (score := scores.get(self._config.monitor or "")) is not None:
             for scheduler in self.schedulers:

@@ -9,9 +9,11 @@ from torch import Tensor
 
 from raywake.checkpoint.save_load import Component
 from raywake.config.optimizers import MAIN, OptimConfig, PhaseConfig, UpdateConfig, section_of
+from raywake.errors import InputError
+from raywake.job import overrides
 from raywake.task import Task
 from raywake.training.cadence import Cadence
-from raywake.training.optimization.combined import CombinedOptimizer, inner
+from raywake.training.optimization.combined import CombinedOptimizer, RunOptimizer, inner
 from raywake.training.optimization.optimizer_state import OptimizerState
 from raywake.training.optimization.scaler import LossScaler
 from raywake.training.optimization.scheduler import TaskScheduler, task_scheduler
@@ -35,6 +37,10 @@ def optimizer_components(config: OptimConfig) -> dict[str, str]:
         for phase, update in config.updates.items()
         for key, spec in update.optimizers().items()
     }
+
+
+def _rates(optimizer: RunOptimizer) -> list[Any]:
+    return [group["lr"] for group in optimizer.param_groups]
 
 
 class Update:
@@ -65,6 +71,8 @@ class Update:
             wrapped.warn = self._warn
         self.schedulers: dict[str, TaskScheduler] = {}
         self._peak_rates: dict[str, list[Any]] = {}  # of the optimizers that follow the config's schedule
+        self._rates_set: dict[str, list[Any]] = {}
+        self._task_has_optimizers = overrides(type(task), "build_scheduler")
         context.phase = phase
         for key, part in optimizer.parts.items():
             if (scheduler := task_scheduler(task, inner(part), cadence.config)) is None:
@@ -90,9 +98,15 @@ class Update:
             part = self.optimizer.parts[key]
             if isinstance(part, TorchOptimizer) and part.sets_own_rate:
                 continue
+            if self._task_has_optimizers and self._rates_set.get(key) not in (None, _rates(part)):
+                raise InputError(
+                    "The task has changed an optimizer's learning rate, which the config's schedule sets "
+                    "before each step. Return a scheduler from build_scheduler(), and let that set the rate."
+                )
             for group, peak in zip(part.param_groups, peaks, strict=True):
                 if peak is not None:  # as with Adafactor, which can do without
                     group["lr"] = peak * self._schedule(done)
+            self._rates_set[key] = _rates(part)
 
     def apply(self, total: Tensor, count: Tensor, scale: Tensor | float, workers: int) -> Tensor:
         """Step on the loss `total / count`. Returns whether it or its gradient was not finite.

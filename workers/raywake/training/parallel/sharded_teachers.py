@@ -52,6 +52,7 @@ class ShardedTeachers(Teachers):
         self._is_stale = False
 
     def weights_changed(self) -> None:
+        super().weights_changed()
         self._is_stale = True
 
     def catch_up(self) -> None:
