@@ -24,10 +24,11 @@ pytestmark = pytest.mark.slow
 
 EXAMPLES = REPOSITORY / "examples"
 STEPS, BATCH = 20, 16
+LENGTH = 30  # of the runs, which the comparisons stop after STEPS
 
 
 def run_example(run_dir, name, *overrides, **options):
-    settings = f"train.max_steps={STEPS}", f"train.batch_size={BATCH}", "log.every=1", *overrides
+    settings = f"train.max_steps={LENGTH}", f"train.batch_size={BATCH}", "log.every=1", *overrides
     config = {"extends": str(EXAMPLES / f"{name}.yaml")}
     return train(run_dir, config, *settings, directory=EXAMPLES, **options)
 
@@ -65,7 +66,7 @@ def byol(model, batches):
         z1, z2 = F.normalize(teacher(views)).chunk(2)
         loss = ((p1 - z2).square().sum(1) + (p2 - z1).square().sum(1)).mean() / 2
         losses.append(descend(optimizer, loss))
-        follow(teacher, student, 1 - 0.03 * (1 + math.cos(math.pi * done / STEPS)) / 2)
+        follow(teacher, student, 1 - 0.03 * (1 + math.cos(math.pi * done / LENGTH)) / 2)
     return torch.nn.ModuleDict({"encoder": teacher[0], "projector": teacher[1]}), {"train/loss": losses}
 
 
@@ -77,7 +78,7 @@ def mean_teacher(model, batches):
         logits = model(torch.cat([batch["x"], batch["student"]]))
         targets = F.softmax(teacher(batch["teacher"]) / 0.5, 1)
         consistency = -(targets * F.log_softmax(logits[BATCH:], 1)).sum() / BATCH
-        loss = F.cross_entropy(logits[:BATCH], batch["y"]) + min(1, done / (STEPS / 3)) * consistency
+        loss = F.cross_entropy(logits[:BATCH], batch["y"]) + min(1, done / (LENGTH / 3)) * consistency
         losses.append(descend(optimizer, loss))
         follow(teacher, model, min(1 - 1 / (done + 1), 0.99))
     return teacher, {"train/loss": losses}
@@ -109,8 +110,8 @@ def importable(monkeypatch):
 @pytest.mark.parametrize("workers", [1, 2])
 @pytest.mark.parametrize("loop", [byol, mean_teacher, gan])
 def test_an_example_equals_a_plain_loop_and_resumes_bit_for_bit(tmp_path, loop, workers):
-    name, settings = loop.__name__, ("eval.every=null", "checkpoint.final=null")
-    whole = run_example(tmp_path / "whole", name, *settings, workers=workers)
+    name = loop.__name__
+    whole = run_example(tmp_path / "whole", name, workers=workers, stop_at=STEPS)
     model, batches = start_of(name)
     average, losses = loop(model, batches)
 
@@ -121,18 +122,34 @@ def test_an_example_equals_a_plain_loop_and_resumes_bit_for_bit(tmp_path, loop, 
     for key, values in losses.items():
         assert list(column(whole, key).values()) == pytest.approx(values, abs=1e-5)
 
-    stopped = run_example(tmp_path / "resumed", name, *settings, workers=workers, stop_at=8)
-    assert 0 < stopped.checkpoint("last").step < STEPS
-    resumed = run_example(tmp_path / "resumed", name, *settings, workers=workers)
+    assert run_example(tmp_path / "resumed", name, workers=workers, stop_at=8).step == 8
+    resumed = run_example(tmp_path / "resumed", name, workers=workers, stop_at=STEPS - 8)
     assert_same_weights(resumed, whole)
-    scores = {key: value for key, value in whole.metrics[-1].items() if key.startswith("test/")}
-    assert scores
-    assert scores.items() <= resumed.metrics[-1].items()
+
+
+@pytest.mark.parametrize(
+    ("name", "metric", "low", "high"),
+    [
+        ("byol", "probe_accuracy", 0.5, 1),
+        ("mean_teacher", "accuracy", 0.1, 1),
+        ("gan", "frechet_distance", 1, 50),
+    ],
+)
+def test_an_example_scores_its_average(tmp_path, name, metric, low, high):
+    run = run_example(tmp_path, name, "eval.every=null", "eval.weights=ema")
+    assert low < column(run, f"test/ema/{metric}")[LENGTH] < high
+
+
+def test_the_frechet_distance_of_a_moved_and_scaled_copy():
+    x = torch.randn(200, 5, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+    x -= x.mean(0)
+    distance = importlib.import_module("gan").frechet_distance(x, 3 * x + 2)
+    assert distance == pytest.approx(5 * 2**2 + (3 - 1) ** 2 * x.var(0).sum().item())
 
 
 def test_the_unet_logs_samples_of_its_average(tmp_path):
-    run = run_example(tmp_path, "unet", "eval.every=10", "eval.limit_batches=1")
-    assert column(run, "val/base/loss")[STEPS] < column(run, "train/loss")[1]
+    run = run_example(tmp_path, "unet", "eval.every=15", "eval.limit_batches=1")
+    assert column(run, "val/base/loss")[LENGTH] < column(run, "train/loss")[1]
     events = EventAccumulator(str(tmp_path / "tensorboard"), {"images": 0}).Reload()
     (tag,) = events.Tags()["images"]
     first, last = (Image.open(io.BytesIO(image.encoded_image_string)) for image in events.Images(tag))
