@@ -5,7 +5,6 @@ The loops take an example's layers and batches. Losses, teachers, optimizers and
 
 import copy
 import importlib
-import io
 import itertools
 import math
 
@@ -13,7 +12,6 @@ import pytest
 import torch
 import torch.nn.functional as F
 from PIL import Image
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from harness import REPOSITORY, assert_same_weights, column, train, weights
 from raywake.data import Loader
@@ -150,9 +148,6 @@ def test_the_frechet_distance_of_a_moved_and_scaled_copy():
 def test_the_unet_logs_samples_of_its_average(tmp_path):
     run = run_example(tmp_path, "unet", "eval.every=15", "eval.limit_batches=1")
     assert column(run, "val/base/loss")[LENGTH] < column(run, "train/loss")[1]
-    events = EventAccumulator(str(tmp_path / "tensorboard"), {"images": 0}).Reload()
-    (tag,) = events.Tags()["images"]
-    first, last = (Image.open(io.BytesIO(image.encoded_image_string)) for image in events.Images(tag))
-    assert tag.endswith("/ema_samples")
+    first, last = (Image.open(path) for path in sorted(tmp_path.glob("images/*ema_samples.png")))
     assert first.size == last.size == (96, 12)
     assert first.tobytes() != last.tobytes()
