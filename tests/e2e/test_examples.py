@@ -31,11 +31,10 @@ def run_example(run_dir, name, *overrides, **options):
     return train(run_dir, config, *settings, directory=EXAMPLES, **options)
 
 
-def start_of(name):
+def start_of(task):
     """The initial model and the batches of a run with seed 0."""
-    task = getattr(importlib.import_module(name), name.title().replace("_", ""))()
     task.prepare()
-    loader = Loader(make_dataset(task, "train", 0, None), BATCH, drop_last=True)
+    loader = Loader(make_dataset(task, "train", 0, None), BATCH, drop_last=True, collate_fn=task.collate)
     return new_model(task, 0), list(itertools.islice(loader, STEPS))
 
 
@@ -87,7 +86,7 @@ def gan(model, batches):
     average = copy.deepcopy(generator).requires_grad_(False)
     for_critic = torch.optim.Adam(critic.parameters(), 2e-3, betas=(0.5, 0.99))
     for_generator = torch.optim.Adam(generator.parameters(), 2e-4, betas=(0.5, 0.99))
-    is_real = torch.cat([torch.ones(BATCH, 1), torch.zeros(BATCH, 1)])
+    is_real = torch.cat([torch.ones(BATCH, 1), torch.zeros(BATCH, 1)]).double()
     of_critic, of_generator = [], []
     for batch in batches:
         fake = generator(batch["noise"])
@@ -106,11 +105,14 @@ def importable(monkeypatch):
 
 
 @pytest.mark.parametrize("workers", [1, 2])
-@pytest.mark.parametrize("loop", [byol, mean_teacher, gan])
-def test_an_example_equals_a_plain_loop_and_resumes_bit_for_bit(tmp_path, loop, workers):
-    name = loop.__name__
-    whole = run_example(tmp_path / "whole", name, workers=workers, stop_at=STEPS)
-    model, batches = start_of(name)
+@pytest.mark.parametrize(("task", "loop"), [("Byol", byol), ("MeanTeacher", mean_teacher), ("Gan", gan)])
+def test_an_example_equals_a_plain_loop_and_resumes_bit_for_bit(tmp_path, task, loop, workers):
+    def run(folder, steps):
+        named = f"task.name=example_tasks:{task}"
+        return run_example(tmp_path / folder, loop.__name__, named, workers=workers, stop_at=steps)
+
+    whole = run("whole", STEPS)
+    model, batches = start_of(getattr(importlib.import_module("example_tasks"), task)())
     average, losses = loop(model, batches)
 
     close = {"rtol": 0, "atol": 1e-5}
@@ -120,9 +122,8 @@ def test_an_example_equals_a_plain_loop_and_resumes_bit_for_bit(tmp_path, loop, 
     for key, values in losses.items():
         assert list(column(whole, key).values()) == pytest.approx(values, abs=1e-5)
 
-    assert run_example(tmp_path / "resumed", name, workers=workers, stop_at=8).step == 8
-    resumed = run_example(tmp_path / "resumed", name, workers=workers, stop_at=STEPS - 8)
-    assert_same_weights(resumed, whole)
+    assert run("resumed", 8).step == 8
+    assert_same_weights(run("resumed", STEPS - 8), whole)
 
 
 @pytest.mark.parametrize(
