@@ -1,6 +1,7 @@
 """A step with a teacher, as `workers.count=0` takes it, beside a hand-written one with `copy.deepcopy`.
 
-The model is a small transformer. Each measurement is a new process, and the contenders take turns.
+The model is a small transformer. For memory, each contender has a process of its own. For speed they take
+turns at every step in one process, since a shared machine's speed drifts by more than they differ.
 """
 
 import copy
@@ -10,6 +11,7 @@ import statistics
 import subprocess
 import sys
 import time
+from collections.abc import Callable, Iterator
 from tempfile import TemporaryDirectory
 
 import torch
@@ -19,8 +21,8 @@ from torch import nn
 import raywake
 import raywake_service
 
-ROUNDS, THREADS = 5, 2
-WARM_UP, TIMED = 4, 12  # steps
+ROUNDS, THREADS = 3, 2
+WARM_UP, TIMED = 4, 50  # steps
 BATCH, TOKENS, WIDTH, LAYERS = 4, 32, 384, 6
 DECAY = 0.99
 
@@ -40,37 +42,7 @@ def distillation_loss(student: nn.Module, teacher: nn.Module, x: torch.Tensor) -
     return F.mse_loss(student(F.dropout(x, 0.2)), target)
 
 
-class Meter:
-    """Called at the start of each step. It prints one figure, and ends the process."""
-
-    def __init__(self, what: str) -> None:
-        self.steps, self.started, self.profiler = itertools.count(), 0.0, None
-        if what == "memory":
-            self.profiler = torch.profiler.profile(profile_memory=True)
-            self.profiler.start()
-
-    def __call__(self) -> None:
-        step = next(self.steps)
-        if step == WARM_UP:
-            self.started = time.perf_counter()
-            if self.profiler:
-                self.report(self.peak_bytes() / 1e6)
-        elif step == WARM_UP + TIMED:
-            self.report(TIMED / (time.perf_counter() - self.started))
-
-    def peak_bytes(self) -> int:
-        """The most that torch's allocator has held at once."""
-        self.profiler.stop()
-        events = [it for it in self.profiler.profiler.kineto_results.events() if it.name() == "[memory]"]
-        return max(itertools.accumulate(it.nbytes() for it in sorted(events, key=lambda it: it.start_ns())))
-
-    @staticmethod
-    def report(figure: float) -> None:
-        print(figure, flush=True)
-        os._exit(0)
-
-
-def by_hand(meter: Meter) -> None:
+def hand_written_steps() -> Iterator[None]:
     """With torch's fused AdamW and one `foreach` call for the average, which is the fastest usual way."""
     torch.set_num_threads(THREADS)
     student = new_model()
@@ -78,7 +50,7 @@ def by_hand(meter: Meter) -> None:
     optimizer = torch.optim.AdamW(student.parameters(), 1e-4, fused=True)
     averages, weights = list(teacher.parameters()), list(student.parameters())
     for batch in itertools.cycle(samples().split(BATCH)):
-        meter()
+        yield
         distillation_loss(student, teacher, batch).backward()
         nn.utils.clip_grad_norm_(weights, 1.0)
         optimizer.step()
@@ -87,7 +59,7 @@ def by_hand(meter: Meter) -> None:
             torch._foreach_lerp_(averages, weights, 1 - DECAY)
 
 
-def with_raywake(meter: Meter) -> None:
+def train_with_raywake(before_step: Callable[[], None]) -> None:
     class Distillation(raywake.Task):
         def build_model(self) -> nn.Module:
             return new_model()
@@ -96,7 +68,7 @@ def with_raywake(meter: Meter) -> None:
             return samples() if split == "train" else None
 
         def loss(self, model: nn.Module, batch: torch.Tensor) -> torch.Tensor:
-            meter()
+            before_step()
             return distillation_loss(model, self.context.average(), batch)
 
     config = {
@@ -108,22 +80,57 @@ def with_raywake(meter: Meter) -> None:
     raywake_service.train(config, task=Distillation)
 
 
-CONTENDERS = {"raywake": with_raywake, "by-hand": by_hand}
+def report(*figures: float) -> None:
+    print(*figures, flush=True)
+    os._exit(0)
 
 
-def measure(contender: str, what: str) -> float:
+def memory(contender: str) -> None:
+    """The most bytes that torch's allocator holds at once, from before the model is built."""
+    profiler, steps = torch.profiler.profile(profile_memory=True), itertools.count()
+
+    def before_step() -> None:
+        if next(steps) == WARM_UP:
+            profiler.stop()
+            events = [it for it in profiler.profiler.kineto_results.events() if it.name() == "[memory]"]
+            events.sort(key=lambda event: event.start_ns())
+            report(max(itertools.accumulate(event.nbytes() for event in events)))
+
+    profiler.start()
+    if contender == "raywake":
+        train_with_raywake(before_step)
+    for _ in hand_written_steps():
+        before_step()
+
+
+def speed() -> None:
+    """A hand-written step runs between each two of Raywake's, which get all of the rest of the time."""
+    theirs, marks = hand_written_steps(), []
+
+    def before_step() -> None:
+        marks.append(time.perf_counter())
+        if len(marks) > 2 * (WARM_UP + TIMED):
+            spans = [end - start for start, end in itertools.pairwise(marks[2 * WARM_UP :])]
+            report(TIMED / sum(spans[1::2]), TIMED / sum(spans[::2]))
+        next(theirs)
+        marks.append(time.perf_counter())
+
+    train_with_raywake(before_step)
+
+
+def in_new_process(*arguments: str) -> list[float]:
     with TemporaryDirectory(prefix="raywake-") as folder:
-        command = [sys.executable, os.path.abspath(__file__), contender, what]
+        command = [sys.executable, os.path.abspath(__file__), *arguments]
         result = subprocess.run(command, cwd=folder, capture_output=True, text=True)
     if result.returncode:
         sys.exit(result.stderr)
-    return float(result.stdout)
+    return list(map(float, result.stdout.split()))
 
 
 def main() -> None:
-    ours, theirs = (measure(name, "memory") for name in CONTENDERS)
-    print(f"Peak tensor memory: {ours:.1f} MB, and {theirs:.1f} MB by hand: {ours / theirs:.3f}x")
-    rounds = [[measure(name, "speed") for name in CONTENDERS] for _ in range(ROUNDS)]
+    ours, theirs = (in_new_process("memory", name)[0] / 1e6 for name in ("raywake", "by-hand"))
+    print(f"Peak tensor memory: {ours:.3f} MB, and {theirs:.3f} MB by hand: {ours / theirs:.4f}x")
+    rounds = [in_new_process("speed") for _ in range(ROUNDS)]
     ours, theirs = map(statistics.median, zip(*rounds, strict=True))
     ratios = [one / other for one, other in rounds]
     spread = f"{min(ratios):.2f}-{max(ratios):.2f}"
@@ -131,7 +138,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    if len(sys.argv) > 1:
-        CONTENDERS[sys.argv[1]](Meter(sys.argv[2]))
-    else:
-        main()
+    name, *arguments = sys.argv[1:] or ["main"]
+    {"main": main, "memory": memory, "speed": speed}[name](*arguments)
