@@ -2,8 +2,9 @@
 
 import io
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import lru_cache, partial
+from typing import Any
 
 import numpy as np
 from PIL import ExifTags, Image, ImageCms
@@ -26,22 +27,29 @@ def as_shown(image: Image.Image) -> Image.Image:
     """The image in mode L or RGB: itself if it needs nothing, or else a new one that has no tags."""
     image.load()  # turns a TIFF upright, and finds the tags that follow a PNG's pixels
     colours, alpha = _in_8_bits(image)
-    shown = _in_srgb(colours, image)
+    shown = _in_srgb(colours, image.info)
     if alpha is not None and alpha.getextrema() != (255, 255):
         shown = _on_paper(shown, alpha)
-    if (turn := turn_of(image)) is not None:
-        shown = shown.transpose(turn)
+    if orientation := orientation_of(image):
+        shown = shown.transpose(_TURNS[orientation])
     if shown is not image:
         shown.info = {}
     return shown
 
 
-def turn_of(image: Image.Image) -> Image.Transpose | None:
-    """What makes a loaded image upright. `ImageOps.exif_transpose` rewrites the tags, and fails at odd ones."""
+def orientation_of(image: Image.Image) -> int | None:
+    """A loaded image's EXIF orientation, unless it is upright. Viewers pass over damaged tags too."""
     try:
-        return _TURNS.get(image.getexif().get(_TAG.Orientation, 1))
-    except (SyntaxError, ValueError, TypeError, struct.error):  # viewers pass over damaged tags
+        orientation = image.getexif().get(_TAG.Orientation, 1)
+        return int(orientation) if orientation in _TURNS else None
+    except (SyntaxError, ValueError, TypeError, struct.error):
         return None
+
+
+def gamma_of(info: Mapping[Any, Any]) -> float | None:
+    """A PNG's gamma, unless it is a screen's."""
+    gamma = None if "srgb" in info else info.get("gamma")
+    return gamma if gamma and abs(gamma * 2.2 - 1) > 0.05 else None
 
 
 def _in_8_bits(image: Image.Image) -> tuple[Image.Image, Image.Image | None]:
@@ -50,6 +58,8 @@ def _in_8_bits(image: Image.Image) -> tuple[Image.Image, Image.Image | None]:
         key = image.info.get("transparency")
         alpha = None if key is None else Image.fromarray(np.asarray(image) != key).convert("L")
         return Image.fromarray(_grey_levels(image)), alpha
+    if image.mode == "P" and not image.getpalette():  # it would be all black
+        return Image.frombytes("L", image.size, image.tobytes()), None
     if image.mode in _STRAIGHT_ALPHA:
         image = image.convert(_STRAIGHT_ALPHA[image.mode])
     mode = "L" if image.mode in ("1", "L", "LA") else "CMYK" if image.mode == "CMYK" else "RGB"
@@ -64,7 +74,7 @@ def _grey_levels(image: Image.Image) -> np.ndarray:
     values = np.asarray(image)
     tags = getattr(image, "tag_v2", {})
     bits = tags.get(_TAG.BitsPerSample, (16,))[0]
-    if image.mode.startswith("I;16") or image.format == "PPM" and image.mode == "I":
+    if image.mode.startswith("I;16") or (image.format, image.mode) == ("PPM", "I"):
         levels = (values >> (bits - 8)).astype(np.uint8)
     elif image.mode == "I" and bits == 32 and tags.get(_TAG.SampleFormat, (1,))[0] == 1:
         levels = _scaled(values.view(np.uint32))
@@ -92,28 +102,24 @@ def _range_of(values: np.ndarray) -> tuple[float, float]:
     return (low, high) if low < high else (0, 255)
 
 
-def _in_srgb(colours: Image.Image, source: Image.Image) -> Image.Image:
-    info = source.info
+def _in_srgb(colours: Image.Image, info: Mapping[Any, Any]) -> Image.Image:
     if isinstance(profile := info.get("icc_profile"), bytes) and profile:
         if convert := _from_profile(profile, colours.mode):
             return convert(colours)
-    elif source.format == "PNG" and "srgb" not in info and (gamma := info.get("gamma")):
-        if abs(gamma * 2.2 - 1) > 0.05:
-            return colours.point(lambda level: round(255 * (level / 255) ** (1 / (gamma * 2.2))))
+    elif gamma := gamma_of(info):
+        return colours.point(lambda level: round(255 * (level / 255) ** (1 / (gamma * 2.2))))
     return colours.convert("RGB") if colours.mode == "CMYK" else colours
 
 
 @lru_cache(maxsize=32)
 def _from_profile(profile: bytes, mode: str) -> Callable[[Image.Image], Image.Image] | None:
     """What converts to sRGB. None for sRGB itself, and for a profile that is damaged or of another mode."""
+    flags = ImageCms.Flags.BLACKPOINTCOMPENSATION | ImageCms.Flags.NOCACHE  # threads share the transform
+    if mode == "L":
+        flags |= ImageCms.Flags.NOOPTIMIZE  # or else the darkest levels are interpolated
     try:
-        transform = ImageCms.buildTransform(
-            io.BytesIO(profile),
-            ImageCms.createProfile("sRGB"),
-            mode,
-            "RGB",
-            flags=ImageCms.Flags.BLACKPOINTCOMPENSATION | ImageCms.Flags.NOCACHE,
-        )
+        srgb = ImageCms.createProfile("sRGB")
+        transform = ImageCms.buildTransform(io.BytesIO(profile), srgb, mode, "RGB", flags=flags)
     except ImageCms.PyCMSError:
         return None
     if mode == "CMYK":
