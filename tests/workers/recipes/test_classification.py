@@ -56,7 +56,7 @@ def test_an_image_folder_from_training_to_predictions(cli, tmp_path, folder):
 
 def test_an_asset_of_a_newer_version_or_a_damaged_one_is_named(tmp_path):
     task = Classification(Classification.Config(train="images"))
-    for text, problem in {'{"version": 2}': "has format version 2", "{": "is missing or damaged"}.items():
+    for text, problem in {'{"version": 3}': "has format version 3", "{": "is missing or damaged"}.items():
         (tmp_path / "classification.json").write_text(text)
         with pytest.raises(InputError, match=f"assets/classification.json {problem}"):
             task.load_assets(tmp_path)

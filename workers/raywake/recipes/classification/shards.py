@@ -1,6 +1,6 @@
 """Labelled images in MDS shards."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -20,6 +20,9 @@ class ImageShards:
         self._image, self._label = image_column, label_column
         dataset = StreamingDataset(location, columns=[image_column, label_column])
         self._size = len(dataset)
+        # The recipe decodes image files itself, since it knows how small they may be.
+        is_file = dataset.columns.get(image_column) in ("jpeg", "png")
+        self._decoders = {image_column: "bytes"} if is_file else {}
         self._names = dataset.metadata.get("classes") if label_column == "label" else None
 
     def listed_labels(self) -> set[Label]:
@@ -30,14 +33,15 @@ class ImageShards:
         samples = StreamingDataset(self.name, columns=[self._label])
         return self.listed_labels() or {self._label_of(sample) for sample in samples}
 
-    def some_images(self, count: int) -> list[tuple[Any, str]]:
+    def some_images(self, count: int) -> Iterator[tuple[Any, str]]:
         """Images from the dataset's start, so that few shards are fetched."""
-        samples = StreamingDataset(self.name, columns=[self._image])
-        return [(samples[index][self._image], self.name) for index in range(min(count, self._size))]
+        samples = StreamingDataset(self.name, columns=[self._image], decoders=self._decoders)
+        return ((samples[index][self._image], self.name) for index in range(min(count, self._size)))
 
     def dataset(self, spec: SplitSpec) -> StreamingDataset:
         transform = partial(self._sample, spec, spec.numbers())
-        whole = StreamingDataset(self.name, columns=[self._image, self._label], transform=transform)
+        columns = [self._image, self._label]
+        whole = StreamingDataset(self.name, columns=columns, decoders=self._decoders, transform=transform)
         return hold_out_shards(whole, spec.fraction, spec.held_out, "task.val")
 
     def _label_of(self, sample: Mapping[str, Any]) -> Label:

@@ -1,7 +1,7 @@
 """Labelled images in a folder or in Parquet files. It runs in Ray Data's tasks too, so it avoids torch."""
 
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -13,10 +13,11 @@ import pyarrow.parquet as pq
 
 from raywake import InputError
 from raywake.files import StoragePath, find_files
-from raywake.recipes.classification.images import ImageFormat
+from raywake.recipes.classification.images import ImageFormat, first_version_pixels
 from raywake.recipes.common.images import image_files
 
 SPLIT_FOLDERS = {"train", "val", "valid", "validation", "test"}
+_BY_PAGES = {"buffer_size": 2**20, "pre_buffer": False}  # a row group of photos can be gigabytes
 Label = str | int
 
 
@@ -52,8 +53,8 @@ class ImageFolder:
     def labels(self) -> set[Label]:
         return set(self._labels)
 
-    def some_images(self, count: int) -> list[tuple[Any, str]]:
-        return [(path, str(path)) for path in self._files[:: max(1, len(self._files) // count)]]
+    def some_images(self, count: int) -> Iterator[tuple[Any, str]]:
+        return ((path, str(path)) for path in self._files[:: max(1, len(self._files) // count)])
 
     def dataset(self, spec: SplitSpec) -> "FolderDataset":
         numbers = spec.numbers()
@@ -87,24 +88,24 @@ class ParquetFiles:
     image_column: str
     label_column: str
 
-    def column(self, name: str, key: str) -> Iterator[tuple[pa.Array, str]]:
-        """A column in batches, each with its file."""
+    def column(self, name: str, key: str, rows: int = 1024) -> Iterator[tuple[pa.Array, str]]:
+        """A column in batches of `rows`, each with its file."""
         for stored in self.files:
             path = stored.path
             try:
-                with pq.ParquetFile(path, filesystem=stored.filesystem) as file:
+                with pq.ParquetFile(path, filesystem=stored.filesystem, **_BY_PAGES) as file:
                     names = file.schema_arrow.names
                     if name not in names:
                         raise InputError(
                             f"{path} has no column {name}. Set {key} to one of: {', '.join(names)}."
                         )
-                    for batch in file.iter_batches(1024, columns=[name]):
+                    for batch in file.iter_batches(rows, columns=[name]):
                         yield batch.column(0), path
             except (pa.ArrowException, OSError) as error:
                 raise InputError(f"Cannot read {path} as Parquet: {error}") from None
 
     def images(self) -> Iterator[tuple[Any, str]]:
-        for values, path in self.column(self.image_column, "task.image_column"):
+        for values, path in self.column(self.image_column, "task.image_column", rows=16):
             yield from ((value, path) for value in _image_values(values))
 
     def labels(self) -> set[Label]:
@@ -113,8 +114,8 @@ class ParquetFiles:
             found.update(as_label(value, path) for value in values.unique().to_pylist())
         return found
 
-    def some_images(self, count: int) -> list[tuple[Any, str]]:
-        return list(islice(self.images(), count))
+    def some_images(self, count: int) -> Iterator[tuple[Any, str]]:
+        return islice(self.images(), count)
 
     def dataset(self, spec: SplitSpec) -> Any:
         import ray.data
@@ -150,10 +151,14 @@ def _decode(
     table: pa.Table, name: str, image_column: str, label_column: str, spec: SplitSpec
 ) -> dict[str, np.ndarray]:
     numbers = spec.numbers()
-    images = np.stack([spec.image(value, name) for value in _image_values(table[image_column])])
+    values = _image_values(table[image_column])
+    images = np.stack([spec.image(value, name) for value in values])
     labels = np.array([numbers[str(as_label(value, name))] for value in table[label_column].to_pylist()])
     # A stream has no row numbers, so the hold-out goes by content. Copies of an image stay on one side.
-    hashes = np.array([zlib.crc32(pixels.tobytes()) for pixels in images])
+    contents: Iterable[np.ndarray] = images
+    if spec.fraction and not spec.image.reduced:
+        contents = (first_version_pixels(value, name, spec.image) for value in values)
+    hashes = np.array([zlib.crc32(pixels.tobytes()) for pixels in contents])
     wanted = (hashes < spec.fraction * 2**32) == spec.held_out
     return {"image": images[wanted], "label": labels[wanted]}
 

@@ -28,10 +28,10 @@ from raywake.recipes.classification.sources import (
 )
 from raywake.recipes.common.assets import read_asset
 from raywake.recipes.common.hub import image_inputs
-from raywake.recipes.common.images import image_files, open_image
+from raywake.recipes.common.images import image_files
 from raywake.streaming import has_index
 
-ASSET, ASSET_VERSION = "classification.json", 1
+ASSET, ASSET_VERSION = "classification.json", 2
 CONVNET_LARGEST = 64  # pixels, unless `image_size` says otherwise
 PREDICT_BATCH = 64
 Fraction = Annotated[float, Field(ge=0, lt=1)]
@@ -67,7 +67,7 @@ class Classification(Task):
         self.classes = sorted(set(given or train.labels()), key=lambda label: (isinstance(label, str), label))
         if len(self.classes) < 2:
             raise InputError(f"{train.name} has {len(self.classes)} classes, and needs at least 2.")
-        self.image = guess_format([open_image(*item) for item in train.some_images(256)], CONVNET_LARGEST)
+        self.image = guess_format(train.some_images(256), CONVNET_LARGEST)
         self.mean, self.std = [0.5], [0.25]
         self.hub = None
         if config.model != "convnet":
@@ -117,7 +117,7 @@ class Classification(Task):
         if unknown := sorted(set(map(str, labels)) - set(spec.numbers())):
             lacking = "task.classes" if self.config.classes else "the training data"
             raise InputError(f"{source.name} has the class {unknown[0]}, which {lacking} lacks.")
-        source.some_images(1)  # a wrong column fails here, and not inside Ray
+        next(source.some_images(1), None)  # a wrong column fails here, and not inside Ray
         return source.dataset(spec)
 
     def loss(self, model: nn.Module, batch: Mapping[str, Tensor]) -> Tensor:
@@ -134,12 +134,12 @@ class Classification(Task):
 
     def predict(self, model: nn.Module, source: Path, output: Path) -> None:
         """Label an image, a folder of images or Parquet rows: JSON lines with `label` and `probability`."""
-        items = self._unlabelled(source)
+        items = ((self.image(value, where), row) for value, where, row in self._unlabelled(source))
         with output.open("w", encoding="utf-8") as file:
             while batch := list(islice(items, PREDICT_BATCH)):
-                images = self.collate([self.image(value, where) for value, where, _ in batch])
+                images = self.collate([pixels for pixels, _ in batch])
                 best = self._logits(model, images.to(self.context.device)).softmax(1).max(1)
-                for (_, _, row), probability, number in zip(batch, *best, strict=True):
+                for (_, row), probability, number in zip(batch, *best, strict=True):
                     row |= {"label": self.classes[int(number)], "probability": float(probability)}
                     print(json.dumps(row), file=file)
 

@@ -1,17 +1,15 @@
 """Finds and opens images. It runs in Ray Data's tasks too, so it does not import torch."""
 
-import io
 import os
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image
 
 from raywake import InputError
 from raywake.files import IMAGE_SUFFIXES, StoragePath, find_files
-
-GREY_MODES = ("1", "L", "LA", "I", "F", "I;16", "I;16B")
+from raywake.files.images import read_image
 
 
 def image_files(folder: Path) -> list[Path]:
@@ -24,27 +22,11 @@ def image_files(folder: Path) -> list[Path]:
     )
 
 
-def open_image(value: Any, where: str) -> Image.Image | np.ndarray:
-    """Open an image, a file's path or bytes, or Hugging Face's {bytes, path}. Numbers become [H, W, C]."""
-    if isinstance(value, dict):
-        value = value.get("bytes") or value.get("path")
-    if isinstance(value, Image.Image):
-        return _plain(ImageOps.exif_transpose(value))
-    if not isinstance(value, bytes | str | Path):
-        return _as_array(value, where)
-    try:
-        with Image.open(io.BytesIO(value) if isinstance(value, bytes) else value) as image:
-            upright = ImageOps.exif_transpose(image)
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        reason = "not an image file" if isinstance(error, Image.UnidentifiedImageError) else error
-        raise InputError(f"Cannot read the image in {where}: {reason}. Remove or replace it.") from None
-    return _plain(upright)
-
-
-def _plain(upright: Image.Image) -> Image.Image:
-    if upright.mode.startswith("I"):  # 16 bits, which convert() would clip
-        return Image.fromarray((np.asarray(upright) >> 8).astype(np.uint8))
-    return upright.convert("L" if upright.mode in GREY_MODES else "RGB")
+def open_image(value: Any, where: str, min_size: int | None = None) -> Image.Image | np.ndarray:
+    """Open anything that `read_image` takes. Pixels that are given as numbers become [H, W, C]."""
+    if isinstance(value, Image.Image | bytes | memoryview | str | Path | dict):
+        return read_image(value, where, min_size)
+    return _as_array(value, where)
 
 
 def _as_array(value: Any, where: str) -> np.ndarray:

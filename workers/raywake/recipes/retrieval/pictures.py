@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
-from PIL import Image
 from torch import Tensor
 
 from raywake import InputError
+from raywake.files.images import read_image
 from raywake.recipes.common import hub
-from raywake.recipes.common.images import image_files, open_image
+from raywake.recipes.common.images import image_files
 from raywake.recipes.common.parsing import is_text
 from raywake.recipes.retrieval.regions import as_line
 
@@ -39,11 +39,13 @@ class Backbone:
     def read(self, path: Path) -> tuple[tuple[int, int], Tensor]:
         """The picture's size, and all of it as a square: a crop would move the cells off their boxes."""
         inputs = self._inputs
-        image = open_image(path, str(path))
-        assert isinstance(image, Image.Image)
-        square = image.convert("L" if inputs.channels == 1 else "RGB").resize((inputs.size, inputs.size))
+        image = read_image(path, str(path))
+        size, mode = image.size, "L" if inputs.channels == 1 else "RGB"
+        if image.mode != mode:  # or else `convert` would copy it
+            image = image.convert(mode)
+        square = image.resize((inputs.size, inputs.size))
         pixels = (np.atleast_3d(np.asarray(square)) / 255 - inputs.mean) / inputs.std
-        return image.size, torch.from_numpy(pixels).float().permute(2, 0, 1)
+        return size, torch.from_numpy(pixels).float().permute(2, 0, 1)
 
     @torch.no_grad()
     def cells(self, pixels: Sequence[Tensor]) -> np.ndarray:
