@@ -1,8 +1,6 @@
 """Reads input files as rows of Python values. An error names the file and the line."""
 
 import csv
-import io
-import json
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -11,18 +9,16 @@ from itertools import chain, dropwhile, islice
 from typing import Any
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from raywake.data.ingest.discovery import InputFile, Inputs
 from raywake.errors import InputError
-from raywake.files.streams import CHUNK_BYTES, open_bytes, unpacked_chunks
-from raywake.files.text import decode_lines
+from raywake.files.json_rows import json_rows
+from raywake.files.lines import Row, Where, located_lines, text_rows
+from raywake.files.parquet_rows import parquet_rows
 from raywake.streaming.mds import images
 from raywake.streaming.mds.decoding import UNDECODABLE
 
 FIRST_ROWS = 1000  # from which the columns' types are taken
-Row = dict[str, Any]
-Where = Callable[[], str]  # names a row's file and line, which are worked out only for an error
 # A leading zero or sign, as in a postcode or a telephone number, makes it text.
 _INTEGER = re.compile(r"0|-?[1-9]\d{0,17}", re.ASCII)
 _NUMBER = re.compile(r"-?((0|[1-9]\d{0,17})(\.\d*)?|\.\d+)([eE][-+]?\d+)?|-?inf|nan|", re.ASCII | re.I)
@@ -61,10 +57,10 @@ class RowReader:
         return [row for row, _ in islice(self.read(sources), self.first_count)]
 
     def read(self, sources: Sequence[InputFile]) -> Iterator[tuple[Row, Where]]:
-        formats = {
-            "jsonl": _jsonl,
-            "text": _text,
-            "parquet": _parquet,
+        formats: dict[str, Callable[[InputFile], Iterator[tuple[Row, Where]]]] = {
+            "jsonl": lambda source: json_rows(source.file, source.span),
+            "text": lambda source: text_rows(source.file, source.span),
+            "parquet": lambda source: parquet_rows(source.file, source.span),
             "csv": self._csv,
             "images": self._image,
         }
@@ -84,7 +80,7 @@ class RowReader:
         yield {"image": data, "path": source.name, **label}, source.file.__str__
 
     def _csv(self, source: InputFile) -> Iterator[tuple[Row, Where]]:
-        lines = (line for line, _ in _lines(source))
+        lines = (line for line, _ in located_lines(source.file))
         first = next(lines, "")
         delimiter = "\t" if source.suffix == ".tsv" else max(",;\t", key=re.sub('"[^"]*"', "", first).count)
         csv.field_size_limit(2**31 - 1)
@@ -140,93 +136,3 @@ def _are_numbers(values: Sequence[str]) -> bool:
 
 def _is_blank(cells: Sequence[str]) -> bool:
     return not any(map(str.strip, cells))
-
-
-def _jsonl(source: InputFile) -> Iterator[tuple[Row, Where]]:
-    for line, where in _lines(source):
-        if line.strip():
-            try:
-                row = json.loads(line)
-                if not isinstance(row, dict):
-                    raise ValueError(f"it is a {type(row).__name__}")
-            except (ValueError, RecursionError) as error:
-                reason = getattr(error, "msg", error)
-                raise InputError(f"{where()}: expected one JSON object on each line ({reason}).") from None
-            yield row, where
-
-
-def _text(source: InputFile) -> Iterator[tuple[Row, Where]]:
-    return (({"text": line.rstrip("\r\n")}, where) for line, where in _lines(source) if line.strip())
-
-
-def _parquet(source: InputFile) -> Iterator[tuple[Row, Where]]:
-    def where(row: int) -> str:
-        return f"{source.file}, row {row}"
-
-    with pq.ParquetFile(source.file.path, filesystem=source.file.filesystem) as file:
-        groups = source.span or range(file.num_row_groups)
-        number = sum(file.metadata.row_group(group).num_rows for group in range(groups.start))
-        for batch in file.iter_batches(256, row_groups=groups):
-            for values in zip(*map(_values, batch.columns), strict=True):
-                number += 1
-                yield dict(zip(batch.schema.names, values, strict=True)), partial(where, number)
-
-
-def _values(column: pa.Array) -> Sequence[Any]:
-    """A Parquet column as Python values. Numbers keep their type, and lists of them become arrays."""
-    kind = column.type
-    if isinstance(kind, pa.FixedShapeTensorType):
-        return column.to_numpy_ndarray()
-    listed = pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind)
-    leaves = column.flatten() if listed else column
-    numeric = pa.types.is_integer(leaves.type) or pa.types.is_floating(leaves.type)
-    if numeric and not (column.null_count or leaves.null_count):
-        return column.to_numpy(zero_copy_only=False)
-    if pa.types.is_struct(kind) and {item.name for item in kind} == {"bytes", "path"}:
-        return column.flatten()[kind.get_field_index("bytes")].to_pylist()  # a file, from Hugging Face
-    as_text = pa.types.is_decimal(kind) or (pa.types.is_temporal(kind) and not pa.types.is_interval(kind))
-    return (column.cast(pa.string()) if as_text else column).to_pylist()
-
-
-def _lines(source: InputFile) -> Iterator[tuple[str, Where]]:
-    """The lines that start in the source's span, or in all of it, with their ends as they are."""
-    with open_bytes(source.file) as file:
-        if source.span:
-            start, data = _whole_lines(file, source.span)
-            chunks = iter([data])
-        else:
-            start, chunks = 0, unpacked_chunks(file)
-        where = partial(_name_line, source, start)
-        lines = decode_lines(chunks, where, translate_ends=False, longest=None)
-        for number, line in enumerate(_split_old_mac_lines(lines), 1):
-            # Files that were joined with `cat` have a byte order mark where each began.
-            yield line.removeprefix("\ufeff"), partial(where, number)
-
-
-def _whole_lines(file: io.BufferedReader, span: range) -> tuple[int, bytes]:
-    """The offset of the first line that starts in the span, and the bytes of all that do."""
-    if span.start:
-        file.seek(span.start - 1)
-        file.readline()
-    start = file.tell()
-    data = file.read(max(0, span.stop - start))
-    if data and not data.endswith(b"\n"):
-        data += file.readline()
-    return start, data
-
-
-def _split_old_mac_lines(lines: Iterator[str]) -> Iterator[str]:
-    """Split a last line at its carriage returns: a file that has no other line ends comes as one line."""
-    for line in lines:
-        if line.endswith("\n"):
-            yield line
-        else:
-            yield from io.StringIO(line, newline="")
-
-
-def _name_line(source: InputFile, start: int, number: int) -> str:
-    """The file, and the line that is `number` when counted from the byte offset `start`."""
-    with open_bytes(source.file) as file:
-        for offset in range(0, start, CHUNK_BYTES):
-            number += file.read(min(CHUNK_BYTES, start - offset)).count(b"\n")
-    return f"{source.file}, line {number}"

@@ -1,0 +1,61 @@
+"""The lines of a file, or of a span of its bytes, each with the means to name it in an error."""
+
+import io
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+from raywake.files.streams import CHUNK_BYTES, open_bytes, unpacked_chunks
+from raywake.files.text import decode_lines
+from raywake.storage.path import StoragePath
+
+Row = dict[str, Any]
+Where = Callable[[], str]  # names a row's file and line, which are worked out only for an error
+
+
+def text_rows(path: StoragePath, span: range | None = None) -> Iterator[tuple[Row, Where]]:
+    return (({"text": line.rstrip("\r\n")}, where) for line, where in located_lines(path, span) if line.strip())
+
+
+def located_lines(path: StoragePath, span: range | None = None) -> Iterator[tuple[str, Where]]:
+    """The lines that start in the source's span, or in all of it, with their ends as they are."""
+    with open_bytes(path) as file:
+        if span:
+            start, data = _whole_lines(file, span)
+            chunks = iter([data])
+        else:
+            start, chunks = 0, unpacked_chunks(file)
+        where = partial(_name_line, path, start)
+        lines = decode_lines(chunks, where, translate_ends=False, longest=None)
+        for number, line in enumerate(_split_old_mac_lines(lines), 1):
+            # Files that were joined with `cat` have a byte order mark where each began.
+            yield line.removeprefix("\ufeff"), partial(where, number)
+
+
+def _whole_lines(file: io.BufferedReader, span: range) -> tuple[int, bytes]:
+    """The offset of the first line that starts in the span, and the bytes of all that do."""
+    if span.start:
+        file.seek(span.start - 1)
+        file.readline()
+    start = file.tell()
+    data = file.read(max(0, span.stop - start))
+    if data and not data.endswith(b"\n"):
+        data += file.readline()
+    return start, data
+
+
+def _split_old_mac_lines(lines: Iterator[str]) -> Iterator[str]:
+    """Split a last line at its carriage returns: a file that has no other line ends comes as one line."""
+    for line in lines:
+        if line.endswith("\n"):
+            yield line
+        else:
+            yield from io.StringIO(line, newline="")
+
+
+def _name_line(path: StoragePath, start: int, number: int) -> str:
+    """The file, and the line that is `number` when counted from the byte offset `start`."""
+    with open_bytes(path) as file:
+        for offset in range(0, start, CHUNK_BYTES):
+            number += file.read(min(CHUNK_BYTES, start - offset)).count(b"\n")
+    return f"{path}, line {number}"
