@@ -1,6 +1,7 @@
 """Finds and reads the files that users give to a task, by path or URI. Needs no torch, Ray or pydantic."""
 
 from raywake.files.finding import IMAGE_SUFFIXES, cache_directory, find_files
+from raywake.files.rows import read_rows
 from raywake.files.streams import open_bytes
 from raywake.files.text import read_lines, read_text
 from raywake.storage.path import StoragePath
@@ -12,5 +13,6 @@ __all__ = [
     "find_files",
     "open_bytes",
     "read_lines",
+    "read_rows",
     "read_text",
 ]

@@ -1,40 +1,53 @@
 """The rows of a Parquet file."""
 
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from functools import partial
-from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from raywake.errors import InputError
+from raywake.files.arrow_values import Scalars, exact_scalars, python_values
 from raywake.files.lines import Row, Where
+from raywake.files.streams import CHUNK_BYTES, open_bytes
 from raywake.storage.path import StoragePath
 
+BATCH_ROWS = 256
 
-def parquet_rows(path: StoragePath, span: range | None = None) -> Iterator[tuple[Row, Where]]:
+
+@contextmanager
+def open_parquet(path: StoragePath) -> Iterator[pq.ParquetFile]:
+    """Open a file so that it is read a page at a time, however large its row groups are."""
+    with open_bytes(path) as stream:
+        try:
+            file = pq.ParquetFile(stream, buffer_size=CHUNK_BYTES, pre_buffer=False)
+            if twice := [name for name, count in Counter(file.schema_arrow.names).items() if count > 1]:
+                raise InputError(f"{path} has two columns named {twice[0]}. Rename one.")
+            yield file
+        except (OSError, pa.ArrowException, UnicodeError) as error:
+            raise InputError(f"Cannot read {path} as Parquet: {error}") from None
+
+
+def parquet_rows(
+    path: StoragePath,
+    span: range | None = None,
+    columns: Collection[str] | None = None,
+    scalars: Scalars = exact_scalars,
+) -> Iterator[tuple[Row, Where]]:
+    """The rows of the row groups in `span`, or of all, with those of `columns` that the file has."""
+
     def where(row: int) -> str:
         return f"{path}, row {row}"
 
-    with pq.ParquetFile(path.path, filesystem=path.filesystem) as file:
+    with open_parquet(path) as file:
         groups = span or range(file.num_row_groups)
+        names = [name for name in file.schema_arrow.names if columns is None or name in columns]
         number = sum(file.metadata.row_group(group).num_rows for group in range(groups.start))
-        for batch in file.iter_batches(256, row_groups=groups):
-            for values in zip(*map(_values, batch.columns), strict=True):
-                number += 1
-                yield dict(zip(batch.schema.names, values, strict=True)), partial(where, number)
-
-
-def _values(column: pa.Array) -> Sequence[Any]:
-    """A Parquet column as Python values. Numbers keep their type, and lists of them become arrays."""
-    kind = column.type
-    if isinstance(kind, pa.FixedShapeTensorType):
-        return column.to_numpy_ndarray()
-    listed = pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind)
-    leaves = column.flatten() if listed else column
-    numeric = pa.types.is_integer(leaves.type) or pa.types.is_floating(leaves.type)
-    if numeric and not (column.null_count or leaves.null_count):
-        return column.to_numpy(zero_copy_only=False)
-    if pa.types.is_struct(kind) and {item.name for item in kind} == {"bytes", "path"}:
-        return column.flatten()[kind.get_field_index("bytes")].to_pylist()  # a file, from Hugging Face
-    as_text = pa.types.is_decimal(kind) or (pa.types.is_temporal(kind) and not pa.types.is_interval(kind))
-    return (column.cast(pa.string()) if as_text else column).to_pylist()
+        for group in groups:
+            for batch in file.iter_batches(BATCH_ROWS, [group], names, use_threads=False):
+                values = {name: python_values(batch[name], scalars) for name in names}
+                for at in range(batch.num_rows):
+                    number += 1
+                    yield {name: column[at] for name, column in values.items()}, partial(where, number)

@@ -48,28 +48,30 @@ def is_utf8(location: Location) -> bool:
 
 def decode_text(chunks: Iterable[bytes], name: str, errors: str = "strict") -> str:
     """The text that `chunks` hold, with "\\n" for every line end. An error calls the file `name`."""
-    pieces = []
+    return "".join(decode_pieces(chunks, name, errors))
+
+
+def decode_pieces(chunks: Iterable[bytes], name: str, errors: str = "strict") -> Iterator[str]:
+    """What `decode_text` gives, in pieces."""
+    line = 1
     try:
         for piece in _decode(chunks, errors, translate_ends=True):
-            pieces.append(piece)
+            line += piece.count("\n")
+            yield piece
     except UnicodeDecodeError:
-        line = 1 + sum(piece.count("\n") for piece in pieces)
         raise InputError(f"{name}, line {line}: {_NOT_TEXT}") from None
-    return "".join(pieces)
 
 
 def decode_lines(
-    chunks: Iterable[bytes],
-    where: Callable[[int], str],
-    translate_ends: bool = True,
-    longest: int | None = LONGEST_LINE,
+    chunks: Iterable[bytes], where: Callable[[int], str], translate_ends: bool = True
 ) -> Iterator[str]:
     """The lines that `chunks` hold, with their ends. A NUL character is refused, as a sign of binary data.
+
+    So is a line of `LONGEST_LINE` characters, before it fills the memory.
 
     Args:
         where: names the file and the line in an error, given the line's number.
         translate_ends: whether "\\r\\n" and "\\r" become "\\n". If not, only "\\n" ends a line.
-        longest: a line of so many characters is refused, before it fills the memory.
     """
     number = 1
     unfinished: list[str] = []  # the pieces of the current line
@@ -82,6 +84,8 @@ def decode_lines(
         for piece in _decode(chunks, "strict", translate_ends):
             text, nul, _ = piece.partition("\0")
             *finished, rest = text.split("\n")
+            if sum(map(len, unfinished)) + len(finished[0] if finished else rest) >= LONGEST_LINE:
+                raise InputError(f"{where(number)}: it has {LONGEST_LINE:,} characters or more. Split it.")
             if finished:
                 finished[0] = "".join([*unfinished, finished[0]])
                 unfinished.clear()
@@ -91,8 +95,6 @@ def decode_lines(
             unfinished.append(rest)
             if nul:
                 raise refusal(_HAS_NUL)
-            if longest and sum(map(len, unfinished)) >= longest:
-                raise InputError(f"{where(number)}: it has {longest:,} characters or more. Split it.")
     except UnicodeDecodeError:
         raise refusal(_NOT_TEXT) from None
     if last := "".join(unfinished):

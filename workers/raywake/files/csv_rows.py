@@ -1,0 +1,96 @@
+"""The rows of a CSV or TSV file, with each cell as text."""
+
+import csv
+import re
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from itertools import chain
+
+from raywake.errors import InputError, counted
+from raywake.files import text
+from raywake.files.formats import suffix_of
+from raywake.files.lines import Where, located_lines
+from raywake.files.tsv import tsv_records
+from raywake.storage.path import StoragePath
+
+_DELIMITER_LINE = re.compile(r'"?sep=(.)"?[,;\t]*\s*', re.I)  # Excel's
+
+
+def csv_rows(
+    path: StoragePath, note: Callable[[str], object] = lambda text: None
+) -> Iterator[tuple[dict[str, str], Where]]:
+    """The rows under the line that names the columns. `note` is told of what can be read in two ways."""
+
+    def where(line: int) -> str:
+        return f"{path}, line {line}"
+
+    names: list[str] = []
+    for line, cells in _records(path, where, note):
+        if _is_blank(cells):
+            continue
+        if not names:
+            names = _names(cells, where(line))
+        elif len(cells) < len(names) or not _is_blank(cells[len(names) :]):
+            problem = f"it has {len(cells)} cells, and the first line names {counted(len(names), 'column')}"
+            fix = "Give each row a cell for each column, and put no title above the names"
+            raise InputError(f"{where(line)}: {problem}. {fix}.")
+        else:
+            yield dict(zip(names, cells, strict=False)), partial(where, line)
+
+
+def _records(
+    path: StoragePath, where: Callable[[int], str], note: Callable[[str], object]
+) -> Iterator[tuple[int, list[str]]]:
+    """The cells of each record, and the line on which it starts."""
+    lines = (line for line, _ in located_lines(path))
+    delimiter = "\t" if suffix_of(path.name) == ".tsv" else None
+    start = 1
+    for first in lines:
+        if stated := _DELIMITER_LINE.fullmatch(first):
+            delimiter = stated[1]
+        elif first.strip():
+            break
+        start += 1
+    else:
+        return iter([])
+    delimiter = delimiter or max(",;\t", key=re.sub('"[^"]*"', "", first).count)
+    is_spaced = first.count(f"{delimiter} ") == first.count(delimiter) > 0
+    csv.field_size_limit(max(csv.field_size_limit(), text.LONGEST_LINE))
+    rest = chain([first], lines)
+    if delimiter == "\t":
+        return tsv_records(rest, start, is_spaced, lambda line, said: note(f"{where(line)}: {said}"))
+    return _quoted_records(rest, start, delimiter, is_spaced, where)
+
+
+def _quoted_records(
+    lines: Iterator[str], start: int, delimiter: str, is_spaced: bool, where: Callable[[int], str]
+) -> Iterator[tuple[int, list[str]]]:
+    table = csv.reader(lines, delimiter=delimiter, skipinitialspace=is_spaced, strict=True)
+    line = start
+    try:
+        for cells in table:
+            yield line, cells
+            line = start + table.line_num
+    except csv.Error as error:
+        fix = 'A cell that starts with a quote must end with one, and a quote within it is written ""'
+        if "new-line" in str(error):
+            fix = "Put a cell that has a carriage return in quotes"
+        raise InputError(f"{where(line)}: not valid CSV ({str(error).partition(' - ')[0]}). {fix}.") from None
+
+
+def _names(cells: Sequence[str], where: str) -> list[str]:
+    """The columns' names. One that has none, such as pandas' index, gets the name that pandas gives it."""
+    names = [cell.strip() for cell in cells]
+    while not names[-1]:  # after a delimiter at the line's end
+        names.pop()
+    for place, name in enumerate(names):
+        if not name:
+            free = (f"Unnamed: {place}{f'.{count}' if count else ''}" for count in range(len(names)))
+            names[place] = next(item for item in free if item not in names)
+    if len(set(names)) < len(names):
+        raise InputError(f"{where}: the first line must give each column a name of its own; got {names}.")
+    return names
+
+
+def _is_blank(cells: Sequence[str]) -> bool:
+    return not any(map(str.strip, cells))
