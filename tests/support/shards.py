@@ -4,6 +4,8 @@ import hashlib
 import io
 import json
 import math
+import os
+import tarfile
 import threading
 from collections import Counter
 from contextlib import contextmanager
@@ -13,6 +15,8 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 from PIL import Image
 
 from raywake.streaming import ShardWriter
@@ -33,6 +37,44 @@ def write(location, count, per_shard=10, first=0, **options):
         for number in range(first, first + count):
             writer.write(sample(number))
     return location
+
+
+def write_parquet(folder, count, per_shard=10, first=0, per_file=30):
+    """The samples that `write` writes."""
+    folder.mkdir(parents=True, exist_ok=True)
+    for start in range(0, count, per_file):
+        rows = [sample(first + number) for number in range(start, min(start + per_file, count))]
+        path = folder / f"shard-{start // per_file:03}.parquet"
+        pq.write_table(pa.Table.from_pylist(rows), path, row_group_size=per_shard)
+        aged(path, first)
+    return folder
+
+
+def write_tars(folder, count, per_shard=10, first=0, suffix=".tar"):
+    """The samples that `write` writes, as `id`, `x.npy` and `text`."""
+    folder.mkdir(parents=True, exist_ok=True)
+    for start in range(0, count, per_shard):
+        members = []
+        for item in map(sample, range(first + start, first + min(start + per_shard, count))):
+            np.save(array := io.BytesIO(), item["x"])
+            values = {"id": b"%d" % item["id"], "x.npy": array.getvalue(), "text": item["text"].encode()}
+            members += [(f"{item['id']:06}.{column}", data) for column, data in values.items()]
+        aged(write_tar(folder / f"shard-{start // per_shard:03}{suffix}", members), first)
+    return folder
+
+
+def write_tar(path, members):
+    with tarfile.open(path, "w" if path.suffix == ".tar" else "w:gz") as tar:
+        for name, data in members:
+            info = tarfile.TarInfo(name)
+            info.size = len(data)
+            tar.addfile(info, io.BytesIO(data))
+    return path
+
+
+def aged(path, version):
+    """A reader waits a second for a file that a web server says has only just changed."""
+    os.utime(path, (10**9 + version,) * 2)
 
 
 def ids(samples):
@@ -64,9 +106,9 @@ def cached_bytes(cache):
     """While files come and go."""
     while True:
         try:
-            listed = sorted(cache.glob("*/*"))
+            listed = sorted(cache.glob("shards-*/*"))
             sizes = [path.stat().st_size for path in listed]
-            if listed == sorted(cache.glob("*/*")):
+            if listed == sorted(cache.glob("shards-*/*")):
                 return sum(sizes)
         except FileNotFoundError:
             continue
@@ -103,8 +145,21 @@ class _Handler(SimpleHTTPRequestHandler):
     def do_GET(self):
         name = self.path.partition("?")[0].rpartition("/")[2]
         self.server.gets[name] += 1
-        if not self.server.interfere(self, name):
+        if self.server.interfere(self, name):
+            return
+        if "Range" in self.headers and self.server.has_ranges:
+            self.send_range()
+        else:
             super().do_GET()
+
+    def send_range(self):
+        data = Path(self.translate_path(self.path)).read_bytes()
+        first, last = map(int, self.headers["Range"].removeprefix("bytes=").split("-"))
+        self.send_response(206)
+        self.send_header("Content-Range", f"bytes {first}-{last}/{len(data)}")
+        self.send_header("Content-Length", last + 1 - first)
+        self.end_headers()
+        self.wfile.write(data[first : last + 1])
 
     def send_half(self):
         with self.send_head() as file:
@@ -127,6 +182,7 @@ def served(folder):
     with _Server(("127.0.0.1", 0), partial(_Handler, directory=str(folder))) as server:
         server.url, server.gets = f"http://127.0.0.1:{server.server_port}", Counter()
         server.interfere, server.handle_error = lambda handler, name: False, lambda *arguments: None
+        server.has_ranges = True
         server.shard_gets = lambda: [count for name, count in server.gets.items() if "shard" in name]
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         try:

@@ -19,8 +19,9 @@ from raywake.data.ingest import discovery
 from raywake.data.ingest.convert import plan_conversion
 from raywake.data.ingest.schema import Conversion
 from raywake.streaming import ShardWriter, StreamingDataset
-from raywake.streaming.mds.decoding import Decoder
+from raywake.streaming.mds.decoding import RecordDecoder
 from raywake.streaming.mds.packing import ShardEncoder
+from raywake.streaming.values import Reading
 from raywake_service.console.progress import Display
 from shards import picture, served, summary, write
 
@@ -30,7 +31,7 @@ def converted(*paths, options=()):
     conversion = Conversion.of(found := discovery.Inputs.find(paths), options)
     encoder = ShardEncoder.of(conversion.columns)
     records = [record for part in found.parts() for record in conversion.records(encoder, part)]
-    decoder = Decoder(encoder.columns, None, {}, False)
+    decoder = RecordDecoder(encoder.columns, Reading())
     return conversion.columns, [decoder.sample(memoryview(record)) for record in records]
 
 

@@ -21,7 +21,7 @@ from raywake.data.sources.ray_data import RowStream
 from raywake.distributed import Ranks
 from raywake.inference.weights import WeightsSpec
 from raywake.streaming import ShardWriter, StreamingDataset
-from raywake.streaming.mds.decoding import Decoder
+from raywake.streaming.mds.decoding import RecordDecoder
 from raywake.training.splits import Splits
 from raywake_service.inference.evaluate import evaluate
 from raywake_service.inference.saved import open_saved
@@ -239,7 +239,7 @@ class ExtendedFromShards(FromShards, Extended):
 
 @pytest.mark.parametrize("task", ["FromShards", "ExtendedFromShards"])
 def test_a_run_decodes_shards_by_column(chats, monkeypatch, task):
-    monkeypatch.setattr(Decoder, "sample", lambda *_: pytest.fail("a sample was decoded alone"))
+    monkeypatch.setattr(RecordDecoder, "sample", lambda *_: pytest.fail("a sample was decoded alone"))
     run = train(chats.parent / "run", f"test_batch_layout:{task}", f"task.folder={chats}")
     assert run.checkpoint("last").step == 6
 

@@ -220,6 +220,20 @@ def test_the_look_ahead_does_not_queue_behind_a_download(tmp_path):
     assert (found, Path(cache.path(name)).read_bytes()) == ([None], b"one")
 
 
+@pytest.mark.parametrize("limit", [None, 3000])
+def test_filling_the_cache_lists_each_file_a_few_times_and_evicts_the_oldest(tmp_path, monkeypatch, limit):
+    listed, scandir = [], os.scandir
+    monkeypatch.setattr(os, "scandir", lambda path: [listed.append(1) or item for item in scandir(path)])
+    caches = [Cache(tmp_path, limit, stall_seconds=60) for _ in range(2)]  # as of two processes
+    names = [entry_name(str(number), "") for number in range(1200)]
+    for number, name in enumerate(names):
+        caches[number % 2].hold(name, 10, lambda: [bytes(10)], blocking=True).close()
+        os.utime(caches[0].path(name), (number, number))
+    monkeypatch.undo()
+    assert len(listed) < 30 * len(names)  # a listing at each fetch would make it 260 or 600 times
+    assert {path.stem for path in tmp_path.glob("*/*.mds")} == set(names[-300:] if limit else names)
+
+
 def test_a_process_exits_cleanly_while_shards_are_on_their_way(tmp_path):
     write(tmp_path / "s", 100_000, 5000, compression="bz2")
     code = "import sys, raywake.streaming as s; next(rows := iter(s.StreamingDataset(*sys.argv[1:])))"

@@ -97,6 +97,8 @@ def _stack(values: Sequence[Any], kinds: set[type]) -> Any:
     try:
         if isinstance(first, np.ndarray):
             return torch.from_numpy(np.stack(values))  # one copy, and no warning about read-only arrays
+        if len(kinds) > 1 and all(kind is int or issubclass(kind, np.integer) for kind in kinds):
+            return torch.tensor(list(map(int, values)))  # as from a mixture of formats
         if type(first) in (bool, int, float) and len(kinds) > 1:
             exact = torch.tensor(values, dtype=torch.float64)  # torch would go by the first one's type
             return exact if exact.tolist() == list(values) else list(values)

@@ -1,4 +1,4 @@
-"""MDS shards as a sized, indexable dataset."""
+"""MDS shards, Parquet files or WebDataset tars as a sized, indexable dataset."""
 
 import copy
 import math
@@ -11,43 +11,43 @@ from typing import Any, Self
 
 from raywake.errors import InputError
 from raywake.files import cache_directory
-from raywake.sizes import format_size, parse_size
+from raywake.sizes import parse_size
 from raywake.storage.path import StoragePath
-from raywake.storage.retry import BRIEF_SECONDS, RetryPolicy
-from raywake.streaming.cache.disk import Cache
+from raywake.streaming.cache.disk import Cache, CacheTooSmallError
 from raywake.streaming.cache.download import Fetcher
 from raywake.streaming.cache.open_shards import OpenShards
 from raywake.streaming.cache.prefetch import Prefetcher
 from raywake.streaming.defaults import current_defaults
-from raywake.streaming.mds.columns import Columns
-from raywake.streaming.mds.decoding import Decoder, Decoders
-from raywake.streaming.mds.index import Shard, read_index
-from raywake.streaming.remote import Location, open_remote
+from raywake.streaming.formats import open_catalog
+from raywake.streaming.interface import Decoder, Shard
+from raywake.streaming.remote import Location
 from raywake.streaming.selection import SampleSubset
 from raywake.streaming.shard_reader import ShardReader
+from raywake.streaming.values import Decoders, Reading
 
 SHARDS_AHEAD = 4  # when iterating in stored order
 
 
 class StreamingDataset:
-    """The samples of MDS shards, as dicts. docs/data.md explains the arguments.
+    """The samples of MDS shards, Parquet files or WebDataset tars, as dicts. See docs/data.md.
 
     Args:
-        location: a directory, URI or URL that holds an index; or a list of them, laid end to end.
-        cache_dir: where shards are fetched to. Without it, a local directory is read in place.
+        location: a directory, a file or a glob, as a path, URI or URL; or a list of them, laid end to end.
+        cache_dir: where shards are fetched to. Without it, local MDS and tar files are read in place.
         cache_limit: the most that the cache may hold, in bytes or as text such as "20GB".
         weights: for a list of locations, each one's share of a loader's batches.
         epoch_size: how many samples a loader's epoch has. By default, as many as are stored.
         columns: the columns to read. By default, all.
         decoders: by column, a function of its bytes or an encoding's name, in place of its own encoding.
         transform: a function that each sample goes through.
+        min_image_size: images may be decoded smaller, down to this shorter side, where that is faster.
         allow_pickle: whether to read pickled columns, which can run any code.
         verify: whether to check a shard against its hash in the index.
         retry_seconds: how long a failing download is tried again.
         timeout: how many seconds a connection may stay silent.
 
     Attributes:
-        columns: the encoding of each stored column, by name.
+        columns: the encoding or type of each stored column, by name.
         nbytes: the size of all the shards, uncompressed.
         metadata: what the writer was given as `metadata`; for a list of locations, the first one's.
     """
@@ -63,6 +63,7 @@ class StreamingDataset:
         columns: Sequence[str] | None = None,
         decoders: Decoders | None = None,
         transform: Callable[[dict[str, Any]], Any] | None = None,
+        min_image_size: int | None = None,
         allow_pickle: bool = False,
         verify: bool = True,
         retry_seconds: float | None = None,
@@ -76,54 +77,45 @@ class StreamingDataset:
         retry_seconds = defaults.retry_seconds if retry_seconds is None else retry_seconds
         if not (timeout > 0 and retry_seconds >= 0):
             raise InputError("timeout must be above 0, and retry_seconds at least 0.")
+        if min_image_size is not None and not (isinstance(min_image_size, int) and min_image_size > 0):
+            raise InputError(f"min_image_size must be a whole number above 0; got {min_image_size!r}.")
         limit = None if cache_limit is None else parse_size(cache_limit, "cache_limit")
         cache = Cache(cache_dir or cache_directory(), limit, 2 * timeout)
         overrides = decoders or {}
+        wanted = [columns] if isinstance(columns, str) else columns
+        reading = Reading(wanted, overrides, allow_pickle, min_image_size)
 
         shards: list[Shard] = []
-        fetchers: list[Fetcher] = []
+        fetchers: list[Fetcher[Any]] = []
+        shard_decoders: list[Decoder] = []
         streams: list[range] = []
-        by_layout: dict[Columns, Decoder] = {}
+        self.columns: dict[str, str] = {}
         self.metadata: dict[str, Any] = {}
         for item in locations:
-            remote = open_remote(item, timeout)
-            index = read_index(remote, RetryPolicy(min(retry_seconds, BRIEF_SECONDS)))
-            filled = [shard for shard in index.shards if shard.samples]
-            try:
-                _add_decoders(by_layout, filled, columns, overrides, allow_pickle)
-            except InputError as error:
-                raise InputError(f"{remote.where(index.name)}: {error}") from None
+            catalog = open_catalog(item, reading, cache, not cache_dir, verify, retry_seconds, timeout)
             if not streams:
-                self.metadata = index.metadata
-            streams.append(range(len(shards), len(shards) + len(filled)))
-            in_place = remote.directory is not None and not cache_dir
-            fetchers += [Fetcher(remote, cache, in_place, verify, retry_seconds)] * len(filled)
-            shards += filled
+                self.metadata = catalog.metadata
+            streams.append(range(len(shards), len(shards) + len(catalog.shards)))
+            shards += catalog.shards
+            fetchers += [catalog.fetcher] * len(catalog.shards)
+            shard_decoders += catalog.decoders
+            self.columns.update(catalog.columns)
 
         self.nbytes = sum(shard.size for shard in shards)
-        self.columns = {
-            name: encoding
-            for layout in by_layout
-            for name, encoding in zip(layout.names, layout.encodings, strict=True)
-        }
         unknown = overrides.keys() - self.columns.keys()
         if self.columns and unknown:
             known = ", ".join(self.columns)
             raise InputError(f"decoders: there is no column {min(unknown)}. There are: {known}.")
-        runs_user_code = (
-            transform is not None
-            or any(map(callable, overrides.values()))
-            or type(self).__getitem__ is not StreamingDataset.__getitem__
-        )
-        self._transform = transform
+        has_own_getitem = type(self).__getitem__ is not StreamingDataset.__getitem__
         self._shard_reader = ShardReader(
             OpenShards(shards, fetchers),
-            by_layout,
+            shard_decoders,
             streams,
             cache_limit=limit,
             weights=weights,
             epoch_size=epoch_size,
-            is_plain=not runs_user_code,
+            transform=transform,
+            runs_user_code=has_own_getitem or any(map(callable, overrides.values())),
         )
         _prepare_cache(cache, self._shard_reader)
 
@@ -135,8 +127,9 @@ class StreamingDataset:
         index = operator.index(index)
         if not -size <= index < size:
             raise IndexError(f"The dataset has {size} samples, and so no sample {index}.")
-        sample = self._shard_reader.read_sample(index % size)
-        return sample if self._transform is None else self._transform(sample)
+        reader = self._shard_reader
+        sample = reader.read_sample(index % size)
+        return sample if reader.transform is None else reader.transform(sample)
 
     def __iter__(self) -> Iterator[Any]:
         """Yield the samples in stored order, while the next shards are fetched."""
@@ -164,21 +157,6 @@ def reader_of(dataset: StreamingDataset) -> ShardReader:
     return dataset._shard_reader
 
 
-def _add_decoders(
-    by_layout: dict[Columns, Decoder],
-    shards: list[Shard],
-    wanted: Sequence[str] | None,
-    overrides: Decoders,
-    allow_pickle: bool,
-) -> None:
-    """Equal layouts share one decoder, so that a batch from several locations is decoded together."""
-    if isinstance(wanted, str):
-        wanted = [wanted]
-    for layout in dict.fromkeys(shard.columns for shard in shards):
-        shared = next((decoder for other, decoder in by_layout.items() if layout.is_like(other)), None)
-        by_layout[layout] = shared or Decoder(layout, wanted, overrides, allow_pickle)
-
-
 def _prepare_cache(cache: Cache, reader: ShardReader) -> None:
     """If any shard goes through the cache, check that it is usable and can hold the largest one."""
     sizes = reader.cached_bytes()
@@ -187,10 +165,7 @@ def _prepare_cache(cache: Cache, reader: ShardReader) -> None:
     needed = int(sizes.max())
     if cache.limit is not None and cache.limit < needed:
         largest = reader.open_shards.where(int(sizes.argmax()))
-        raise InputError(
-            f"cache_limit is {cache.limit} bytes, but {largest} alone takes {needed}. "
-            f"Raise it to at least {format_size(needed)}."
-        )
+        raise CacheTooSmallError.of(cache.limit, largest, needed)
     cache.prepare()
 
 

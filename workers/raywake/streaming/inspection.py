@@ -10,12 +10,14 @@ from typing import Any, NamedTuple
 from raywake.errors import InputError
 from raywake.storage.retry import RetryPolicy
 from raywake.streaming.cache.disk import Cache
-from raywake.streaming.cache.download import Fetcher
+from raywake.streaming.cache.download import Access
 from raywake.streaming.dataset import StreamingDataset
-from raywake.streaming.mds.decoding import Decoder
+from raywake.streaming.mds.decoding import RecordDecoder
 from raywake.streaming.mds.encodings import PICKLE
+from raywake.streaming.mds.fetcher import MdsFetcher
 from raywake.streaming.mds.index import Index, Shard, read_index
 from raywake.streaming.remote import Remote, open_remote
+from raywake.streaming.values import Reading
 
 TIMEOUT = 60.0
 RETRY_SECONDS = 10.0
@@ -80,7 +82,7 @@ def verify(location: str, progress: Callable[[int, float], None]) -> Verificatio
     samples = 0
     with _temporary_cache(index) as cache:
         in_place = remote.directory is not None
-        fetcher = Fetcher(remote, cache, in_place, verify=True, retry_seconds=RETRY_SECONDS)
+        fetcher = MdsFetcher(Access(remote, cache, in_place, verify=True, retry_seconds=RETRY_SECONDS))
         pool = ThreadPoolExecutor(THREADS)
         try:
             for number, problem in enumerate(pool.map(partial(_first_problem, fetcher), shards)):
@@ -110,17 +112,17 @@ def _has_hash(shard: Shard) -> bool:
     return bool(shard.raw.digest or (shard.compressed and shard.compressed.digest))
 
 
-def _first_problem(fetcher: Fetcher, shard: Shard) -> str | None:
+def _first_problem(fetcher: MdsFetcher, shard: Shard) -> str | None:
     columns = shard.columns
     safe = [name for name, how in zip(columns.names, columns.encodings, strict=True) if how != PICKLE]
-    decoder = Decoder(columns, safe, {}, allow_pickle=False)
+    decoder = RecordDecoder(columns, Reading(safe))
     try:
-        data, offsets, _ = fetcher.map(shard, fetcher.entry(shard))
+        opened = fetcher.open(shard, fetcher.entry(shard))
     except InputError as error:
         return str(error)
     for row in range(shard.samples):
         try:
-            decoder.sample(data[offsets[row] : offsets[row + 1]])
+            decoder.sample(opened.record(row))
         except ValueError as error:
             return f"Sample {row} of {fetcher.where(shard)} is damaged: {error}."
     return None

@@ -6,9 +6,10 @@ import os
 import time
 import urllib.error
 import urllib.request
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from email.utils import parsedate_to_datetime
+from functools import partial
 from typing import Any, Protocol
 from urllib.parse import quote, urlsplit
 
@@ -17,6 +18,8 @@ from pyarrow import fs
 from raywake.errors import InputError
 from raywake.files.streams import Location
 from raywake.storage.path import StoragePath
+
+ReadAt = Callable[[int, int], bytes]  # from a number of bytes and their offset in a file, to those bytes
 
 
 class Readable(Protocol):
@@ -27,8 +30,10 @@ class HttpRefusedError(InputError):
     """The server will not give the file. Some servers also answer so when a file is missing."""
 
 
-def is_url(location: str | os.PathLike[str]) -> bool:
-    return os.fspath(location).lower().startswith(("http://", "https://"))
+def is_url(location: Location) -> bool:
+    return not isinstance(location, StoragePath) and os.fspath(location).lower().startswith(
+        ("http://", "https://")
+    )
 
 
 def open_remote(location: Location, timeout: float) -> "Remote":
@@ -66,6 +71,11 @@ class FolderRemote:
     def open(self, name: str) -> Iterator[Readable]:
         with self._filesystem().open_input_stream(f"{self._path}/{name}", compression=None) as stream:
             yield stream
+
+    def open_ranges(self, name: str) -> tuple[int, ReadAt]:
+        """The file's size, and a function that reads any part of it."""
+        file = self._filesystem().open_input_file(f"{self._path}/{name}")
+        return file.size(), file.read_at
 
     def stamp(self, name: str) -> str:
         """Text that changes when the file does."""
@@ -109,6 +119,23 @@ class HttpRemote:
         with self._request("GET", name) as response:
             yield _Body(response)
 
+    def open_ranges(self, name: str) -> tuple[int, ReadAt]:
+        with self._request_range(name, 1, 0) as response:
+            size = int(response.headers["Content-Range"].rpartition("/")[2])
+        return size, partial(self._read_at, name)
+
+    def _read_at(self, name: str, size: int, offset: int) -> bytes:
+        with self._request_range(name, size, offset) as response:
+            return _Body(response).read(size)
+
+    @contextmanager
+    def _request_range(self, name: str, size: int, offset: int) -> Iterator[Any]:
+        with self._request("GET", name, Range=f"bytes={offset}-{offset + size - 1}") as response:
+            if response.status != http.client.PARTIAL_CONTENT:
+                problem = "its server does not answer range requests, which Parquet needs"
+                raise InputError(f"Cannot read {self.where(name)}: {problem}. Download the file.")
+            yield response
+
     def stamp(self, name: str) -> str:
         headers = self._headers(name)
         if _changed_just_now(headers):
@@ -125,9 +152,9 @@ class HttpRemote:
                 return response.headers
 
     @contextmanager
-    def _request(self, method: str, name: str) -> Iterator[Any]:
+    def _request(self, method: str, name: str, **headers: str) -> Iterator[Any]:
         # Unlike `requests`, urllib trusts the system's certificates, and keeps the query out of its errors.
-        request = urllib.request.Request(self.where(name) + self._query, method=method)
+        request = urllib.request.Request(self.where(name) + self._query, headers=headers, method=method)
         try:
             with urllib.request.urlopen(request, timeout=self._timeout) as response:
                 yield response

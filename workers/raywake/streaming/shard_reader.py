@@ -3,20 +3,21 @@
 import copy
 import hashlib
 from bisect import bisect_right
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from itertools import accumulate
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import numpy as np
 
 from raywake.errors import DamageError
 from raywake.streaming.cache.open_shards import OpenShards
-from raywake.streaming.mds.columns import Columns
-from raywake.streaming.mds.decoding import UNDECODABLE, Decoder
+from raywake.streaming.image_threads import map_in_threads
+from raywake.streaming.interface import Decoder, Map
 from raywake.streaming.selection import SampleSubset
+from raywake.streaming.values import UNDECODABLE
 
-T = TypeVar("T")
+PHOTO_BYTES = 2**14  # smaller images decode faster in one thread
 
 
 class ShardReader:
@@ -27,8 +28,8 @@ class ShardReader:
         streams: for each location, the numbers of its shards.
         cache_limit: in bytes, or None.
         weights, epoch_size: as the dataset was given them.
-        is_plain: whether the dataset gives the same samples as this reader: no transform, decoder
-            function or `__getitem__` of the user's runs on them.
+        transform: the dataset's, which this reader does not apply.
+        runs_user_code: whether the dataset has a decoder function or a `__getitem__` of the user's.
         size: the number of samples.
         subset: which of the stored samples those are.
         unpack: for shards that hold each whole sample in one value, makes the sample of its decoded record.
@@ -37,26 +38,36 @@ class ShardReader:
     def __init__(
         self,
         open_shards: OpenShards,
-        decoders: Mapping[Columns, Decoder],
+        decoders: Sequence[Decoder],
         streams: Sequence[range],
         *,
         cache_limit: int | None,
         weights: Sequence[float] | None,
         epoch_size: int | None,
-        is_plain: bool,
+        transform: Callable[[dict[str, Any]], Any] | None,
+        runs_user_code: bool,
     ) -> None:
+        """There is a decoder for each shard."""
         self.open_shards = open_shards
         self.streams = streams
         self.cache_limit = cache_limit
         self.weights = weights
         self.epoch_size = epoch_size
-        self.is_plain = is_plain
+        self.transform = transform
+        self.runs_user_code = runs_user_code
         self.subset = SampleSubset()
         self.unpack: Callable[[dict[str, Any]], dict[str, Any]] | None = None
-        self._decoders = decoders
+        # Equal layouts share one decoder, so that a batch from several locations is decoded together.
+        by_layout = {decoder.layout: decoder for decoder in dict.fromkeys(decoders)}
+        shared = {decoder: by_layout[decoder.layout] for decoder in dict.fromkeys(decoders)}
+        self._decoders = [shared[decoder] for decoder in decoders]
+        self._has_one_layout = len(by_layout) == 1
         self._starts = list(accumulate((shard.samples for shard in open_shards.shards), initial=0))
         self._start_array = np.array(self._starts)  # for many indices; the list is faster for one
         self.size = self._starts[-1]
+        has_images = any(decoder.has_images for decoder in shared)
+        has_photos = has_images and self.shard_bytes().sum() >= PHOTO_BYTES * self.size
+        self._map_images: Map = map_in_threads if has_photos else map
 
     @property
     def has_columns(self) -> bool:
@@ -94,7 +105,7 @@ class ShardReader:
 
         Checkpoints store it, so it must stay as it is.
         """
-        facts = [(shard.samples, shard.size, shard.raw.digest) for shard in self.open_shards.shards]
+        facts = [(shard.samples, shard.size, shard.digest) for shard in self.open_shards.shards]
         return hashlib.sha256(repr((facts, tuple(self.subset))).encode()).hexdigest()[:16]
 
     def locate(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -108,43 +119,48 @@ class ShardReader:
         stored = self.subset.stored(index)
         number = bisect_right(self._starts, stored) - 1
         row = stored - self._starts[number]
-        data, offsets, _ = self.open_shards[number]
-        shard = self.open_shards.shards[number]
+        opened = self.open_shards[number]
         try:
-            sample = self._decoders[shard.columns].sample(data[offsets[row] : offsets[row + 1]])
+            sample = self._decoders[number].sample(opened.record(row))
         except ValueError as error:
-            if not shard.raw.digest:  # without a hash, the damage may be in the cached copy alone
+            # Without a hash, the damage may be in the cached copy alone.
+            if not self.open_shards.shards[number].digest:
                 self.open_shards.discard_cached(number)
             problem = f"Cannot read sample {row} of {self.open_shards.where(number)}: {error}"
             raise DamageError(f"{problem}. Check that file, and any decoder that you gave.") from None
         return sample if self.unpack is None else self.unpack(sample)
 
+    def iterate(self, indices: np.ndarray) -> Iterator[dict[str, Any]]:
+        """Yield `read_sample` for each index. Photos are decoded in threads, only a few ahead."""
+        return self._map_images(self.read_sample, indices.tolist())
+
     def read_samples(self, indices: np.ndarray) -> list[dict[str, Any]]:
         """The same as `read_sample` for each index, but faster."""
-        samples = self._decode_together(indices, Decoder.samples) if self.has_columns else None
-        return samples or list(map(self.read_sample, indices.tolist()))
+        if self.has_columns and (decoder := self._common_decoder(indices)):
+            records = self._records(indices)
+            with suppress(*UNDECODABLE):  # read one by one, the error names its sample
+                return decoder.samples(records, self._map_images)
+        return list(self.iterate(indices))
 
     def read_columns(self, indices: np.ndarray) -> dict[str, Any] | None:
         """The samples by column, or None if they do not all have the same columns."""
-        if (columns := self._decode_together(indices, Decoder.batch)) is not None:
-            return columns
-        samples = list(map(self.read_sample, indices.tolist()))
+        if decoder := self._common_decoder(indices):
+            records = self._records(indices)
+            with suppress(*UNDECODABLE):
+                return decoder.batch(records, self._map_images)
+        samples = list(self.iterate(indices))
         if any(sample.keys() != samples[0].keys() for sample in samples):
             return None
         return {name: [sample[name] for sample in samples] for name in samples[0]}
 
-    def _decode_together(self, indices: np.ndarray, decode: Callable[[Decoder, Any], T]) -> T | None:
-        """Returns None if the records must be decoded one by one: their columns differ, or one is damaged."""
+    def _common_decoder(self, indices: np.ndarray) -> Decoder | None:
+        """None if the samples' columns differ."""
+        if self._has_one_layout:
+            return self._decoders[0]
+        decoders = {self._decoders[number] for number in self.locate(indices)[0].tolist()}
+        return decoders.pop() if len(decoders) == 1 else None
+
+    def _records(self, indices: np.ndarray) -> list[Any]:
         numbers, rows = (array.tolist() for array in self.locate(indices))
-        shards, decoders = self.open_shards.shards, self._decoders
-        decoder = decoders[shards[numbers[0]].columns]
-        if len(decoders) > 1 and any(decoders[shards[number].columns] is not decoder for number in numbers):
-            return None
-        mapped = map(self.open_shards.__getitem__, numbers)
-        records = [
-            data[offsets[row] : offsets[row + 1]]
-            for (data, offsets, _), row in zip(mapped, rows, strict=True)
-        ]
-        with suppress(*UNDECODABLE):  # read one by one, the error names its sample
-            return decode(decoder, records)
-        return None
+        opened = map(self.open_shards.__getitem__, numbers)
+        return [shard.record(row) for shard, row in zip(opened, rows, strict=True)]

@@ -40,13 +40,18 @@ class BatchBuilder(Dataset):
     def __init__(self, dataset: Any, collate: Collator) -> None:
         self.dataset, self.collate = dataset, collate
 
+    def samples(self, indices: np.ndarray) -> Iterator[Any]:
+        """Any code of the user's runs on a sample only when that is asked for, and so under its seed."""
+        return (self.dataset[index] for index in indices.tolist())
+
     def batch(self, request: BatchRequest, indices: np.ndarray) -> Any:
         seeds = derive(request.seed, SeedDomain.SAMPLE, request.epoch, indices.astype(np.uint64))
         samples = []
+        coming = self.samples(indices)
         with host_generators_kept():
-            for index, seed in zip(indices.tolist(), seeds.tolist(), strict=True):
+            for seed in seeds.tolist():
                 seed_host(seed)  # a sample's augmentation is then the same whoever loads it
-                samples.append(self.dataset[index])
+                samples.append(next(coming))
             return self.collate(samples)
 
     def micro_batches(self, request: BatchRequest) -> list[MicroBatch]:

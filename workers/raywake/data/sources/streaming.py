@@ -1,7 +1,7 @@
 """Reads a `StreamingDataset`: in lanes, with its shards fetched ahead, and a whole batch at a time."""
 
 import os
-from collections.abc import Generator, Iterable, Mapping, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -61,9 +61,16 @@ def _is_value(columns: Mapping[str, str], field: batches.Field, values: Sequence
 class _ColumnBatchBuilder(BatchBuilder):
     """Decodes a whole batch at once, unless code of the user's must see each sample."""
 
+    def samples(self, indices: np.ndarray) -> Iterator[Any]:
+        reader = reader_of(self.dataset)
+        transform = reader.transform
+        if reader.runs_user_code or transform is None:
+            return super().samples(indices)
+        return (transform(sample) for sample in reader.iterate(indices))
+
     def batch(self, request: BatchRequest, indices: np.ndarray) -> Any:
         reader = reader_of(self.dataset)
-        if not reader.is_plain:
+        if reader.runs_user_code or reader.transform is not None:
             return super().batch(request, indices)
         if self.collate.is_default and reader.has_columns:
             columns = reader.read_columns(indices)

@@ -1,32 +1,38 @@
-"""Makes a shard's file readable on this machine, in place or through the cache, and checks it."""
+"""Makes a shard readable on this machine, in place or through the cache. Each format has a subclass."""
 
-import os
 import threading
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeVar
+from typing import Generic, TypeVar
+
+import pyarrow as pa
 
 from raywake.errors import DamageError, InputError, RaywakeError
+from raywake.storage.path import REQUESTS_AT_ONCE
 from raywake.storage.retry import RetryPolicy
-from raywake.streaming.cache.disk import Cache, entry_name
+from raywake.streaming.cache.disk import Cache, CacheTooSmallError, Chunks
 from raywake.streaming.cache.locks import Lock
-from raywake.streaming.mds.compression import CHUNK_BYTES, decompress
-from raywake.streaming.mds.hashes import checked
-from raywake.streaming.mds.index import Shard, ShardFile
-from raywake.streaming.mds.mapped_shard import MappedShard, map_shard
+from raywake.streaming.interface import OpenShard, Shard
 from raywake.streaming.remote import Remote
 
 T = TypeVar("T")
+S = TypeVar("S", bound=Shard)
 EXITING = threading.Event()  # ends the downloads that are under way
 REQUEST_BYTES = 8 * 2**20
 HASH_BYTES = 2**19  # a chunk that stays in the processor's cache
 
 
 @dataclass(frozen=True)
-class Fetcher:
-    """Fetches the shards of one remote. With `in_place`, only compressed ones go through the cache."""
+class Access:
+    """How the files of one location are reached.
+
+    Attributes:
+        in_place: whether a file that can be mapped as it is stays out of the cache.
+    """
 
     remote: Remote
     cache: Cache
@@ -34,109 +40,157 @@ class Fetcher:
     verify: bool
     retry_seconds: float
 
-    def uses_cache(self, shard: Shard) -> bool:
-        return not self.in_place or shard.compressed is not None
+    def retried(self, operation: Callable[[], T], name: str) -> T:
+        return RetryPolicy(self.retry_seconds).attempt(operation, f"read {self.remote.where(name)}")
 
-    def where(self, shard: Shard) -> str:
-        return self.remote.where(self._stored(shard).name)
+    def stamp(self, name: str) -> str:
+        return self.retried(partial(self.remote.stamp, name), name)
 
-    def entry(self, shard: Shard) -> str:
-        """The shard's name in the cache. A shard that is read in place is checked, and has an empty name."""
-        if not self.uses_cache(shard):
-            with self._errors(shard):
-                self._check(self.where(shard), shard)
-            return ""
-        stored = self._stored(shard)
-        with self._errors(shard):
-            version = shard.raw.digest or stored.digest
-            # Without a hash in the index, the remote is asked which version it has.
-            version = version or self._with_retries(partial(self.remote.stamp, stored.name), shard)
-        entry = entry_name(self.remote.where(shard.raw.name), f"{version} {shard.size} {self.verify}")
+    def for_each(self, function: Callable[[str], T], names: list[str]) -> Iterator[T]:
+        """Map `function` over some files, in threads. An error names its file."""
+
+        def call(name: str) -> T:
+            with self.errors(name):
+                return function(name)
+
+        pool = ThreadPoolExecutor(REQUESTS_AT_ONCE if self.remote.directory is None else 2)
         try:
-            self._check(self.cache.path(entry), shard)  # a loss of power can leave holes in an earlier copy
+            yield from pool.map(call, names)
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+    @contextmanager
+    def errors(self, name: str, missing: str = "is missing") -> Iterator[None]:
+        """Turn what goes wrong with a file into an error that names it."""
+        try:
+            yield
+        except CacheTooSmallError as error:
+            raise CacheTooSmallError.of(self.cache.limit, self.remote.where(name), error.needed) from None
+        except InputError:
+            raise
+        except (FileNotFoundError, NotADirectoryError):
+            raise DamageError(f"{self.remote.where(name)} {missing}. Restore it.") from None
+        except OSError as error:
+            raise InputError(f"Cannot read {self.remote.where(name)}: {error.strerror or error}.") from None
+        except ValueError as error:
+            problem = f"{self.remote.where(name)} is damaged: {str(error).rstrip('.')}"
+            raise DamageError(f"{problem}. Restore it, or write the shards again.") from None
+
+    def changed(self, name: str) -> DamageError:
+        return DamageError(
+            f"{self.remote.where(name)} has changed since the dataset was opened. Restore it, or open the "
+            "dataset again; a saved position does not carry over to other data."
+        )
+
+
+class Fetcher(ABC, Generic[S]):
+    """Fetches the shards of one location. A subclass raises ValueError for bytes that are not sound."""
+
+    missing = "is missing"
+    estimates_size = False  # whether `cached_bytes` is only an estimate
+
+    def __init__(self, access: Access) -> None:
+        self.access = access
+        self.remote, self.cache = access.remote, access.cache
+
+    @abstractmethod
+    def file_name(self, shard: S) -> str:
+        """The stored file that holds the shard."""
+
+    @abstractmethod
+    def cached_bytes(self, shard: S) -> int:
+        """What the shard takes in the cache: 0 if it is read in place."""
+
+    @abstractmethod
+    def entry_name(self, shard: S) -> str:
+        """The shard's name in the cache, which changes when its contents do."""
+
+    @abstractmethod
+    def chunks(self, shard: S) -> Chunks:
+        """The bytes to keep in the cache."""
+
+    @abstractmethod
+    def check(self, path: str, shard: S) -> None:
+        """Check a local file against the shard's hash."""
+
+    @abstractmethod
+    def open_file(self, path: str, shard: S) -> OpenShard:
+        """Map the stored file, or the one in the cache."""
+
+    def needs_check(self, shard: S) -> bool:
+        """Whether a shard that is read in place is checked against its hash first."""
+        return False
+
+    def opens_quickly(self, shard: S) -> bool:
+        """Whether records are bytes, and it costs little to open the shard again for each of them."""
+        return False
+
+    def where(self, shard: S) -> str:
+        return self.remote.where(self.file_name(shard))
+
+    def entry(self, shard: S) -> str:
+        """The shard's name in the cache. A shard that is read in place is checked, and has an empty name."""
+        with self.access.errors(self.file_name(shard), self.missing):
+            if not self.cached_bytes(shard):
+                if self.needs_check(shard):
+                    self.check(self.where(shard), shard)
+                return ""
+            entry = self.entry_name(shard)
+        try:
+            if self.access.verify:  # a loss of power can leave holes in an earlier copy
+                self.check(self.cache.path(entry), shard)
         except ValueError:
             self.cache.discard(self.cache.path(entry))
         except OSError:
             pass  # there is none yet, or `hold` will say what is wrong with the cache
         return entry
 
-    def hold(self, shard: Shard, entry: str, blocking: bool) -> Lock | None:
+    def hold(self, shard: S, entry: str, blocking: bool) -> Lock | None:
         """Download the shard unless it is cached, and lock it, as `Cache.hold` does."""
-        attempt = partial(self.cache.hold, entry, shard.size, partial(self._chunks, shard), blocking)
-        with self._errors(shard):
+        name = self.file_name(shard)
+        chunks = partial(self._until_exit, shard)
+        attempt = partial(
+            self.cache.hold, entry, self.cached_bytes(shard), chunks, blocking, self.estimates_size
+        )
+        with self.access.errors(name, self.missing):
             try:
-                return self._with_retries(attempt, shard)
+                return self.access.retried(attempt, name)
             except ValueError as error:
                 if self.remote.directory or isinstance(error, InputError):
                     raise
-                return self._with_retries(attempt, shard)  # it may have been corrupted on the way
+                return self.access.retried(attempt, name)  # it may have been corrupted on the way
 
-    def map(self, shard: Shard, entry: str) -> MappedShard:
+    def open(self, shard: S, entry: str) -> OpenShard:
         if not entry:
-            with self._errors(shard):
-                return map_shard(self.where(shard), shard)
+            with self.access.errors(self.file_name(shard), self.missing):
+                return self.open_file(self.where(shard), shard)
         while True:
             held = self.hold(shard, entry, blocking=True)
             assert held is not None
-            with held, self._errors(shard):
+            with held, self.access.errors(self.file_name(shard), self.missing):
                 try:
-                    return map_shard(held.path, shard)
+                    return self.open_file(held.path, shard)
                 except FileNotFoundError:
                     continue  # another process has just evicted it
                 except ValueError:
                     self.cache.discard(held.path)
                     raise
 
-    def _check(self, path: str, shard: Shard) -> None:
-        if self.verify and shard.raw.digest:
-            chunk = memoryview(bytearray(HASH_BYTES))
-            with open(path, "rb", buffering=0) as file:
-                chunks = (chunk[:count] for count in iter(partial(file.readinto, chunk), 0))
-                for _ in checked(chunks, shard.size, shard.raw.digest):
-                    pass
+    def _until_exit(self, shard: S) -> Chunks:
+        for chunk in self.chunks(shard):
+            if EXITING.is_set():
+                raise RaywakeError("Python is exiting.")
+            yield chunk
 
-    def _stored(self, shard: Shard) -> ShardFile:
-        """The file to read. mosaicml-streaming replaces a local directory's compressed shards by raw ones."""
-        if shard.compressed is None:
-            return shard.raw
-        if self.remote.directory:
-            has_compressed = os.path.exists(self.remote.where(shard.compressed.name))
-            if not has_compressed and os.path.exists(self.remote.where(shard.raw.name)):
-                return shard.raw
-        return shard.compressed
 
-    def _chunks(self, shard: Shard) -> Iterator[bytes | memoryview]:
-        """The shard's uncompressed bytes, checked against the index."""
-        stored = self._stored(shard)
-        digest = shard.raw.digest if self.verify else None
-        with self.remote.open(stored.name) as file:
-            size = CHUNK_BYTES if self.remote.directory else REQUEST_BYTES
-            chunks: Iterator[Any] = iter(partial(file.read, size), b"")
-            if stored is not shard.raw and shard.compression:
-                if stored.size is not None:
-                    stored_digest = (
-                        stored.digest if self.verify and not digest else None
-                    )  # one hash is enough
-                    chunks = checked(chunks, stored.size, stored_digest)
-                chunks = decompress(chunks, shard.compression, shard.size)
-            for chunk in checked(chunks, shard.size, digest):
-                if EXITING.is_set():
-                    raise RaywakeError("Python is exiting.")
-                yield chunk
+def map_file(path: str) -> memoryview:
+    with pa.memory_map(path) as file:  # unlike Python's mmap, this keeps no descriptor open
+        return memoryview(file.read_buffer()).cast("B")
 
-    def _with_retries(self, operation: Callable[[], T], shard: Shard) -> T:
-        return RetryPolicy(self.retry_seconds).attempt(operation, f"read {self.where(shard)}")
 
-    @contextmanager
-    def _errors(self, shard: Shard) -> Iterator[None]:
-        try:
-            yield
-        except InputError:
-            raise
-        except (FileNotFoundError, NotADirectoryError):
-            raise DamageError(f"{self.where(shard)} is in the index, but missing. Restore it.") from None
-        except OSError as error:
-            raise InputError(f"Cannot read {self.where(shard)}: {error.strerror or error}.") from None
-        except ValueError as error:
-            fix = "Restore it, or write the shards again"
-            raise DamageError(f"{self.where(shard)} is damaged: {error}. {fix}.") from None
+def file_chunks(path: str) -> Iterator[memoryview]:
+    """A local file's bytes, for hashing. Each chunk is valid only until the next is read."""
+    chunk = memoryview(bytearray(HASH_BYTES))
+    with open(path, "rb", buffering=0) as file:
+        for count in iter(partial(file.readinto, chunk), 0):
+            yield chunk[:count]

@@ -5,12 +5,11 @@ import threading
 import weakref
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any, cast
+from typing import Any
 
 from raywake.streaming.cache.download import Fetcher
 from raywake.streaming.cache.locks import Lock
-from raywake.streaming.mds.index import Shard
-from raywake.streaming.mds.mapped_shard import MappedShard
+from raywake.streaming.interface import OpenShard, Shard
 
 MOST_OPEN = 4096
 # Linux may map megabytes around each byte that is read. So a shard stays mapped only after this many
@@ -20,22 +19,23 @@ _instances: "weakref.WeakSet[OpenShards]" = weakref.WeakSet()
 
 
 class _Copies:
-    """Stands in for a mapping's memory. Its slices are copies, which do not keep the mapping alive."""
+    """An open shard whose records are bytes. It gives copies of them, which do not keep its mapping alive."""
 
-    def __init__(self, data: memoryview) -> None:
-        self._data = data
+    def __init__(self, shard: OpenShard) -> None:
+        self._shard = shard
+        self.path = shard.path
 
-    def __getitem__(self, place: slice) -> memoryview:
-        return memoryview(self._data[place].tobytes())
+    def record(self, row: int) -> memoryview:
+        return memoryview(self._shard.record(row).tobytes())
 
 
-class OpenShards(dict[int, MappedShard]):
+class OpenShards(dict[int, OpenShard]):
     """`open_shards[number]` maps a shard when it is first asked for. Threads may share one."""
 
     __hash__ = object.__hash__  # type: ignore[assignment]
     __eq__ = object.__eq__
 
-    def __init__(self, shards: Sequence[Shard], fetchers: Sequence[Fetcher]) -> None:
+    def __init__(self, shards: Sequence[Shard], fetchers: Sequence[Fetcher[Any]]) -> None:
         """There is a fetcher for each shard."""
         self.shards, self.fetchers = shards, fetchers
         self._entries: dict[int, str] = {}
@@ -46,16 +46,13 @@ class OpenShards(dict[int, MappedShard]):
     def __reduce__(self) -> tuple[Any, ...]:
         return OpenShards, (self.shards, self.fetchers)
 
-    def __missing__(self, number: int) -> MappedShard:
+    def __missing__(self, number: int) -> OpenShard:
         shard, fetcher = self.shards[number], self.fetchers[number]
-        mapped = fetcher.map(shard, self._entry(number))
+        mapped = fetcher.open(shard, self._entry(number))
         self._reads[number] += 1
-        if (
-            self._reads[number] <= READS_BEFORE_MMAP
-            and shard.columns.version == 2
-            and fetcher.cache.limit is None
-        ):
-            return mapped._replace(data=cast(memoryview, _Copies(mapped.data)))
+        is_glance = self._reads[number] <= READS_BEFORE_MMAP and fetcher.cache.limit is None
+        if is_glance and fetcher.opens_quickly(shard):
+            return _Copies(mapped)
         to_prune = len(self) + 1 - MOST_OPEN
         if to_prune > 0 or fetcher.cache.limit is not None:
             for age, (other, earlier) in enumerate(self.copy().items()):
@@ -66,15 +63,12 @@ class OpenShards(dict[int, MappedShard]):
         return mapped
 
     def cached_bytes(self, number: int) -> int:
-        shard = self.shards[number]
-        return shard.size if self.fetchers[number].uses_cache(shard) else 0
+        return self.fetchers[number].cached_bytes(self.shards[number])
 
     def needs_work(self, number: int) -> bool:
         """Whether a shard must be fetched or checked before it can be mapped."""
         shard, fetcher = self.shards[number], self.fetchers[number]
-        return fetcher.uses_cache(shard) or bool(
-            fetcher.verify and shard.raw.digest and number not in self._entries
-        )
+        return fetcher.cached_bytes(shard) > 0 or (fetcher.needs_check(shard) and number not in self._entries)
 
     def prepare(self, number: int) -> tuple[bool, Lock | None]:
         """Fetch or check a shard, unless that means waiting for another process.

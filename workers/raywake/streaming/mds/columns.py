@@ -12,7 +12,10 @@ from raywake.streaming.mds.encodings import Encoding, find_encoding
 
 @dataclass(frozen=True, eq=False)
 class Columns:
-    """A shard's columns. `sizes` has None where the size is in a record's header: always, in version 1."""
+    """A shard's columns. `sizes` has None where the size is in a record's header: always, in version 1.
+
+    `==` goes by identity, which is quicker to look up.
+    """
 
     names: tuple[str, ...]
     encodings: tuple[str, ...]
@@ -31,10 +34,6 @@ class Columns:
             sizes[name] = encoding_of(name, str(encoding)).size if version == 2 else None
         names = tuple(sorted(encodings) if version == 2 else encodings)
         return cls(names, tuple(encodings[name] for name in names), tuple(map(sizes.get, names)), version)
-
-    def is_like(self, other: "Columns") -> bool:
-        """Whether both describe the same columns. `==` goes by identity, which is quicker to look up."""
-        return self.__reduce__() == other.__reduce__()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Columns, (self.names, self.encodings, self.sizes, self.version)  # without what is cached

@@ -2,7 +2,6 @@
 
 import gzip
 import json
-import os
 import struct
 import zlib
 from collections.abc import Callable
@@ -10,7 +9,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from raywake.errors import DamageError, InputError
-from raywake.storage.path import StoragePath
+from raywake.files.streams import Location, as_storage_path
 from raywake.storage.retry import RetryPolicy
 from raywake.streaming.mds.columns import Columns
 from raywake.streaming.mds.compression import CHUNK_BYTES, parse_compression
@@ -45,6 +44,10 @@ class Shard(NamedTuple):
     def size(self) -> int:
         return self.raw.size or 0
 
+    @property
+    def digest(self) -> str | None:
+        return self.raw.digest
+
 
 class Index(NamedTuple):
     name: str
@@ -64,16 +67,16 @@ def read_index(remote: Remote, retry: RetryPolicy) -> Index:
         except (PermissionError, IsADirectoryError) as error:
             raise InputError(f"Cannot read {remote.where(name)}: {error.strerror or error}.") from None
     raise refusal or InputError(
-        f"There is no {remote.where(INDEX)}, and no {V1_INDEX} beside it. Give the folder that holds the "
-        "index. If its writer did not finish, write the shards again."
+        f"There is no {remote.where(INDEX)}, no {V1_INDEX}, and no Parquet or tar file there. Give the "
+        "folder that holds the index or the files. If the writer of shards did not finish, write them again."
     )
 
 
-def has_index(location: str | os.PathLike[str]) -> bool:
+def has_index(location: Location) -> bool:
     """Whether a directory or URI holds shards. Always true of a URL: only shards are read from one."""
     if is_url(location):
         return True
-    folder = StoragePath.at(location)
+    folder = as_storage_path(location)
     if folder.info().is_file:
         return False
     found = next(filter(folder.has, INDEXES), None)

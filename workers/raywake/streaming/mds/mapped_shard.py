@@ -5,23 +5,22 @@ from array import array
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import pyarrow as pa
-
+from raywake.streaming.cache.download import map_file
 from raywake.streaming.mds.index import Shard
 
 
 class MappedShard(NamedTuple):
-    """Record i is `data[offsets[i] : offsets[i + 1]]`."""
-
     data: memoryview
     offsets: Sequence[int]
     path: str
 
+    def record(self, row: int) -> memoryview:
+        return self.data[self.offsets[row] : self.offsets[row + 1]]
+
 
 def map_shard(path: str, shard: Shard) -> MappedShard:
     """Map a shard's file. Raises ValueError if it does not match the index. Records are checked later."""
-    with pa.memory_map(path) as file:  # unlike Python's mmap, this keeps no descriptor open
-        data = memoryview(file.read_buffer()).cast("B")
+    data = map_file(path)
     if len(data) != shard.size:
         raise ValueError(f"it has {len(data)} bytes, and the index gives {shard.size}")
     offsets = _walk(data, shard) if shard.columns.version == 1 else _table(data, shard.samples)

@@ -1,0 +1,153 @@
+"""Reads single rows of a row group that is mapped as Arrow, and makes samples or batches of them.
+
+A value depends on its row alone: it is what `python_values` gives for a column of that one row. Numbers,
+lists of numbers, text and bytes are taken straight from Arrow's buffers, which is many times faster.
+"""
+
+from bisect import bisect_right
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from raywake.errors import InputError
+from raywake.files.arrow_values import python_values
+from raywake.streaming.interface import Map
+from raywake.streaming.parquet.schema import image_columns
+from raywake.streaming.values import UNDECODABLE, Reading, undecodable
+
+Getter = Callable[[int], Any]  # from a row to a column's value. An array is a view of the mapped file.
+Record = tuple[Sequence[Getter], int]
+
+
+class MappedRowGroup:
+    """The `OpenShard` of a row group."""
+
+    def __init__(self, path: str, batches: Sequence[pa.RecordBatch]) -> None:
+        self.path = path
+        self._getters = [list(map(_getter, batch.columns)) for batch in batches] or [[]]
+        self._starts = list(accumulate(map(len, batches[:-1]), initial=0))
+
+    def record(self, row: int) -> Record:
+        number = bisect_right(self._starts, row) - 1
+        return self._getters[number], row - self._starts[number]
+
+
+def _is_number(kind: pa.DataType) -> bool:
+    return pa.types.is_integer(kind) or pa.types.is_floating(kind)
+
+
+def _getter(column: pa.Array) -> Getter:
+    kind = column.type
+    if column.null_count:
+        return partial(_any_value, column)
+    if _is_number(kind):
+        return column.to_numpy().__getitem__
+    if kind in (pa.string(), pa.large_string(), pa.binary(), pa.large_binary()):
+        return _text_getter(column)
+    is_fixed = pa.types.is_fixed_size_list(kind)
+    is_list = is_fixed or pa.types.is_list(kind) or pa.types.is_large_list(kind)
+    if not (is_list and _is_number(kind.value_type)) or column.values.null_count:
+        return partial(_any_value, column)
+    if is_fixed:
+        return column.flatten().to_numpy().reshape(len(column), kind.list_size).__getitem__
+    values, offsets = column.values.to_numpy(), memoryview(column.offsets.to_numpy())
+    return lambda row: values[offsets[row] : offsets[row + 1]]
+
+
+def _text_getter(column: pa.Array) -> Getter:
+    _, offset_bytes, data_bytes = column.buffers()
+    is_large = column.type in (pa.large_string(), pa.large_binary())
+    offsets = memoryview(np.frombuffer(offset_bytes, np.int64 if is_large else np.int32)[column.offset :])
+    data = memoryview(data_bytes or b"")
+    if column.type in (pa.binary(), pa.large_binary()):
+        return lambda row: data[offsets[row] : offsets[row + 1]].tobytes()
+    return lambda row: str(data[offsets[row] : offsets[row + 1]], "utf-8")
+
+
+def _any_value(column: pa.Array, row: int) -> Any:
+    return python_values(column.slice(row, 1))[0]
+
+
+class RowDecoder:
+    """The `Decoder` of rows that have this schema."""
+
+    def __init__(self, schema: pa.Schema, reading: Reading) -> None:
+        self._schema, self._reading = schema, reading
+        self._names: list[str] = schema.names
+        noted_images = image_columns(schema)
+        self._decoders: dict[str, Callable[[Any], Any]] = {}
+        self._images = set()
+        for field in schema:
+            stored = "jpeg" if field.name in noted_images else "bytes"
+            if field.name in noted_images or field.name in reading.decoders:
+                _check_has_bytes(field)
+                encoding = reading.encoding(field.name, stored, upright=True)
+                self._decoders[field.name] = partial(_decode, encoding.decode)
+                if reading.is_image(field.name, stored):
+                    self._images.add(field.name)
+        self.layout: Hashable = tuple(self._names), tuple(schema.types), frozenset(self._images)
+        self.has_images = bool(self._images)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return RowDecoder, (self._schema, self._reading)
+
+    def sample(self, record: Record) -> dict[str, Any]:
+        getters, row = record
+        sample = {}
+        for name, get in zip(self._names, getters, strict=True):
+            try:
+                sample[name] = self._decoders.get(name, _owned)(get(row))
+            except UNDECODABLE as error:
+                raise undecodable(name, error) from error
+        return sample
+
+    def batch(self, records: Sequence[Record], map_images: Map = map) -> dict[str, Any]:
+        batch = {}
+        for place, name in enumerate(self._names):
+            values = [getters[place](row) for getters, row in records]
+            if decode := self._decoders.get(name):
+                batch[name] = list((map_images if name in self._images else map)(decode, values))
+            else:
+                batch[name] = _stacked(values)
+        return batch
+
+    def samples(self, records: Sequence[Record], map_images: Map = map) -> list[dict[str, Any]]:
+        return list(map_images(self.sample, records))
+
+
+def _check_has_bytes(field: pa.Field) -> None:
+    kind = field.type
+    is_file = pa.types.is_struct(kind) and kind.get_field_index("bytes") >= 0
+    if not (is_file or any(word in str(kind).partition("<")[0] for word in ("binary", "string"))):
+        raise InputError(f"decoders: the column {field.name} is {kind}, not bytes or text. Use a transform.")
+
+
+def _decode(decode: Callable[[memoryview], Any], value: Any) -> Any:
+    """Decode bytes, text, or a file as Hugging Face stores it: {bytes, path}."""
+    if isinstance(value, dict):
+        if value["bytes"] is None and value.get("path"):
+            raise ValueError(f"it holds only the path {value['path']}, and not the file")
+        value = value["bytes"]
+    if value is None:
+        return None
+    return decode(memoryview(value.encode() if isinstance(value, str) else value))
+
+
+def _owned(value: Any) -> Any:
+    return value.copy() if isinstance(value, np.ndarray) else value
+
+
+def _stacked(values: list[Any]) -> Any:
+    """One array of numbers, or of arrays of one shape. Anything else stays a list."""
+    kinds = set(map(type, values))
+    if len(kinds) == 1 and issubclass(next(iter(kinds)), np.number) and values[0].dtype.kind in "iuf":
+        return np.array(values)
+    if np.ndarray not in kinds:
+        return values
+    if len(kinds) == 1 and values[0].dtype.kind in "biuf" and len({value.shape for value in values}) == 1:
+        return np.concatenate(values).reshape(len(values), *values[0].shape)
+    return list(map(_owned, values))
