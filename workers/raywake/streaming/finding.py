@@ -86,7 +86,7 @@ def _matches(folder: StoragePath, pattern: str) -> list[str]:
     if not folder.is_local:
         spec = pathspec.GitIgnoreSpec.from_lines([f"/{pattern}"])
         return _visible(spec.match_files(list_folder(folder)))
-    names = set()
+    names = set[str]()
     for name in glob.glob(pattern, root_dir=folder.path, recursive=True):
         if os.path.isdir((folder / name).path):
             names.update(posixpath.join(name, inner) for inner in list_folder(folder / name))

@@ -61,7 +61,7 @@ def _getter(column: pa.Array) -> Getter:
 def _text_getter(column: pa.Array) -> Getter:
     _, offset_bytes, data_bytes = column.buffers()
     is_large = column.type in (pa.large_string(), pa.large_binary())
-    offsets = memoryview(np.frombuffer(offset_bytes, np.int64 if is_large else np.int32)[column.offset :])
+    offsets = np.frombuffer(offset_bytes, np.int64 if is_large else np.int32)[column.offset :].data
     data = memoryview(data_bytes or b"")
     if column.type in (pa.binary(), pa.large_binary()):
         return lambda row: data[offsets[row] : offsets[row + 1]].tobytes()
