@@ -15,7 +15,7 @@ from pydantic import BaseModel
 from torch import nn
 
 import raywake
-from raywake.data import read_files
+from raywake.data import WeightedSampler, read_files
 from raywake.streaming import StreamingDataset
 
 SEEDS = {"train": 1, "val": 2, "test": 3}
@@ -53,6 +53,15 @@ class Regression(raywake.Task):
 
     def loss(self, model, batch):
         return F.mse_loss(model(batch["x"]).squeeze(1), batch["y"])
+
+
+class Sampled(Regression):
+    def build_sampler(self, dataset):
+        return WeightedSampler([row["id"] % 3 for row in dataset], epoch_size=12)
+
+    def loss(self, model, batch):
+        self.context.log("id", batch["id"].double().mean())
+        return super().loss(model, batch)
 
 
 class Counted(Regression):

@@ -25,6 +25,7 @@ class SeedDomain(IntEnum):
     MIXTURE = 8
     AFTER_STEP = 9
     AFTER_VALIDATION = 10
+    SAMPLER = 11
 
 
 def mix(x: Any) -> Any:

@@ -188,6 +188,10 @@ class Task:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Take that back, after `build_model`. Each worker gets its own; at another count, rank 0's."""
 
+    def build_sampler(self, dataset: Any) -> Any:
+        """A `WeightedSampler` or `LengthSampler` of `raywake.data` for the train split's dataset, or None."""
+        return None
+
     def collate(self, samples: list[Any]) -> Any:
         """Make a batch. The default lays out lists in one way in all batches, also through `super()`."""
         return collate(samples)

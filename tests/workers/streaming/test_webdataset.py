@@ -16,7 +16,7 @@ from PIL import Image
 from raywake import InputError
 from raywake.data import Loader
 from raywake.streaming import ShardWriter, StreamingDataset, image_threads
-from shards import FIXTURES, flip, picture, write_tar
+from shards import FIXTURES, flip, picture, summary, write_tar
 
 
 def test_the_sample_of_the_webdataset_package(need):
@@ -29,6 +29,19 @@ def test_the_sample_of_the_webdataset_package(need):
     for sample in dataset:
         assert sample["cls"] == int(files[f"{sample['__key__']}.cls"])
         assert sample["png"].tobytes() == Image.open(io.BytesIO(files[f"{sample['__key__']}.png"])).tobytes()
+
+
+def test_what_the_webdataset_package_writes_is_read_as_it_reads_it(tmp_path):
+    import webdataset
+
+    pixels = np.random.default_rng(0).integers(256, size=(4, 6, 3), dtype=np.uint8)
+    values = {"png": pixels, "cls": 3, "json": {"a": [1.5]}, "txt": "é", "npy": pixels[0], "mp": [1, "a"]}
+    with webdataset.TarWriter(str(tmp_path / "a.tar.gz")) as writer:
+        for number in range(3):
+            writer.write({"__key__": f"folder/{number}", **values})
+    theirs = webdataset.WebDataset(str(tmp_path / "a.tar.gz"), shardshuffle=False).decode("pil")
+    for ours, sample in zip(StreamingDataset(tmp_path), theirs, strict=True):
+        assert summary(ours) == summary({name: sample[name] for name in ["__key__", *values]})
 
 
 def test_members_are_decoded_by_their_endings(tmp_path):

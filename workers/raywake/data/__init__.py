@@ -6,11 +6,18 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from raywake.data.ingest.ray_read import read_files
     from raywake.data.loader import BatchSampler, Loader
+    from raywake.data.sampling.samplers import LengthSampler, WeightedSampler
 
-__all__ = ["BatchSampler", "Loader", "read_files"]
+__all__ = ["BatchSampler", "LengthSampler", "Loader", "WeightedSampler", "read_files"]
 
 # Imported on first use, so that Ray Data's tasks do not load torch.
-_HOMES = {"BatchSampler": "loader", "Loader": "loader", "read_files": "ingest.ray_read"}
+_HOMES = {
+    "BatchSampler": "loader",
+    "LengthSampler": "sampling.samplers",
+    "Loader": "loader",
+    "WeightedSampler": "sampling.samplers",
+    "read_files": "ingest.ray_read",
+}
 
 
 def __getattr__(name: str) -> Any:

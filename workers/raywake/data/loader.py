@@ -11,6 +11,7 @@ from raywake.data.collate import Collate, collate
 from raywake.data.device_prefetch import on_device
 from raywake.data.sampling.order import SampleOrder
 from raywake.data.sampling.partition import equal_partition, even_partition
+from raywake.data.sampling.samplers import Sampler, with_sampler
 from raywake.data.sources.map_style import MapStyleSource
 from raywake.data.sources.streaming import ShardSource, open_source, ranks_on_node
 from raywake.errors import InputError
@@ -31,13 +32,20 @@ class _Epochs:
     """A rank's position in an order."""
 
     def __init__(
-        self, source: MapStyleSource, rank: int, world_size: int, pad: bool, **settings: Any
+        self,
+        source: MapStyleSource,
+        rank: int,
+        world_size: int,
+        pad: bool,
+        sampler: Sampler | None,
+        **settings: Any,
     ) -> None:
         self._source = source
+        self._sampler = sampler
         self._settings = settings
         self._cache_ranks = ranks_on_node(rank, world_size)
         self._partitioner = equal_partition(world_size) if pad else even_partition(world_size)
-        self._use(source.order(**settings))
+        self._use(self._new_order(settings))
         self._epoch = self._batch = 0
 
     def __len__(self) -> int:
@@ -56,7 +64,7 @@ class _Epochs:
             stored: dict[str, Any] = {
                 name: state.get(name) for name in ("lanes", "window") if self._settings[name] is None
             }
-            order = self._source.order(**{**self._settings, **stored})
+            order = self._new_order(self._settings | stored)
         if changes := order.changes(state):
             name, (before, now) = next(iter(changes.items()))
             raise InputError(f"This position was saved with {name}={before}, not {now}.")
@@ -64,6 +72,9 @@ class _Epochs:
             raise InputError(f"There is no batch {batch} of epoch {epoch}: an epoch has {len(self)}.")
         self._use(order)
         self._epoch, self._batch = epoch, batch
+
+    def _new_order(self, settings: Mapping[str, Any]) -> SampleOrder:
+        return with_sampler(self._source.order(**settings), self._sampler, self._source.samples)
 
     def _use(self, order: SampleOrder) -> None:
         if isinstance(self._source, ShardSource):
@@ -91,6 +102,7 @@ class Loader(_Epochs):
             draws on all of them. mosaicml-streaming calls them canonical nodes; see docs/data.md.
         window: how many samples of a lane are shuffled together: mosaicml-streaming's shuffle block.
         device: where batches go. To a GPU, that is through pinned memory, one batch ahead.
+        sampler: a `WeightedSampler` or a `LengthSampler`.
 
     Attributes:
         padding: how many samples at the end of the last batch yielded are padding. They belong in
@@ -115,11 +127,12 @@ class Loader(_Epochs):
         lanes: int | None = None,
         window: int | None = None,
         device: torch.device | str = "cpu",
+        sampler: Sampler | None = None,
     ) -> None:
         rank, world_size = _rank_and_world_size(rank, world_size)
         source = open_source(dataset, collate_fn, rank, num_workers, persistent_workers)
         settings = {"batch_size": batch_size, "seed": seed, "shuffle": shuffle, "drop_last": drop_last}
-        super().__init__(source, rank, world_size, pad, lanes=lanes, window=window, **settings)
+        super().__init__(source, rank, world_size, pad, sampler, lanes=lanes, window=window, **settings)
         self._device = torch.device(device)
         self.padding = 0
         self.wait_seconds = 0.0
@@ -164,11 +177,12 @@ class BatchSampler(_Epochs):
         pad: bool = False,
         lanes: int | None = None,
         window: int | None = None,
+        sampler: Sampler | None = None,
     ) -> None:
         self._rank, world_size = _rank_and_world_size(rank, world_size)
         source = open_source(dataset, collate, self._rank)
         settings = {"batch_size": batch_size, "seed": seed, "shuffle": shuffle, "drop_last": drop_last}
-        super().__init__(source, self._rank, world_size, pad, lanes=lanes, window=window, **settings)
+        super().__init__(source, self._rank, world_size, pad, sampler, lanes=lanes, window=window, **settings)
         self._began = 0, 0
 
     def __iter__(self) -> Iterator[list[int]]:

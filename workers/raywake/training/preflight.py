@@ -28,7 +28,14 @@ from raywake.task import Task, recorded
 from raywake.tracebacks import task_errors
 from raywake.training.metrics.metric_names import built_metrics, built_mode, known_names, may_give
 from raywake.training.optimization.optimizer_classes import optimizer_classes
-from raywake.training.splits import check_sizes, make_dataset, ray_shards_folder, split_names, train_order
+from raywake.training.splits import (
+    check_sizes,
+    make_dataset,
+    make_sampler,
+    ray_shards_folder,
+    split_names,
+    train_order,
+)
 
 
 def check_job(job: Job) -> None:
@@ -162,7 +169,9 @@ def ray_datasets(
             if split == "train" and is_indexable(dataset):
                 source = open_source(dataset, task.collate, 0, job.config.data.loader_workers)
                 workers = local_workers or job.config.workers.fewest
-                train_order(job.config, source, workers, range(local_workers or 1))
+                # A sampler may need setup(), which only workers run.
+                sampler = None if overrides(type(task), "setup") else make_sampler(task, source, seed)
+                train_order(job.config, source, sampler, workers, range(local_workers or 1))
             if is_ray_dataset(dataset):
                 without_lanes(job.config.data.model_dump() if split == "train" else {})
                 sizes[split] = rows = dataset.count()

@@ -19,12 +19,14 @@ from raywake.data.sampling.partition import (
     whole_batches,
     with_padding,
 )
-from raywake.data.sources.map_style import is_indexable
+from raywake.data.sampling.samplers import with_sampler
+from raywake.data.sources.map_style import MapStyleSource, is_indexable
 from raywake.data.sources.ray_data import RayDataSource, RowStream, is_ray_dataset
 from raywake.data.sources.streaming import ShardSource, open_source, ranks_on_node
 from raywake.distributed import Ranks
 from raywake.errors import InputError
-from raywake.seeds import SeedDomain, derive, seed_all
+from raywake.job import overrides
+from raywake.seeds import SeedDomain, derive, host_generators_kept, seed_all, seed_host
 from raywake.storage.path import StoragePath
 from raywake.storage.run_layout import RAY_SHARDS
 from raywake.task import Task
@@ -89,11 +91,28 @@ def check_sizes(config: Config, sizes: Mapping[str, int | None]) -> None:
             raise InputError("checkpoint.monitor: the task has no val split. Set checkpoint.monitor=null.")
 
 
-def train_order(config: Config, source: BatchSource, workers: int, sharing: Sequence[int]) -> SampleOrder:
+def make_sampler(task: Task, source: BatchSource, seed: int) -> Any:
+    """The call is seeded, as the one that makes the dataset is."""
+    if not isinstance(source, MapStyleSource):
+        if overrides(type(task), "build_sampler"):
+            raise InputError(
+                "The task's build_sampler() needs samples that can be read in any order, and a Ray dataset "
+                "is streamed. Set data.ray_data=shards."
+            )
+        return None
+    with host_generators_kept():
+        seed_host(derive(seed, SeedDomain.SAMPLER))
+        return task.build_sampler(source.dataset)
+
+
+def train_order(
+    config: Config, source: BatchSource, sampler: Any, workers: int, sharing: Sequence[int]
+) -> SampleOrder:
     """`sharing` are the ranks whose cache must hold it."""
     data, train = config.data, config.train
     settings = {name: getattr(data, name) for name in ("shuffle", "drop_last", "lanes", "window")}
     order = source.order(train.batch_size, seed=config.run.seed, limit=train.limit_batches, **settings)
+    order = with_sampler(order, sampler, source.samples)
     if isinstance(source, ShardSource):
         source.claim_cache(order, even_partition(workers), sharing, "data.")
     return order
@@ -113,13 +132,19 @@ class Splits:
         self._config, self._task, self._ranks = config, task, ranks
         self._streams, self._ray_shards = streams or {}, ray_shards
         self._sources: dict[str, BatchSource | None] = {}
+        self._train_order: SampleOrder | None = None
 
     def size(self, split: str) -> int | None:
         return source.samples if (source := self._source(split)) else None
 
     def train_order(self) -> SampleOrder:
-        rank, size = self._ranks.rank, self._ranks.size
-        return train_order(self._config, self._open("train"), size, ranks_on_node(rank, size))
+        if self._train_order is None:
+            config, source, size = self._config, self._open("train"), self._ranks.size
+            sampler = make_sampler(self._task, source, config.run.seed)
+            self._train_order = train_order(
+                config, source, sampler, size, ranks_on_node(self._ranks.rank, size)
+            )
+        return self._train_order
 
     def train_batches(self, step: int, lockstep: bool = False) -> Iterator[list[MicroBatch]]:
         """This rank's micro-batches for each step that follows `step` finished ones, without end."""

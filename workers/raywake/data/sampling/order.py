@@ -1,15 +1,18 @@
 """Which samples make global batch n of an epoch. No I/O, no history and no rank in it."""
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from raywake.data.sampling.permutation import permute
 from raywake.errors import InputError
 from raywake.seeds import SeedDomain, derive
+
+if TYPE_CHECKING:
+    from raywake.data.sampling.samplers import Sampler
 
 VERSION = 1  # of the order itself: a stored position means nothing under another
 BLOCK = 8192  # positions worked out at once, which spreads numpy's overhead over many batches
@@ -37,6 +40,7 @@ class SampleOrder:
     window: int | None = None
     limit: int | None = None  # batches in an epoch
     fingerprint: str | None = None  # of stored shards, whose layout the order depends on
+    sampler: "Sampler | None" = None
 
     def __post_init__(self) -> None:
         for name in ("batch_size", "lanes", "window", "limit"):
@@ -63,16 +67,20 @@ class SampleOrder:
         """The settings that a stored position depends on."""
         names = "samples", "batch_size", "seed", "shuffle", "drop_last", "lanes", "window", "limit"
         shards = {"shards": self.fingerprint} if self.fingerprint else {}
-        return {"version": VERSION} | {name: getattr(self, name) for name in names} | shards
+        sampler = {"sampler": self.sampler.fingerprint} if self.sampler else {}
+        return {"version": VERSION} | {name: getattr(self, name) for name in names} | shards | sampler
 
     def changes(self, stored: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
         """The settings that differ from stored ones, by name: before, and now."""
         now = self.settings()
-        pairs = {name: (stored.get(name), now.get(name)) for name in (*now, "shards", "streams")}
+        pairs = {name: (stored.get(name), now.get(name)) for name in (*now, "shards", "streams", "sampler")}
         return {name: pair for name, pair in pairs.items() if pair[0] != pair[1]}
 
     def epoch(self, epoch: int, start: int = 0) -> Iterator[np.ndarray]:
         """The sample indices of each global batch, from batch `start` on."""
+        if self.sampler is not None:
+            yield from self.sampler.batches(replace(self, sampler=None), epoch, start)
+            return
         stop = min(self.samples, self.batches * self.batch_size)
         block = max(1, BLOCK // self.batch_size) * self.batch_size
         for first in range(start * self.batch_size, stop, block):

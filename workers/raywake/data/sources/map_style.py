@@ -19,6 +19,7 @@ from raywake.data.collate import Collate
 from raywake.data.sampling.order import SampleOrder, without_lanes
 from raywake.data.sampling.partition import BatchSlice, MicroBatch, Partitioner
 from raywake.data.sampling.permutation import permute
+from raywake.data.sources.huggingface import reads_batches
 from raywake.errors import InputError, StorageError
 from raywake.seeds import SeedDomain, derive, host_generators_kept, seed_host
 from raywake.tracebacks import CarriedError
@@ -27,11 +28,22 @@ WORKER_BATCHES = 2  # that each loader worker has under way
 
 
 class BatchRequest(NamedTuple):
-    """A rank's part of one global batch."""
+    """A rank's part of one global batch.
+
+    Attributes:
+        position: where the batch starts in its epoch, if a sampler can repeat samples; else None.
+    """
 
     seed: int
     epoch: int
     parts: list[tuple[BatchSlice, np.ndarray]]
+    position: int | None = None
+
+    def seeds(self, batch_slice: BatchSlice, indices: np.ndarray) -> list[int]:
+        """A seed for each sample. One that a sampler repeats gets another each time."""
+        if self.position is not None:
+            indices = self.position + batch_slice.start + np.arange(len(indices))
+        return derive(self.seed, SeedDomain.SAMPLE, self.epoch, indices.astype(np.uint64)).tolist()
 
 
 class BatchBuilder(Dataset):
@@ -39,24 +51,37 @@ class BatchBuilder(Dataset):
 
     def __init__(self, dataset: Any, collate: Collator) -> None:
         self.dataset, self.collate = dataset, collate
+        self._reads_batches = reads_batches(dataset)
 
     def samples(self, indices: np.ndarray) -> Iterator[Any]:
         """Any code of the user's runs on a sample only when that is asked for, and so under its seed."""
         return (self.dataset[index] for index in indices.tolist())
 
-    def batch(self, request: BatchRequest, indices: np.ndarray) -> Any:
-        seeds = derive(request.seed, SeedDomain.SAMPLE, request.epoch, indices.astype(np.uint64))
+    def batch(self, request: BatchRequest, batch_slice: BatchSlice, indices: np.ndarray) -> Any:
+        if self._reads_batches:
+            return self.collate_read(
+                request, batch_slice, indices, self.dataset.__getitems__(indices.tolist())
+            )
         samples = []
         coming = self.samples(indices)
         with host_generators_kept():
-            for seed in seeds.tolist():
+            for seed in request.seeds(batch_slice, indices):
                 seed_host(seed)  # a sample's augmentation is then the same whoever loads it
                 samples.append(next(coming))
             return self.collate(samples)
 
+    def collate_read(
+        self, request: BatchRequest, batch_slice: BatchSlice, indices: np.ndarray, samples: list[Any]
+    ) -> Any:
+        """Collate samples whose reading drew no random number. `collate` follows the last one's seed."""
+        with host_generators_kept():
+            seed_host(request.seeds(batch_slice, indices)[-1])
+            return self.collate(samples)
+
     def micro_batches(self, request: BatchRequest) -> list[MicroBatch]:
         return [
-            MicroBatch(self.batch(request, indices), batch_slice) for batch_slice, indices in request.parts
+            MicroBatch(self.batch(request, batch_slice, indices), batch_slice)
+            for batch_slice, indices in request.parts
         ]
 
     def __getitem__(
@@ -139,6 +164,7 @@ class MapStyleSource:
             raise InputError(
                 f"A dataset needs __len__ and __getitem__, which {type(dataset).__name__} lacks."
             )
+        self.dataset = dataset
         self.samples = len(dataset)
         self._rank = rank
         self._workers = workers
@@ -188,10 +214,11 @@ class MapStyleSource:
         self, order: SampleOrder, partitioner: Partitioner, epochs: Iterable[int], start: int
     ) -> Generator[BatchRequest, None, None]:
         usual = partitioner(order.batch_size, self._rank)
+        repeats = order.sampler is not None and order.sampler.repeats
         for epoch in epochs:
-            for indices in order.epoch(epoch, start):
+            for number, indices in enumerate(order.epoch(epoch, start), start):
                 is_full = len(indices) == order.batch_size
                 batch_slices = usual if is_full else partitioner(len(indices), self._rank)
                 parts = [(batch_slice, batch_slice.of(indices)) for batch_slice in batch_slices]
-                yield BatchRequest(order.seed, epoch, parts)
+                yield BatchRequest(order.seed, epoch, parts, number * order.batch_size if repeats else None)
             start = 0

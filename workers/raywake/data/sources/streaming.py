@@ -10,7 +10,7 @@ import numpy as np
 from raywake.data import collate as batches
 from raywake.data.batch_layout import PROBE_ROWS, Collator, holds_arrays
 from raywake.data.sampling.order import SampleOrder
-from raywake.data.sampling.partition import Partitioner
+from raywake.data.sampling.partition import BatchSlice, Partitioner
 from raywake.data.sampling.shard_order import ShufflePlanner, lanes_taken
 from raywake.data.sources.map_style import (
     WORKER_BATCHES,
@@ -21,7 +21,6 @@ from raywake.data.sources.map_style import (
     spread_indices,
 )
 from raywake.errors import InputError
-from raywake.seeds import SeedDomain, derive, host_generators_kept, seed_host
 from raywake.streaming.cache.prefetch import Prefetcher
 from raywake.streaming.dataset import StreamingDataset, reader_of
 from raywake.streaming.mds.encodings import PICKLE
@@ -68,18 +67,15 @@ class _ColumnBatchBuilder(BatchBuilder):
             return super().samples(indices)
         return (transform(sample) for sample in reader.iterate(indices))
 
-    def batch(self, request: BatchRequest, indices: np.ndarray) -> Any:
+    def batch(self, request: BatchRequest, batch_slice: BatchSlice, indices: np.ndarray) -> Any:
         reader = reader_of(self.dataset)
         if reader.runs_user_code or reader.transform is not None:
-            return super().batch(request, indices)
+            return super().batch(request, batch_slice, indices)
         if self.collate.is_default and reader.has_columns:
             columns = reader.read_columns(indices)
             if columns is not None:
                 return batches.collate_columns(columns)
-        samples = reader.read_samples(indices)
-        with host_generators_kept():  # only `collate` can draw, and it follows the last sample
-            seed_host(derive(request.seed, SeedDomain.SAMPLE, request.epoch, int(indices[-1])))
-            return self.collate(samples)
+        return self.collate_read(request, batch_slice, indices, reader.read_samples(indices))
 
 
 class ShardSource(MapStyleSource):
