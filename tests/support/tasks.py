@@ -64,6 +64,35 @@ class Sampled(Regression):
         return super().loss(model, batch)
 
 
+class Unreadable(list):
+    def __init__(self, rows, bad):
+        super().__init__(rows)
+        self.bad = bad
+
+    def __getitem__(self, index):
+        if index in self.bad:
+            raise OSError(f"row {index} is cut off")
+        return super().__getitem__(index)
+
+
+class WithBadSamples(Regression):
+    """Either cannot read some samples, or reads them and gives them no weight."""
+
+    class Config(Regression.Config):
+        bad: list[int] = []
+        masks: bool = False
+
+    def dataset(self, split):
+        rows = super().dataset(split)
+        return rows if rows is None or self.config.masks else Unreadable(rows, self.config.bad)
+
+    def loss(self, model, batch):
+        if not self.config.masks:
+            return super().loss(model, batch)
+        counts = ~torch.isin(batch["id"], torch.tensor(self.config.bad))
+        return raywake.Loss(((model(batch["x"]).squeeze(1) - batch["y"]) ** 2 * counts).sum(), counts.sum())
+
+
 class Counted(Regression):
     """Has a metric of each kind."""
 

@@ -16,6 +16,10 @@ class DamageError(InputError):
     """A file of ours is missing, cut off or altered."""
 
 
+class BadSampleError(DamageError):
+    """One sample cannot be read, which `data.max_bad_samples` would let a run skip."""
+
+
 class StorageError(RaywakeError):
     """The storage is full, or has kept failing."""
 

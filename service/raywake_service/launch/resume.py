@@ -45,6 +45,7 @@ INCIDENTAL = (
     "run.retry_seconds",
     "workers.",
     "data.loader_workers",
+    "data.max_bad_samples",
     "data.cache_",
     "ema.restart_if_missing",
 )

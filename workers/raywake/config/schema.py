@@ -178,6 +178,7 @@ class DataConfig(Section):
     shuffle: bool = True
     shuffle_rows: PositiveInt = 4096
     drop_last: bool = False
+    max_bad_samples: NonNegativeInt = 0
     loader_workers: NonNegativeInt = 0
     lanes: PositiveInt | None = None
     window: PositiveInt | None = None

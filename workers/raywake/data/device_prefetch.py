@@ -66,8 +66,7 @@ def _prefetched(steps: Iterator[list[MicroBatch]], device: torch.device) -> Iter
 
 def _map_micro_batches(micro_batches: list[MicroBatch], change: Callable[[Any], Any]) -> list[MicroBatch]:
     return [
-        MicroBatch(map_leaves(micro_batch.batch, change), micro_batch.batch_slice)
-        for micro_batch in micro_batches
+        micro_batch._replace(batch=map_leaves(micro_batch.batch, change)) for micro_batch in micro_batches
     ]
 
 

@@ -10,7 +10,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from raywake.errors import DamageError
+from raywake.errors import BadSampleError
 from raywake.streaming.cache.open_shards import OpenShards
 from raywake.streaming.image_threads import map_in_threads
 from raywake.streaming.interface import Decoder, Map
@@ -127,7 +127,7 @@ class ShardReader:
             if not self.open_shards.shards[number].digest:
                 self.open_shards.discard_cached(number)
             problem = f"Cannot read sample {row} of {self.open_shards.where(number)}: {error}"
-            raise DamageError(f"{problem}. Check that file, and any decoder that you gave.") from None
+            raise BadSampleError(f"{problem}. Check that file, and any decoder that you gave.") from None
         return sample if self.unpack is None else self.unpack(sample)
 
     def iterate(self, indices: np.ndarray) -> Iterator[dict[str, Any]]:

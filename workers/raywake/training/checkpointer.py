@@ -22,6 +22,7 @@ from raywake.errors import DamageError, InputError, RaywakeError, StorageError
 from raywake.events import Message
 from raywake.storage.path import StoragePath
 from raywake.storage.run_layout import CHECKPOINTS
+from raywake.training.bad_samples import BadSamples
 from raywake.training.runtime import Runtime
 from raywake.training.train_state import TrainState
 
@@ -39,11 +40,13 @@ class Checkpointer:
         config: Config,
         train_state: TrainState,
         order: SampleOrder,
+        bad_samples: BadSamples,
         ranks: Ranks,
         runtime: Runtime,
     ) -> None:
         self._run, self._config, self._train_state = run, config, train_state
         self._order, self._ranks, self._runtime = order, ranks, runtime
+        self._bad_samples = bad_samples
         self._saver = AsyncSaver()
         sliced = train_state.strategy.model_state.is_sliced
         self._writers = ranks.for_another_thread() if sliced else Ranks(ranks.device, alone=True)
@@ -100,6 +103,7 @@ class Checkpointer:
                 f"The training data has changed since {checkpoint.path} was saved: {name} was {before} "
                 f"and is {now}. Bring that data back, or start a new run with another run.dir."
             )
+        self._bad_samples.load_state_dict(contents.components["data"])
         for note in self._train_state.restore(checkpoint.step, contents, checkpoint.path):
             self._runtime.emit(note)
         return None
@@ -190,7 +194,7 @@ class Checkpointer:
 
     def _save_plan(self) -> SavePlan:
         contents = self._train_state.contents()
-        contents.components["data"] = self._order.settings()
+        contents.components["data"] = self._order.settings() | self._bad_samples.state_dict()
         return SavePlan.of(contents)
 
     def _start(self, scores: Mapping[str, float], flush_metrics: Callable[[], None]) -> None:

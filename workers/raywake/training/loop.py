@@ -76,7 +76,9 @@ class Loop:
         )
         self.hooks = Hooks(job.config, task, self.train_state, ranks)
         self.snapshot_writer = SnapshotWriter(job.run, self.train_state, ranks)
-        self.checkpointer = Checkpointer(job.run, job.config, self.train_state, self.order, ranks, runtime)
+        self.checkpointer = Checkpointer(
+            job.run, job.config, self.train_state, self.order, self.splits.bad_samples, ranks, runtime
+        )
         self.found = self.checkpointer.resume()
         if not self.found and job.init_source:
             for note in warm_start(job.init_source, self.train_state, self.config, self.order):
@@ -109,9 +111,12 @@ class Loop:
                 timer.end("data")
                 samples = self.order.size_of(train_state.step % self.order.batches)
                 flags = self.runtime.stop_requested(), *checkpointer.status()
-                stop, save_has_ended, save_is_overdue, task_stops = train_state.train_step(
-                    micro_batches, flags
+                stop, save_has_ended, save_is_overdue, met_bad_samples, task_stops = train_state.train_step(
+                    micro_batches, flags, [self.splits.bad_samples.has_new]
                 )
+                if met_bad_samples:
+                    self.splits.bad_samples.share()
+                    self.pass_on_notes()
                 self.hooks.after_step(task_stops)
                 self.end_here_if_told()
                 step = train_state.step

@@ -30,6 +30,7 @@ from raywake.seeds import SeedDomain, derive, host_generators_kept, seed_all, se
 from raywake.storage.path import StoragePath
 from raywake.storage.run_layout import RAY_SHARDS
 from raywake.task import Task
+from raywake.training.bad_samples import BadSamples
 
 
 def split_names(config: Config) -> list[str]:
@@ -133,6 +134,9 @@ class Splits:
         self._streams, self._ray_shards = streams or {}, ray_shards
         self._sources: dict[str, BatchSource | None] = {}
         self._train_order: SampleOrder | None = None
+        self.bad_samples = BadSamples(
+            config.data.max_bad_samples, ranks, partial(task.context.note, warning=True)
+        )
 
     def size(self, split: str) -> int | None:
         return source.samples if (source := self._source(split)) else None
@@ -152,13 +156,15 @@ class Splits:
         epoch, start = divmod(step, order.batches)
         partitioner = even_partition(self._ranks.size, self._config.train.micro_batch_size)
         partitioner = with_padding(partitioner) if lockstep else partitioner
-        return on_device(
-            self._open("train").read(order, partitioner, itertools.count(epoch), start), self._ranks.device
-        )
+        steps = self._open("train").read(order, partitioner, itertools.count(epoch), start)
+        return self.bad_samples.watching("train", on_device(steps, self._ranks.device))
 
     def train_metrics(self) -> dict[str, float]:
         depth = self._open("train").prefetch_depth()
-        return {} if depth is None else {"prefetch_depth": depth}
+        metrics: dict[str, float] = {} if depth is None else {"prefetch_depth": depth}
+        if self.bad_samples.limit:
+            metrics["bad_samples"] = len(self.bad_samples)
+        return metrics
 
     def eval_rounds(
         self, split: str, limit: int | None, lockstep: bool = False
@@ -171,16 +177,20 @@ class Splits:
         if limit is not None and limit * size < order.samples:
             order = replace(order, limit=-(-limit // self._ranks.size))
         partitioner = with_padding(whole_batches(size)) if lockstep else whole_batches(size)
-        for number, micro_batches in enumerate(
-            on_device(source.read(order, partitioner, [0], 0), self._ranks.device)
-        ):
-            if limit is not None and number * self._ranks.size + self._ranks.rank >= limit:
-                micro_batches = [
-                    MicroBatch(batch, batch_slice._replace(is_padding=True))
-                    for batch, batch_slice in micro_batches
-                    if lockstep
-                ]
-            yield micro_batches
+
+        def rounds() -> Iterator[list[MicroBatch]]:
+            steps = on_device(source.read(order, partitioner, [0], 0), self._ranks.device)
+            for number, micro_batches in enumerate(steps):
+                if limit is not None and number * self._ranks.size + self._ranks.rank >= limit:
+                    micro_batches = [
+                        MicroBatch(batch, batch_slice._replace(is_padding=True))
+                        for batch, batch_slice, _ in micro_batches
+                        if lockstep
+                    ]
+                yield micro_batches
+
+        yield from self.bad_samples.watching(split, rounds())
+        self.bad_samples.share()
 
     def _open(self, split: str) -> BatchSource:
         if (source := self._source(split)) is None:
@@ -215,6 +225,9 @@ class Splits:
             return RayDataSource(
                 dataset, collate, data.shuffle_rows, self._ranks.cpu_group, keep=split != "train"
             )
-        return (
-            None if dataset is None else open_source(dataset, collate, self._ranks.rank, data.loader_workers)
-        )
+        if dataset is None:
+            return None
+        source = open_source(dataset, collate, self._ranks.rank, data.loader_workers)
+        if data.max_bad_samples:
+            source.skip_bad_samples()
+        return source

@@ -144,11 +144,17 @@ class TrainState:
     def _own_parameters(self, phase: str | None) -> set[Tensor] | None:
         return None if phase is None else self.strategy.phases[phase].own
 
-    def train_step(self, micro_batches: list[MicroBatch], flags: Sequence[bool] = ()) -> list[bool]:
-        """Take one step. Returns rank 0's `flags`, and then whether any rank has called `context.stop`."""
+    def train_step(
+        self, micro_batches: list[MicroBatch], flags: Sequence[bool] = (), alerts: Sequence[bool] = ()
+    ) -> list[bool]:
+        """Take one step.
+
+        Returns rank 0's `flags`, whether any rank has set each of `alerts`, and whether any has called
+        `context.stop`.
+        """
         context = self._task.context
         context.step = self.step
-        flags = [flag and self._ranks.rank == 0 for flag in flags]
+        flags = [*(flag and self._ranks.rank == 0 for flag in flags), *alerts]
         due = [update for update in self.updates if update.is_due(self.step)]
         for update in due:
             context.phase = update.phase

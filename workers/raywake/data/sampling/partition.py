@@ -32,14 +32,21 @@ class BatchSlice(NamedTuple):
 
 
 class MicroBatch(NamedTuple):
-    """A `BatchSlice` with its collated samples."""
+    """A `BatchSlice` with its collated samples.
+
+    Attributes:
+        bad: the index and the error of each of its samples that could not be read, and is not in the batch.
+    """
 
     batch: Any
     batch_slice: BatchSlice
+    bad: tuple[tuple[int, str], ...] = ()
 
     @property
     def samples(self) -> int:
-        return 0 if self.batch_slice.is_padding else self.batch_slice.stop - self.batch_slice.start
+        if self.batch_slice.is_padding:
+            return 0
+        return self.batch_slice.stop - self.batch_slice.start - len(self.bad)
 
 
 Partitioner = Callable[[int, int], list[BatchSlice]]

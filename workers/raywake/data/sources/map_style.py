@@ -5,7 +5,7 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing
 from functools import partial
 from typing import Any, NamedTuple
@@ -20,11 +20,12 @@ from raywake.data.sampling.order import SampleOrder, without_lanes
 from raywake.data.sampling.partition import BatchSlice, MicroBatch, Partitioner
 from raywake.data.sampling.permutation import permute
 from raywake.data.sources.huggingface import reads_batches
-from raywake.errors import InputError, StorageError
+from raywake.errors import BadSampleError, DamageError, InputError, StorageError
 from raywake.seeds import SeedDomain, derive, host_generators_kept, seed_host
 from raywake.tracebacks import CarriedError
 
 WORKER_BATCHES = 2  # that each loader worker has under way
+Seeds = Callable[[], np.ndarray]  # gives one for each sample; most batches of shards never ask
 
 
 class BatchRequest(NamedTuple):
@@ -39,50 +40,84 @@ class BatchRequest(NamedTuple):
     parts: list[tuple[BatchSlice, np.ndarray]]
     position: int | None = None
 
-    def seeds(self, batch_slice: BatchSlice, indices: np.ndarray) -> list[int]:
+    def seeds(self, batch_slice: BatchSlice, indices: np.ndarray) -> np.ndarray:
         """A seed for each sample. One that a sampler repeats gets another each time."""
         if self.position is not None:
             indices = self.position + batch_slice.start + np.arange(len(indices))
-        return derive(self.seed, SeedDomain.SAMPLE, self.epoch, indices.astype(np.uint64)).tolist()
+        return derive(self.seed, SeedDomain.SAMPLE, self.epoch, indices.astype(np.uint64))
 
 
 class BatchBuilder(Dataset):
-    """Loads and collates the samples of a request, in this process or in a loader worker."""
+    """Loads and collates the samples of a request, in this process or in a loader worker.
+
+    Attributes:
+        skips_bad: whether a sample that cannot be read is left out of its micro-batch.
+    """
 
     def __init__(self, dataset: Any, collate: Collator) -> None:
         self.dataset, self.collate = dataset, collate
+        self.skips_bad = False
         self._reads_batches = reads_batches(dataset)
 
     def samples(self, indices: np.ndarray) -> Iterator[Any]:
         """Any code of the user's runs on a sample only when that is asked for, and so under its seed."""
         return (self.dataset[index] for index in indices.tolist())
 
-    def batch(self, request: BatchRequest, batch_slice: BatchSlice, indices: np.ndarray) -> Any:
+    def batch(self, indices: np.ndarray, seeds: Seeds) -> Any:
         if self._reads_batches:
-            return self.collate_read(
-                request, batch_slice, indices, self.dataset.__getitems__(indices.tolist())
-            )
+            return self.collate_read(self.dataset.__getitems__(indices.tolist()), seeds)
         samples = []
         coming = self.samples(indices)
         with host_generators_kept():
-            for seed in request.seeds(batch_slice, indices):
+            for seed in seeds().tolist():
                 seed_host(seed)  # a sample's augmentation is then the same whoever loads it
                 samples.append(next(coming))
             return self.collate(samples)
 
-    def collate_read(
-        self, request: BatchRequest, batch_slice: BatchSlice, indices: np.ndarray, samples: list[Any]
-    ) -> Any:
+    def collate_read(self, samples: list[Any], seeds: Seeds) -> Any:
         """Collate samples whose reading drew no random number. `collate` follows the last one's seed."""
         with host_generators_kept():
-            seed_host(request.seeds(batch_slice, indices)[-1])
+            seed_host(int(seeds()[-1]))
             return self.collate(samples)
 
     def micro_batches(self, request: BatchRequest) -> list[MicroBatch]:
-        return [
-            MicroBatch(self.batch(request, batch_slice, indices), batch_slice)
-            for batch_slice, indices in request.parts
-        ]
+        return [self._micro_batch(request, *part) for part in request.parts]
+
+    def _micro_batch(self, request: BatchRequest, batch_slice: BatchSlice, indices: np.ndarray) -> MicroBatch:
+        seeds = partial(request.seeds, batch_slice, indices)
+        try:
+            return MicroBatch(self.batch(indices, seeds), batch_slice)
+        except Exception:
+            errors = list(map(self._error_of, indices.tolist(), seeds().tolist())) if self.skips_bad else []
+            if not any(errors):
+                raise
+        pairs = zip(indices.tolist(), errors, strict=True)
+        bad = () if batch_slice.is_padding else tuple((index, error) for index, error in pairs if error)
+        if all(errors):  # the rank must still take part in the step
+            return MicroBatch(self._stand_in(errors[0]), batch_slice._replace(is_padding=True), bad)
+        good = np.array([not error for error in errors])
+        return MicroBatch(self.batch(indices[good], lambda: seeds()[good]), batch_slice, bad)
+
+    def _error_of(self, index: int, seed: int) -> str:
+        """Why a sample cannot be read, or nothing. What may pass, or concerns a whole shard, is raised."""
+        with host_generators_kept():
+            seed_host(seed)
+            try:
+                self.dataset[index]
+            except BadSampleError as error:
+                return str(error)
+            except (DamageError, StorageError, MemoryError, ConnectionError, TimeoutError):
+                raise
+            except Exception as error:
+                return str(error) if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
+        return ""
+
+    def _stand_in(self, error: str) -> Any:
+        """A batch of one sample that can be read."""
+        for index in spread_indices(len(self.dataset)):
+            if not self._error_of(index, 0):
+                return self.batch(np.array([index]), lambda: np.zeros(1, np.uint64))
+        raise InputError(f"Hardly any sample of the dataset can be read: {error}")
 
     def __getitem__(
         self, request: BatchRequest
@@ -182,6 +217,9 @@ class MapStyleSource:
             persistent_workers=persistent and workers > 0,
             generator=torch.Generator(),  # or starting the workers would draw from the global generator
         )
+
+    def skip_bad_samples(self) -> None:
+        self._builder.skips_bad = True
 
     def _new_collator(self, dataset: Any, collate: Collate) -> Collator:
         return Collator(collate, partial(probe_rows, dataset, spread_indices(self.samples)))

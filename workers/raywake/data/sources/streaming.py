@@ -10,13 +10,14 @@ import numpy as np
 from raywake.data import collate as batches
 from raywake.data.batch_layout import PROBE_ROWS, Collator, holds_arrays
 from raywake.data.sampling.order import SampleOrder
-from raywake.data.sampling.partition import BatchSlice, Partitioner
+from raywake.data.sampling.partition import Partitioner
 from raywake.data.sampling.shard_order import ShufflePlanner, lanes_taken
 from raywake.data.sources.map_style import (
     WORKER_BATCHES,
     BatchBuilder,
     BatchRequest,
     MapStyleSource,
+    Seeds,
     probe_rows,
     spread_indices,
 )
@@ -67,15 +68,15 @@ class _ColumnBatchBuilder(BatchBuilder):
             return super().samples(indices)
         return (transform(sample) for sample in reader.iterate(indices))
 
-    def batch(self, request: BatchRequest, batch_slice: BatchSlice, indices: np.ndarray) -> Any:
+    def batch(self, indices: np.ndarray, seeds: Seeds) -> Any:
         reader = reader_of(self.dataset)
         if reader.runs_user_code or reader.transform is not None:
-            return super().batch(request, batch_slice, indices)
+            return super().batch(indices, seeds)
         if self.collate.is_default and reader.has_columns:
             columns = reader.read_columns(indices)
             if columns is not None:
                 return batches.collate_columns(columns)
-        return self.collate_read(request, batch_slice, indices, reader.read_samples(indices))
+        return self.collate_read(reader.read_samples(indices), seeds)
 
 
 class ShardSource(MapStyleSource):
