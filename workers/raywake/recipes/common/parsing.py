@@ -7,14 +7,18 @@ from typing import Any
 from raywake import InputError
 
 _JSON_OBJECT = re.compile(r'\s*\{\s*"[^"]+"\s*:')
+_QUOTED = re.compile(r'"(?:[^"]++|"")*+"')
 _NOT_TEXT = re.compile("[\0\ud800-\udfff]")  # a JSON escape or a file's name can hold a lone surrogate
 
 
 def unquoted(cells: list[str]) -> list[str]:
-    """A row of a TSV file, without the quotes that some writers put around every cell."""
-    if all(len(cell) > 1 and cell[0] == cell[-1] == '"' for cell in cells):
-        return [cell[1:-1].replace('""', '"') for cell in cells]
-    return cells
+    """A row of a TSV file, without the quotes around its cells.
+
+    As in `read_rows`, a quote is text unless it closes its own cell. Some writers put quotes around every
+    cell and do not double those within.
+    """
+    are_all = all(len(cell) > 1 and cell[0] == cell[-1] == '"' for cell in cells)
+    return [cell[1:-1].replace('""', '"') if are_all or _QUOTED.fullmatch(cell) else cell for cell in cells]
 
 
 def is_text(text: str) -> bool:

@@ -1,20 +1,19 @@
-"""Reads captions: TSV, JSON lines, UNIMO's tokenised lines, or for queries plain text."""
+"""Reads captions: a table, JSON lines, UNIMO's tokenised lines, or for queries plain text."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from raywake import InputError
 from raywake.files import read_lines
-from raywake.recipes.common.parsing import is_json_object, is_text, json_object, line_error, unquoted
+from raywake.recipes.common.parsing import is_json_object, is_text, json_object, line_error
+from raywake.recipes.retrieval.caption_tables import header_of, table_rows
 
 # Rows of one length: token ids and, where the file gives them, sentence ids and position ids.
 TokenIds = tuple[tuple[int, ...], ...]
 _TOKENISED = re.compile(r"(?:[\d ]+;){3}|token_ids;", re.ASCII)
-_HEADER = re.compile(
-    r"(?i)token_ids;.*|(image|image_?id|image_name|id) *\t *(caption|text|comment|sentence) *"
-)
+_NUMBERED = re.compile(r"(.+\.\w+)(#\d+)")  # Flickr's: a file's name, and which of its captions this is
 _IMAGE_KEYS, _TEXT_KEYS = ("image", "image_id", "id"), ("text", "caption", "captions")
 _Entry = tuple[str | None, str | TokenIds]  # an image, and what is said of it
 
@@ -23,7 +22,8 @@ class Caption(NamedTuple):
     image: str | None  # None for a query
     words: str
     text: TokenIds
-    line: int
+    where: str  # its file and line
+    number: str = ""  # such as "#0", if that followed the image's name
 
 
 @dataclass(frozen=True)
@@ -33,43 +33,47 @@ class CaptionReader:
     max_length: int
 
     def read(self, location: str, needs_images: bool = True) -> list[Caption]:
-        lines = [(number, line) for number, line in read_lines(location) if line.strip()]
-        if lines and _HEADER.fullmatch(lines[0][1]):
-            del lines[0]
-        if not lines:
-            raise InputError(f"{location} holds no caption.")
-        parse = self._parser(location, lines, needs_images)
         entries = []
-        for number, line in lines:
-            try:
-                for image, said in parse(number, line):
-                    if not said or (needs_images and not image):
-                        raise ValueError(f"it has no {'image id' if said else 'caption'}. Give both")
-                    entries.append((image, said, number))
-            except InputError:
-                raise
-            except ValueError as error:
-                raise line_error(location, number, str(error)) from None
-        words = [said for _, said, _ in entries if isinstance(said, str)]
+        for where, image, said in self._entries(location, needs_images):
+            if not said or (needs_images and not image):
+                raise InputError(f"{where}: it has no {'image id' if said else 'caption'}. Give both.")
+            entries.append((where, image, said))
+        if not entries:
+            raise InputError(f"{location} holds no caption.")
+        words = [said for _, _, said in entries if isinstance(said, str)]
         options = {"truncation": True, "max_length": self.max_length, "split_special_tokens": True}
         ids = iter(self.tokenizer(words, **options)["input_ids"] if words else ())
-        return [
-            Caption(image, said, (tuple(next(ids)),), number)
-            if isinstance(said, str)
-            else Caption(image, self.tokenizer.decode(said[0], skip_special_tokens=True), said, number)
-            for image, said, number in entries
-        ]
+        captions = []
+        for where, image, said in entries:
+            numbered = _NUMBERED.fullmatch(image or "")
+            image, number = numbered.groups() if numbered else (image, "")
+            if isinstance(said, str):
+                text: TokenIds = (tuple(next(ids)),)
+            else:
+                text, said = said, self.tokenizer.decode(said[0], skip_special_tokens=True)
+            captions.append(Caption(image, said, text, where, number))
+        return captions
 
-    def _parser(
-        self, location: str, lines: Sequence[tuple[int, str]], needs_images: bool
-    ) -> Callable[[int, str], Sequence[_Entry]]:
-        if is_json_object(lines[0][1]):
-            return lambda number, line: _from_json(json_object(location, number, line))
-        if _TOKENISED.match(lines[0][1]):
-            return lambda _, line: [self._from_ids(line)]
-        if needs_images or all("\t" in line.strip() for _, line in lines):
-            return lambda _, line: [_from_columns(line)]
-        return lambda _, line: [(None, line.strip())]
+    def _entries(self, location: str, needs_images: bool) -> Iterator[tuple[str, str | None, str | TokenIds]]:
+        """Each entry, after its file and line."""
+        lines = [(number, line) for number, line in read_lines(location) if line.strip()]
+        if lines and lines[0][1].lower().startswith("token_ids;"):
+            del lines[0]
+        if not lines:
+            return
+        is_json = is_json_object(lines[0][1])
+        if is_json or _TOKENISED.match(lines[0][1]):
+            for number, line in lines:
+                record = json_object(location, number, line) if is_json else None
+                try:
+                    entries = [self._from_ids(line)] if record is None else _from_json(record)
+                except ValueError as error:
+                    raise line_error(location, number, str(error)) from None
+                yield from ((f"{location}, line {number}", *entry) for entry in entries)
+        elif needs_images or header_of(lines) or all("\t" in line.strip() for _, line in lines):
+            yield from table_rows(location, lines)
+        else:
+            yield from ((f"{location}, line {number}", None, line.strip()) for number, line in lines)
 
     def _from_ids(self, line: str) -> _Entry:
         cells = line.split(";")
@@ -86,14 +90,6 @@ class CaptionReader:
                 raise ValueError(f"{found}. Use the encoder that the file was made for, or give text")
         cut = (row[:-1][: self.max_length - 1] + row[-1:] for row in rows)  # the end mark stays
         return cells[3].strip(), tuple(tuple(map(int, row)) for row in cut)
-
-
-def _from_columns(line: str) -> _Entry:
-    image, tab, words = line.strip(" ").partition("\t")
-    if not tab or "\t" in words.strip():
-        raise ValueError("it does not have two columns. Give an image id, a tab and a caption")
-    image, words = unquoted([image.strip(), words.strip()])
-    return image, words
 
 
 def _from_json(record: dict[str, Any]) -> list[_Entry]:

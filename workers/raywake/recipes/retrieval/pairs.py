@@ -1,5 +1,6 @@
 """A split as datasets of image-caption pairs: positives with their negatives, and all pairs for scoring."""
 
+import posixpath
 import random
 from collections.abc import Container, Sequence
 from dataclasses import dataclass
@@ -8,17 +9,26 @@ from typing import NamedTuple
 
 import numpy as np
 
-from raywake.recipes.common.parsing import line_error
+from raywake import InputError
+from raywake.files import IMAGE_SUFFIXES
 from raywake.recipes.retrieval.captions import Caption, TokenIds
 from raywake.recipes.retrieval.store import RegionStore
 
 BLOCK = 16  # images that a caption meets in one sample of an evaluation
 
 
-def check_images(location: str, captions: Sequence[Caption], known: Container[str], features: str) -> None:
-    if unknown := next((item for item in captions if item.image not in known), None):
-        found = f"the image {unknown.image!r:.80} is not in {features}"
-        raise line_error(location, unknown.line, f"{found}. Correct its id, or add its features")
+def match_images(captions: Sequence[Caption], known: Container[str], features: str) -> list[Caption]:
+    """The captions, with the ids that the features have. Those of `7.jpg#0` may be under `7.jpg` or `7`."""
+    matched = []
+    for caption in captions:
+        image = str(caption.image)
+        stem, suffix = posixpath.splitext(image)
+        names = [image + caption.number, image, *([stem] if suffix.lower() in IMAGE_SUFFIXES else [])]
+        if (name := next((name for name in names if name in known), None)) is None:
+            found = f"the image {image!r:.80} is not in {features}"
+            raise InputError(f"{caption.where}: {found}. Correct its id, or add its features.")
+        matched.append(caption._replace(image=name))
+    return matched
 
 
 class Texts:

@@ -50,7 +50,9 @@ class Settings(BaseModel):
         if split == "train":
             stems.append("captions")
         names = [f"{stem}.{suffix}" for stem in stems for suffix in ("tsv", "jsonl")]
-        found = getattr(self, split) or self._find(names + [f"{name}.ids" for name in SPLITS[split]])
+        names += [f"{name}.ids" for name in SPLITS[split]]
+        names += [f"{stem}.{suffix}" for stem in stems for suffix in ("csv", "txt")]
+        found = getattr(self, split) or self._find(names)
         if found is None and split == "train":
             raise InputError(f"task.data: {self.data} has no train.captions.tsv. Add it, or set task.train.")
         return found

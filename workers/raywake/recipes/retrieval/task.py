@@ -1,7 +1,7 @@
 """The `retrieval` recipe."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from functools import cached_property
 from itertools import chain, islice
 from pathlib import Path
@@ -18,7 +18,7 @@ from raywake.recipes.common.encoders import load_encoder, longest_input, open_en
 from raywake.recipes.common.holdout import evenly
 from raywake.recipes.retrieval import batches, ranking
 from raywake.recipes.retrieval.batches import PairBatch
-from raywake.recipes.retrieval.captions import Caption, CaptionReader
+from raywake.recipes.retrieval.captions import CaptionReader
 from raywake.recipes.retrieval.loss import circle_loss
 from raywake.recipes.retrieval.model import CrossEncoder, count_text_layers
 from raywake.recipes.retrieval.pairs import (
@@ -28,7 +28,7 @@ from raywake.recipes.retrieval.pairs import (
     ScoringSample,
     Split,
     Texts,
-    check_images,
+    match_images,
 )
 from raywake.recipes.retrieval.regions import looks_like_features, read_regions
 from raywake.recipes.retrieval.settings import SPLITS, Settings
@@ -60,14 +60,14 @@ class Retrieval(Task):
         self.hub.update({key: config.dropout for key in ENCODER_DROPOUTS if hasattr(self.hub, key)})
         files = {split: location for split in SPLITS if (location := config.captions_of(split))}
         captions = {split: self._reader.read(location) for split, location in files.items()}
-        for split, location in files.items():
+        for split in files:
             source = config.features_of(split)
             if source not in self._converted:
                 self._converted[source] = convert(
                     source, self.context.work_dir, f"{split}-regions", config.max_regions, width
                 )
             width = len(self._converted[source].mean)
-            check_images(location, captions[split], set(self._converted[source].images), source)
+            captions[split] = match_images(captions[split], set(self._converted[source].images), source)
             images = len({caption.image for caption in captions[split]})
             size = f"The {split} split has {len(captions[split]):,} captions of {images:,} images"
             if split == "train" and self._holds_out:
@@ -187,10 +187,10 @@ class Retrieval(Task):
         origin = "train" if holds_out else name
         if (location := config.captions_of(origin)) is None:
             return None
-        captions: Sequence[Caption] = self._reader.read(location)
+        captions = self._reader.read(location)
         features = config.features_of(origin)
         store = self._store(features)
-        check_images(location, captions, store.rows, features)
+        captions = match_images(captions, store.rows, features)
         if holds_out:
             images = list(dict.fromkeys(caption.image for caption in captions))
             held = {images[index] for index in evenly(len(images), self._count_held_out(len(images)))}
