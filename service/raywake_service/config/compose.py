@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from importlib import resources
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +17,13 @@ from raywake.config.schema import Config
 from raywake.config.validation import validate
 from raywake.errors import InputError, suggest
 from raywake.files.text import decode_text
+from raywake_service.config.expansion import check_expansion
 from raywake_service.config.redaction import register_secret
+from raywake_service.config.yaml_numbers import check_numbers
 
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
 MAX_BYTES = 2**20
+MOST_FILES = 100  # that `extends` leads to, each counted as often as it is reached
 _READY = Path(str(resources.files("raywake_service.configs")))
 _KEY = re.compile(r"[\w-]+(\.[\w-]+|\[\d+\])*")
 
@@ -30,7 +34,7 @@ def ready_configs() -> dict[str, Path]:
 
 def ready_task(name: str) -> dict[Any, Any]:
     """The `task` section of a ready config, with what it extends. Values that it leaves open stay so."""
-    keys = OmegaConf.to_container(_read(ready_configs()[name], []).task)
+    keys = OmegaConf.to_container(_read(ready_configs()[name], [], count()).task)
     assert isinstance(keys, dict)
     return keys
 
@@ -47,14 +51,14 @@ def compose(source: ConfigSource, overrides: Sequence[str]) -> tuple[dict[Any, A
         name = "the config"
         default_dir = {}
         with reported(name):
-            tree = _extended(OmegaConf.create(dict(source)), Path.cwd(), [])
+            tree = _extended(OmegaConf.create(dict(source)), Path.cwd(), [], count())
     else:
         path = _find(os.fspath(source), Path.cwd())
         name = str(path)
         default_dir = {"run": {"dir": f"runs/{path.stem}"}}
-        tree = _read(path, [])
+        tree = _read(path, [], count())
     with reported(name):
-        tree = _merged(OmegaConf.create(default_dir), tree)
+        tree = _merged([OmegaConf.create(default_dir), tree], name)
     return _resolved(tree, overrides, name)
 
 
@@ -82,6 +86,7 @@ def _resolved(tree: DictConfig, overrides: Sequence[str], name: str) -> tuple[di
             raise InputError(f"{item!r} is not an override. Write key=value, as in train.max_steps=100.")
         with reported(item):
             OmegaConf.update(tree, key, _value(key, text))
+            _bounded(tree, f"{name} with its overrides")
     with reported(name):
         keys = OmegaConf.to_container(tree, resolve=True, throw_on_missing=True)
     assert isinstance(keys, dict)
@@ -103,8 +108,10 @@ def _value(key: str, text: str) -> Any:
     if key == "checkpoint.name" and not text.startswith(('"', "'")):
         return text  # a template may start with a brace
     if text.startswith(("[", "{", '"', "'")) or (key != "run.dir" and re.fullmatch(r"[\w.+~-]+", text)):
-        value = OmegaConf.to_container(OmegaConf.from_dotlist([f"value={text}"]))["value"]  # type: ignore[index, call-overload]
-        return text if isinstance(value, int) and re.fullmatch(r"0\d+", text) else value  # not octal
+        if re.fullmatch(r"0\d+", text):
+            return text  # not octal
+        check_numbers(text, key)
+        return OmegaConf.to_container(OmegaConf.from_dotlist([f"value={text}"]))["value"]  # type: ignore[index, call-overload]
     return text
 
 
@@ -121,9 +128,11 @@ def _find(name: str, folder: Path) -> Path:
     )
 
 
-def _read(path: Path, chain: list[Path]) -> DictConfig:
+def _read(path: Path, chain: list[Path], reads: Iterator[int]) -> DictConfig:
     if path in chain:
         raise InputError(f"extends goes in a circle: {' -> '.join(map(str, [*chain, path]))}.")
+    if next(reads) > MOST_FILES:
+        raise InputError(f"{path}: extends leads to over {MOST_FILES} files. Name each of them once.")
     with reported(str(path)):
         with path.open("rb") as file:
             data = file.read(MAX_BYTES + 1)
@@ -135,13 +144,15 @@ def _read(path: Path, chain: list[Path]) -> DictConfig:
             raise InputError(f"{path}, line {line}: a no-break space. Replace it with an ordinary one.")
         if not isinstance(yaml.compose(text, yaml.SafeLoader), yaml.MappingNode):
             raise InputError(f"{path} must be a YAML mapping, with at least `task: {{name: ...}}`.")
+        check_numbers(text, str(path))
         tree = OmegaConf.create(text)
         assert isinstance(tree, DictConfig)
-        return _extended(tree, path.parent, [*chain, path])
+        return _extended(tree, path.parent, [*chain, path], reads)
 
 
-def _extended(tree: DictConfig, folder: Path, chain: list[Path]) -> DictConfig:
-    parents = tree.pop("extends", None) or []
+def _extended(tree: DictConfig, folder: Path, chain: list[Path], reads: Iterator[int]) -> DictConfig:
+    name = str(chain[-1]) if chain else "the config"
+    parents = _bounded(tree, name).pop("extends", None) or []
     if parents and not OmegaConf.is_list(parents):
         parents = [parents]
     trees = []
@@ -149,16 +160,24 @@ def _extended(tree: DictConfig, folder: Path, chain: list[Path]) -> DictConfig:
         path = _find(str(parent), folder)
         # A digits.yaml of the user's own can extend the ready one.
         extends_itself = chain[-1:] == [path]
-        trees.append(_read(ready_configs().get(path.stem, path) if extends_itself else path, chain))
+        trees.append(_read(ready_configs().get(path.stem, path) if extends_itself else path, chain, reads))
         if path.parent == _READY and chain:
             del trees[-1]["run"]["dir"]  # or the run would land on top of the ready job's
-    return _merged(*trees, tree)
+    return _merged([*trees, tree], name)
 
 
-def _merged(*trees: DictConfig) -> DictConfig:
-    merged = OmegaConf.merge(*trees)
-    assert isinstance(merged, DictConfig)
+def _merged(trees: Sequence[DictConfig], name: str) -> DictConfig:
+    merged = trees[0]
+    for tree in trees[1:]:
+        merged = _bounded(OmegaConf.merge(merged, tree), name)
     return merged
+
+
+def _bounded(tree: Any, name: str) -> DictConfig:
+    """The tree, if it may be resolved. OmegaConf resolves parts of one when it merges or updates it."""
+    assert isinstance(tree, DictConfig)
+    check_expansion(OmegaConf.to_container(tree), name)
+    return tree
 
 
 @contextmanager

@@ -11,6 +11,7 @@ from raywake.config.schema import Config
 from raywake.config.validation import validate
 from raywake.errors import InputError, suggest
 from raywake_service.config.compose import compose, ready_configs, reported
+from raywake_service.config.yaml_numbers import check_numbers
 from raywake_service.server.errors import Forbidden
 
 DEEPEST = 16  # levels of nesting
@@ -54,6 +55,7 @@ def _parsed(text: str) -> dict[Any, Any]:
     with reported("The config"):
         if not isinstance(yaml.compose(text, yaml.SafeLoader), yaml.MappingNode):
             raise InputError("The config must be a YAML mapping, with at least `task: {name: ...}`.")
+        check_numbers(text, "The config")
         keys = OmegaConf.to_container(OmegaConf.create(text))
     assert isinstance(keys, dict)
     return keys
