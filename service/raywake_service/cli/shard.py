@@ -21,7 +21,7 @@ def write(
     ] = None,
     column: Annotated[
         list[str] | None,
-        typer.Option(metavar="NAME=ENCODING", help="A column's encoding, or `skip`; else by its first rows."),
+        typer.Option(metavar="NAME=ENCODING", help="A column's encoding, or `skip`; else by its values."),
     ] = None,
     compression: Annotated[
         str | None, typer.Option(metavar="NAME[:LEVEL]", help="zstd, gz, bz2, br or snappy.")

@@ -66,9 +66,9 @@ def test_csv_columns_are_numbers_only_where_nothing_is_lost(tmp_path, delimiter)
 
 def test_values_that_would_not_come_back_are_refused_or_kept_as_json(tmp_path):
     pq.write_table(pa.table({"by": [b"123", None]}), tmp_path / "a.parquet")
-    for options, message in ((), "by is null"), (["by=json"], "by is bytes"):
-        with pytest.raises(InputError, match=rf"a\.parquet.*{message}.*--column by=skip"):
-            converted(tmp_path / "a.parquet", options=options)
+    assert converted(tmp_path / "a.parquet") == ({"by": "json"}, [{"by": b"123"}, {"by": None}])
+    with pytest.raises(InputError, match=r"a\.parquet, row 2: the column by is bytes.*--column"):
+        converted(tmp_path / "a.parquet", options=["by=bytes"])
     (tmp_path / "a.jsonl").write_text('{"a": 1.5}\n{"a": 9007199254740993}')
     assert converted(tmp_path / "a.jsonl")[1] == [{"a": 1.5}, {"a": 2**53 + 1}]
 
@@ -102,14 +102,14 @@ def test_large_files_are_cut_without_losing_or_repeating_a_row(tmp_path, monkeyp
     assert converted(tmp_path / "wide.txt")[1] == [{"text": line} for line in lines]
     (tmp_path / "b.jsonl").write_text('{"a": 1}\n' * 1001 + '{"a": "x"}')
     with pytest.raises(InputError, match=r"b\.jsonl, line 1002: the column a is int.*--column"):
-        converted(tmp_path / "b.jsonl")
+        converted(tmp_path / "b.jsonl", options=["a=int"])
 
 
 @pytest.mark.parametrize(
     ("name", "data", "message"),
     [
         ("a.jsonl", b'{"a": 1}\n{"a": \n', "a.jsonl, line 2: expected one JSON object"),
-        ("a.json", b"[1]", "a.json, line 1: expected one JSON object"),
+        ("a.json", b"[1]", "a.json, line 1, item 1: expected one JSON object"),
         ("a.csv", b"a,b\n1,2\n3\n", "a.csv, line 3: it has 1 cells"),
         ("a.csv", b"a\n1\n2\nn/a\n", "line 4: the column a has 'n/a'"),
         ("a.csv", b"a;b\r1;1,5\r", "line 2: the column b has '1,5'"),
@@ -176,9 +176,16 @@ class TestOnRay:
         assert "already holds a dataset" in cli(*command, s3.uri)[2]
 
         (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, [*rows, {"id": None, "text": ""}])))
-        status, _, err = cli(*command, tmp_path / "failed")
+        status, _, err = cli(*command, tmp_path / "late")
+        assert (status, "id=json" in err) == (0, True), err
+        assert list(StreamingDataset(tmp_path / "late")) == [*rows, {"id": None, "text": ""}]
+        status, _, err = cli(*command, tmp_path / "failed", "--column", "id=int")
         assert (status, "a.jsonl, line 1201: the column id" in err) == (2, True), err
         assert not (tmp_path / "failed/index.json").exists()
+        with (tmp_path / "a.jsonl").open("a") as file:
+            file.write("\n{")
+        status, _, err = cli(*command, tmp_path / "broken")
+        assert (status, "line 1202: expected one" in err, "Traceback" in err) == (2, True, False), err
 
     def test_an_image_folder_keeps_its_files_and_classes(self, cli, tmp_path):
         files = {"cat/a.jpg": picture("red", form="JPEG"), "dog/b c.png": picture("blue", (3, 2))}

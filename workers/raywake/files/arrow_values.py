@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 Scalars = Callable[[pa.Array], list[Any]]  # the values of a column that has no columns within it
-_LISTS = pa.ListType, pa.LargeListType, pa.FixedSizeListType, pa.ListViewType, pa.LargeListViewType
+LISTS = pa.ListType, pa.LargeListType, pa.FixedSizeListType, pa.ListViewType, pa.LargeListViewType
 _RAY_TENSORS = "ray.data.arrow_tensor", "ray.data.arrow_tensor_v2"
 
 
@@ -36,11 +36,14 @@ def python_values(column: pa.Array | pa.ChunkedArray, scalars: Scalars = exact_s
     kind = column.type
     if pa.types.is_dictionary(kind):
         return python_values(column.dictionary_decode(), scalars)
-    if isinstance(kind, pa.FixedShapeTensorType) or getattr(kind, "extension_name", "") in _RAY_TENSORS:
-        return [_tensor(flat, kind) for flat in python_values(column.storage, scalars)]
+    if isinstance(kind, pa.FixedShapeTensorType) and column.null_count < len(column):
+        return _with_nulls(column, column.drop_null().to_numpy_ndarray().copy())
+    if getattr(kind, "extension_name", "") in _RAY_TENSORS:
+        rows = python_values(column.storage, scalars)
+        return [None if flat is None else np.reshape(flat, kind.shape) for flat in rows]
     if _is_number(kind):
         return _with_nulls(column, _numbers(column.drop_null()))
-    if isinstance(kind, _LISTS) and _is_number(kind.value_type):
+    if isinstance(kind, LISTS) and _is_number(kind.value_type):
         return _with_nulls(column, _arrays(column.drop_null()))
     return _plain(column, scalars)
 
@@ -73,13 +76,6 @@ def _arrays(lists: pa.Array) -> list[Any]:
     return [row.to_pylist() if row.null_count else _numbers(row) for row in _split(items, lists)]
 
 
-def _tensor(flat: Any, kind: Any) -> Any:
-    if flat is None:
-        return None
-    array = np.asarray(flat).reshape(kind.shape)
-    return array.transpose(kind.permutation) if getattr(kind, "permutation", None) else array
-
-
 def _plain(column: pa.Array, scalars: Scalars) -> list[Any]:
     kind = column.type
     if pa.types.is_dictionary(kind):
@@ -93,7 +89,7 @@ def _plain(column: pa.Array, scalars: Scalars) -> list[Any]:
     if pa.types.is_map(kind):
         entries = _plain(column.cast(pa.list_(pa.struct([kind.key_field, kind.item_field]))), scalars)
         return [row and [tuple(entry.values()) for entry in row] for row in entries]
-    if isinstance(kind, _LISTS):
+    if isinstance(kind, LISTS):
         lists = column.drop_null()
         return _with_nulls(column, _split(_plain(lists.flatten(), scalars), lists))
     return scalars(column)

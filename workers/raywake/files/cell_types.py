@@ -36,6 +36,9 @@ class Seen(Flag):
     WORD = auto()
 
 
+_EXAMPLES = dict.fromkeys(Seen, "0.5") | {Seen.EMPTY: "", Seen.WHOLE: "1", Seen.LARGE: "9" * 18}
+
+
 @dataclass
 class CellSurvey:
     """What is in the cells of some files, from their first row to their last."""
@@ -46,21 +49,20 @@ class CellSurvey:
     quote_note: str | None = None
 
     @classmethod
-    def of(cls, paths: Iterable[StoragePath], columns: Collection[str] | None = None) -> "CellSurvey":
+    def of(
+        cls, path: StoragePath, columns: Collection[str] | None = None, limit: int | None = None
+    ) -> "CellSurvey":
+        """Some or all of the columns of a file, in its first `limit` rows or in all."""
         survey = cls()
-        for path in paths:
-            rows = (row for row, _ in csv_rows(path, survey._note))
-            while chunk := list(islice(rows, FIRST_ROWS)):
-                names = [name for name in chunk[0] if columns is None or name in columns]
-                seen = {name: _seen({row[name].strip() for row in chunk}) for name in names}
-                first = [{name: row[name][:100] for name in names} for row in chunk[: survey._wanted]]
-                survey.add(cls(seen, first, len(chunk)))
+        rows = (row for row, _ in islice(csv_rows(path, survey._note), limit))
+        while chunk := list(islice(rows, FIRST_ROWS)):
+            names = [name for name in chunk[0] if columns is None or name in columns]
+            seen = {name: _seen({row[name].strip() for row in chunk}) for name in names}
+            first = [{name: row[name].strip()[:100] for name in names} for row in chunk[: survey._wanted]]
+            survey.add(cls(seen, first, len(chunk)))
         return survey
 
     def add(self, later: "CellSurvey") -> None:
-        if self.rows and later.rows:
-            for name in self.columns.keys() ^ later.columns.keys():  # a column that some files lack
-                self.columns[name] = self.columns.get(name, Seen.EMPTY) | Seen.EMPTY
         for name, seen in later.columns.items():
             self.columns[name] = self.columns.get(name, seen) | seen
         self.first_rows += later.first_rows[: self._wanted]
@@ -73,10 +75,19 @@ class CellSurvey:
         for name, seen in self.columns.items():
             if seen == Seen.EMPTY or Seen.CODE in seen:
                 continue
-            if Seen.WORD in seen and not _are_numbers([row.get(name, "").strip() for row in self.first_rows]):
+            if Seen.WORD in seen and not _are_numbers([row.get(name, "") for row in self.first_rows]):
                 continue
-            parsers[name] = to_exact if seen == Seen.WHOLE or Seen.LARGE in seen else to_number
+            is_whole = seen & ~Seen.WORD == Seen.WHOLE
+            parsers[name] = to_exact if is_whole or Seen.LARGE in seen else to_number
         return parsers
+
+    def examples(self) -> dict[str, list[Any]]:
+        """For each column, values of all the types that its cells are parsed as."""
+        parsers = self.parsers()
+        return {
+            name: [parsers.get(name, str)(text) for kind, text in _EXAMPLES.items() if kind in seen]
+            for name, seen in self.columns.items()
+        }
 
     def notes(self, stated: Collection[str] = ()) -> list[str]:
         """What could have been read in another way. The user has `stated` the type of some columns."""

@@ -57,7 +57,7 @@ def read_rows(
 def _typed_csv_rows(path: StoragePath, columns: Sequence[str] | None) -> Iterator[tuple[Row, Where]]:
     if first := next(csv_rows(path), None):
         _check_columns(path, columns, list(first[0]))
-    survey = CellSurvey.of([path], columns)
+    survey = CellSurvey.of(path, columns)
     for note in survey.notes():
         warnings.warn(note, stacklevel=1)
     parsers = survey.parsers()

@@ -1,30 +1,25 @@
 """Finds the files that some paths name, tells their format, and cuts them into parts to read in parallel."""
 
 import os
-import posixpath
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-from itertools import chain
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import chain, takewhile
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 from pyarrow import fs
 
 from raywake.errors import InputError, suggest
-from raywake.files.finding import IMAGE_SUFFIXES, glob_matches, kind_of, list_folder
+from raywake.files.finding import glob_matches, kind_of, list_folder
+from raywake.files.formats import FORMATS, format_of, is_compressed
+from raywake.files.json_rows import is_array
+from raywake.files.partitions import partition_values
 from raywake.files.text import is_utf8
 from raywake.storage.path import StoragePath
 
 PART_BYTES = 32 * 2**20
 PART_FILES = 1024
-COMPRESSED_SUFFIXES = (".gz", ".bz2", ".zst")
-FORMATS = {
-    "jsonl": (".jsonl", ".ndjson", ".json"),
-    "csv": (".csv", ".tsv"),
-    "parquet": (".parquet", ".pq"),
-    "text": (".txt", ".text"),
-    "images": IMAGE_SUFFIXES,
-}
 
 
 @dataclass(frozen=True)
@@ -35,19 +30,11 @@ class InputFile:
     name: str
     size: int
     span: range | None = None
-
-    @property
-    def is_compressed(self) -> bool:
-        return posixpath.splitext(self.name)[1].lower() in COMPRESSED_SUFFIXES
-
-    @property
-    def suffix(self) -> str:
-        name = posixpath.splitext(self.name)[0] if self.is_compressed else self.name
-        return posixpath.splitext(name)[1].lower()
+    partition: Mapping[str, Any] = field(default_factory=dict)  # the columns that its folders give it
 
     @property
     def format(self) -> str | None:
-        return next((name for name, suffixes in FORMATS.items() if self.suffix in suffixes), None)
+        return format_of(self.name)
 
     @property
     def label(self) -> str | None:
@@ -77,6 +64,9 @@ class Inputs:
                 raise InputError(f"Cannot tell one format from {names}. Name it: {', '.join(FORMATS)}.")
             (format,) = kinds
         assert format is not None
+        if format != "images":
+            values = partition_values(list(map(_partitioned_path, sources)))
+            sources = [replace(item, partition=found) for item, found in zip(sources, values, strict=True)]
         return cls(format, sources)
 
     @property
@@ -105,11 +95,14 @@ class Inputs:
         return parts
 
     def _cut(self, source: InputFile) -> Iterator[InputFile]:
-        """Cut a large file into spans. A CSV file stays whole, since a quoted cell may hold a line end."""
-        if source.size <= PART_BYTES or source.is_compressed or self.format in ("csv", "images"):
+        """Cut a large file into spans. CSV and a JSON array stay whole, since their rows are not lines."""
+        if source.size <= PART_BYTES or is_compressed(source.name) or self.format in ("csv", "images"):
             yield source
             return
         if self.format != "parquet" and not is_utf8(source.file):
+            yield source
+            return
+        if self.format == "jsonl" and is_array(source.file):
             yield source
             return
         count = source.size
@@ -122,6 +115,13 @@ class Inputs:
         for start in range(0, count, step):
             span = range(start, min(start + step, count))
             yield replace(source, size=source.size * len(span) // count, span=span)
+
+
+def _partitioned_path(source: InputFile) -> str:
+    """A file's path in the input, after the `key=value` folders that lie right above that."""
+    names = source.name.split("/")
+    above = source.file.path.split("/")[: -len(names)]
+    return "/".join([*reversed(list(takewhile(lambda name: "=" in name, reversed(above)))), *names])
 
 
 def _find(location: str, format: str | None) -> list[InputFile]:

@@ -3,14 +3,18 @@
 MDS has no encoding for a bool, a null or a nested value, so a whole row is one MessagePack value.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
+from datetime import date, datetime, time, timedelta
+from decimal import Decimal
 from functools import partial
+from importlib import import_module
 from typing import Any
 
 import msgpack
 import numpy as np
 import pyarrow as pa
 
+from raywake.data.ingest.ray_blocks import block_columns
 from raywake.data.ingest.ray_write import record_table, write_records
 from raywake.errors import InputError
 from raywake.storage.path import StoragePath
@@ -19,7 +23,18 @@ from raywake.streaming.mds.index import INDEX
 from raywake.streaming.mds.packing import ShardEncoder
 
 COLUMN = "row-v1"  # the name carries the version of what follows
-ARRAY, SCALAR, OBJECTS = 1, 2, 3  # MessagePack extension types
+ARRAY, SCALAR, OBJECTS, TEXT = 1, 2, 3, 4  # MessagePack extension types
+# The values that are stored as their type's name and their text. An int is, if it has over 64 bits.
+_FROM_TEXT: dict[str, Callable[[str], Any]] = {
+    "int": int,
+    "Decimal": Decimal,
+    "date": date.fromisoformat,
+    "time": time.fromisoformat,
+    "datetime": datetime.fromisoformat,
+    "timedelta": lambda text: timedelta(microseconds=int(text)),
+    "Timestamp": lambda text: import_module("pandas").Timestamp(text),
+    "Timedelta": lambda text: import_module("pandas").Timedelta(text),
+}
 
 
 def is_written(folder: StoragePath) -> bool:
@@ -28,7 +43,7 @@ def is_written(folder: StoragePath) -> bool:
 
 def write_rows(dataset: Any, folder: StoragePath, counted: Callable[[int], None] = lambda rows: None) -> None:
     encoder = ShardEncoder.of({COLUMN: "bytes"})
-    records = dataset.map_batches(partial(_records, encoder), batch_size=None, batch_format="numpy")
+    records = dataset.map_batches(partial(_records, encoder), batch_size=None, batch_format=None)
     write_records(records, encoder, folder, {}, lambda rows, work: counted(rows))
 
 
@@ -44,8 +59,9 @@ def _unpack_row(sample: dict[str, Any]) -> dict[str, Any]:
     return _unpack(sample[COLUMN])
 
 
-def _records(encoder: ShardEncoder, batch: Mapping[str, np.ndarray]) -> Iterator[pa.Table]:
-    rows = (dict(zip(batch, values, strict=True)) for values in zip(*batch.values(), strict=True))
+def _records(encoder: ShardEncoder, block: Any) -> Iterator[pa.Table]:
+    columns = block_columns(block)
+    rows = (dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True))
     yield record_table([encoder.record({COLUMN: _pack(row)}) for row in rows])
 
 
@@ -60,10 +76,13 @@ def _unpack(data: bytes) -> Any:
 def _extension(value: Any) -> Any:
     if isinstance(value, tuple):
         return list(value)
+    if (name := type(value).__name__) in _FROM_TEXT:
+        text = str(value // timedelta(microseconds=1) if name == "timedelta" else value)
+        return msgpack.ExtType(TEXT, _pack([name, text]))
     if not isinstance(value, np.ndarray | np.generic):
         raise InputError(
             f"data.ray_data=shards cannot store a {type(value).__name__}. Have the dataset give numbers, "
-            "text, bytes, arrays, or lists and dicts of them."
+            "text, bytes, times, arrays, or lists and dicts of them."
         )
     if value.dtype.hasobject:
         return msgpack.ExtType(OBJECTS, _pack([value.shape, list(value.flat)]))
@@ -72,6 +91,9 @@ def _extension(value: Any) -> Any:
 
 
 def _from_extension(kind: int, data: bytes) -> Any:
+    if kind == TEXT:
+        name, text = _unpack(data)
+        return _FROM_TEXT[name](text)
     shape, *fields = _unpack(data)
     if kind == OBJECTS:
         return np.fromiter(fields[0], object, len(fields[0])).reshape(shape)

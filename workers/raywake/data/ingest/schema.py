@@ -2,51 +2,66 @@
 
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 
+from raywake.data.ingest.column_type import ColumnType
 from raywake.data.ingest.discovery import InputFile, Inputs
 from raywake.data.ingest.ray_write import record_table
-from raywake.data.ingest.readers import Row, RowReader, Where, to_number
+from raywake.data.ingest.readers import RowReader
+from raywake.data.ingest.survey import OnProgress, Survey
 from raywake.errors import InputError, suggest
+from raywake.files.cell_types import to_number
+from raywake.files.images import read_image
 from raywake.streaming.mds.columns import encoding_of
-from raywake.streaming.mds.encodings import DTYPES
 from raywake.streaming.mds.packing import ShardEncoder
 
 SKIP = "skip"
 BATCH_BYTES = 16 * 2**20
-_BINARY = "bytes", "jpeg", "png"
-_MAGIC = {b"\xff\xd8\xff": "jpeg", b"\x89PNG": "png"}
 
 
 @dataclass(frozen=True)
 class Conversion:
-    """How rows become records: the encoding of each column that is kept, and the columns left out."""
+    """How rows become records: the encoding of each column that is kept, and what a user should know."""
 
     reader: RowReader
     columns: Mapping[str, str]
-    skipped: frozenset[str]
+    notes: Sequence[str] = ()
 
     @classmethod
-    def of(cls, inputs: Inputs, options: Sequence[str]) -> "Conversion":
-        """Choose the encodings from the first rows. `options` are the values of --column, which win."""
+    def of(
+        cls, inputs: Inputs, options: Sequence[str], progress: OnProgress = lambda rows, share: None
+    ) -> "Conversion":
+        """Choose the encodings that fit all rows. `options` are the values of --column, which win."""
         given = dict(map(_parse_option, options))
-        reader = RowReader.of(inputs, {name: _cell_type(encoding) for name, encoding in given.items()})
-        if not (rows := reader.first(inputs.sources)):
+        survey = Survey.of(inputs, _reader(inputs, given), progress)
+        _check_names(inputs.format, given, survey)
+        return cls._of_survey(inputs, given, survey)
+
+    @classmethod
+    def of_start(cls, inputs: Inputs, options: Sequence[str], rows: int) -> "Conversion":
+        """The same for the first rows only."""
+        given = dict(map(_parse_option, options))
+        survey = Survey.of_start(inputs, _reader(inputs, given), rows)
+        if survey.rows < rows or (len(inputs.sources) == 1 and inputs.format != "jsonl"):
+            _check_names(inputs.format, given, survey)
+        return cls._of_survey(inputs, given, survey)
+
+    @classmethod
+    def _of_survey(cls, inputs: Inputs, given: Mapping[str, str], survey: Survey) -> "Conversion":
+        if not survey.rows:
             raise InputError(f"{inputs.sources[0].file} has no rows.")
-        names = dict.fromkeys(name for row in rows for name in row)
-        for name in given.keys() - names:
-            if inputs.format != "jsonl" or given[name] not in ("json", SKIP):  # a key may first come later
-                raise InputError(f"--column: the input has no column {name}. {suggest(name, names)}")
-        columns = {name: _encoding([row.get(name) for row in rows]) for name in names}
-        if columns.get("image") == "bytes" and inputs.format == "images":
+        kept = {name: column for name, column in survey.columns.items() if given.get(name) != SKIP}
+        columns = {name: column.encoding() for name, column in kept.items()}
+        columns |= {name: encoding for name, encoding in given.items() if name in kept or encoding == "json"}
+        if inputs.format == "images" and "image" not in given and columns["image"] == "bytes":
             columns["image"] = "jpeg"  # readers tell a file's format from its bytes
-        skipped = frozenset(name for name, encoding in given.items() if encoding == SKIP)
-        columns = {name: encoding for name, encoding in (columns | given).items() if name not in skipped}
-        return cls(reader, columns, skipped)
+        parsers = survey.cells.parsers() | {name: _cell_type(encoding) for name, encoding in given.items()}
+        chosen = {name: column for name, column in kept.items() if name not in given}
+        notes = [*survey.cells.notes(stated=given), *_json_notes(chosen)]
+        return cls(replace(_reader(inputs, given), parsers=parsers), columns, notes)
 
     def batches(self, encoder: ShardEncoder, part: Sequence[InputFile]) -> Iterator[pa.Table]:
         """A part's records in tables for `write_records`. The work is counted in bytes of input."""
@@ -61,29 +76,49 @@ class Conversion:
         yield record_table(records, work=sum(source.size for source in part))
 
     def records(self, encoder: ShardEncoder, part: Sequence[InputFile]) -> Iterator[bytes]:
+        as_json = [name for name, encoding in self.columns.items() if encoding == "json"]
         for row, where in self.reader.read(part):
-            self._check(row, where)
+            if self.reader.format == "images" and "image" in self.columns:
+                read_image(row["image"], where(), min_size=1)  # to find a damaged one now
+            if extra := row.keys() - self.columns.keys() - self.reader.skipped:
+                raise InputError(f"{where()}: the column {min(extra)} is new. Has the file changed?")
+            sample = {name: row.get(name) for name in self.columns}
+            for name in as_json:
+                if isinstance(sample[name], bytes):  # which a writer would take for JSON text
+                    sample[name] = memoryview(sample[name])
             try:
-                yield encoder.record({name: row.get(name) for name in self.columns})
+                yield encoder.record(sample)
             except ValueError as error:
                 fix = "Correct it, or choose another encoding, as in --column NAME=json"
                 raise InputError(f"{where()}: {error}. {fix}.") from None
 
-    def _check(self, row: Row, where: Where) -> None:
-        """Refuse a row that would come back from the shards as something else, or not at all."""
-        for name, encoding in self.columns.items():
-            value = row.get(name)
-            if value is None and encoding in _BINARY:
-                problem = "null, which MDS cannot store among bytes"
-            elif isinstance(value, bytes) and encoding == "json":  # a writer stores bytes as they are
-                problem = "bytes, not JSON"
-            else:
-                continue
-            raise InputError(f"{where()}: {name} is {problem}. Correct it, or add --column {name}={SKIP}.")
-        if extra := row.keys() - self.columns.keys() - self.skipped:
-            name = min(extra)
-            fix = f"Add --column {name}=json, or ={SKIP}"
-            raise InputError(f"{where()}: the first rows have no {name}. {fix}.")
+
+def _reader(inputs: Inputs, given: Mapping[str, str]) -> RowReader:
+    skipped = frozenset(name for name, encoding in given.items() if encoding == SKIP)
+    return RowReader(inputs.format, inputs.classes, skipped=skipped)
+
+
+def _json_notes(columns: Mapping[str, ColumnType]) -> Iterator[str]:
+    """Why a column is json, where that may be a fault in the data or a surprise to its reader."""
+    for name, column in columns.items():
+        kinds = [kind for kind in column.kinds if kind != "null"]
+        if column.encoding() != "json":
+            continue
+        if column.has_bytes:
+            yield (
+                f"The column {name} has bytes among nulls or other values, so it is stored as json. "
+                "A sample has the bytes, and an image among them is not decoded."
+            )
+        elif len(kinds) > 1:
+            yield f"The column {name} has several types ({', '.join(kinds)}), so it is stored as json."
+
+
+def _check_names(format: str, given: Mapping[str, str], survey: Survey) -> None:
+    for name in given:
+        # One list of options may serve JSON files of which only some have a key.
+        is_optional = format == "jsonl" and given[name] in ("json", SKIP)
+        if survey.rows and name not in survey.columns and not is_optional:
+            raise InputError(f"--column: the input has no column {name}. {suggest(name, survey.columns)}")
 
 
 def _parse_option(option: str) -> tuple[str, str]:
@@ -102,41 +137,11 @@ def _cell_type(encoding: str) -> Callable[[str], Any]:
     if encoding.startswith(("float", "str_float")):
         return to_number
     if encoding.startswith(("json", "ndarray")):
-        return json.loads
+        return _json_cell
     return str.encode if encoding == "bytes" else str
 
 
-def _encoding(values: Sequence[Any]) -> str:
-    """The encoding that fits a column's first values; json if no other does."""
-    kinds = set(map(type, values))
-    if kinds == {str}:
-        return "str"
-    if kinds == {int, float} and any(type(item) is int and abs(item) > 2**53 for item in values):
-        return "json"  # a float would round it
-    if kinds - {type(None)} == {bytes}:
-        formats = [_image_format(item) for item in values if item is not None]
-        return "bytes" if "bytes" in formats else formats[0]
-    try:
-        arrays = [np.asarray(value) for value in values if not _has_booleans(value)]
-    except ValueError:  # ragged
-        return "json"
-    dtypes = {array.dtype.name for array in arrays if array.size}
-    if len(arrays) < len(values) or not dtypes or not dtypes <= DTYPES.keys():
-        return "json"
-    dtype = np.result_type(*dtypes).name
-    are_arrays = {array.ndim > 0 for array in arrays}
-    if len(are_arrays) > 1 or (len(dtypes) > 1 and "uint64" in dtypes):
-        return "json"
-    if any(are_arrays):
-        return f"ndarray:{dtype}"
-    return "int" if dtype == "int64" else dtype
-
-
-def _image_format(data: bytes) -> str:
-    """jpeg or png, or bytes for anything else."""
-    return next((name for magic, name in _MAGIC.items() if data.startswith(magic)), "bytes")
-
-
-def _has_booleans(value: Any) -> bool:
-    """Whether the value is or holds a boolean, which numpy would take for a number."""
-    return any(map(_has_booleans, value)) if isinstance(value, list) else isinstance(value, bool)
+def _json_cell(text: str) -> Any:
+    """JSON; or an empty cell as null, and a boolean as pandas and Excel write it."""
+    word = text.strip().lower()
+    return json.loads(word or "null" if word in ("", "true", "false") else text)

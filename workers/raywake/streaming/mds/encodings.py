@@ -1,5 +1,6 @@
 """The MDS column encodings: from a value to its bytes, and back."""
 
+import base64
 import json
 import math
 import operator
@@ -19,6 +20,8 @@ from raywake.errors import InputError, suggest
 from raywake.streaming.mds import images
 
 PICKLE = "pkl"
+BYTES_KEY = "__raywake_bytes_v1__"  # JSON holds bytes as an object with this one key, and base64
+_BYTES_MARK = BYTES_KEY.encode()
 DTYPES = {
     f"{kind}{bits}": np.dtype(f"{kind}{bits}")
     for kind in ("uint", "int", "float")
@@ -63,17 +66,35 @@ def find_encoding(name: str) -> Encoding:
 
 def _as_array(value: Any, dtype: np.dtype | None) -> np.ndarray:
     """Cast to `dtype`. Floats may be rounded, but any other change of value is an error."""
+    if type(value) is np.ndarray and value.dtype is dtype:
+        return value
+    if np.ma.is_masked(value):
+        raise ValueError("it is masked, and an array in MDS has no nulls")
     array = np.asarray(value)
+    if isinstance(value, list | tuple) and array.dtype == np.float64 and (np.abs(array) >= 2.0**53).any():
+        return _from_large_numbers(value, dtype or array.dtype)
     if array.dtype is dtype:
         return array
     if array.dtype.kind not in "buif" or (dtype is None and array.dtype not in _DTYPE_BYTES):
         raise TypeError(f"expected numbers of one of the types {', '.join(DTYPES)}; got {value!r:.60}")
     with np.errstate(all="ignore"):
         cast = array.astype(dtype or array.dtype)
-    changed = np.isfinite(cast) != np.isfinite(array) if cast.dtype.kind == "f" else cast != array
+        if cast.dtype.kind != "f":
+            changed = cast != array
+        elif array.dtype.kind == "f":
+            changed = np.isfinite(cast) != np.isfinite(array)
+        else:  # Python compares an int with a float exactly, where numpy would round it first
+            large = np.abs(cast) >= 2.0 ** (np.finfo(cast.dtype).nmant + 1)
+            changed = cast[large].astype(object) != array[large].astype(object)
     if changed.any():
         raise ValueError(f"{value!r:.60} does not fit {dtype}")
     return cast
+
+
+def _from_large_numbers(value: Any, dtype: np.dtype) -> np.ndarray:
+    """Cast a list's numbers one by one, since numpy makes floats of them all if their types differ."""
+    items = np.asarray(value, object)
+    return np.array([_as_array(item, dtype) for item in items.flat], dtype).reshape(items.shape)
 
 
 def _fixed(dtype: np.dtype, shape: tuple[int, ...]) -> Encoding:
@@ -121,11 +142,23 @@ def _encode_str(value: Any) -> bytes:
 
 def _encode_json(value: Any) -> bytes:
     def plain(item: Any) -> Any:
-        if not hasattr(item, "tolist"):
-            raise TypeError(f"JSON cannot hold {type(item).__name__}")
+        if isinstance(item, bytes | bytearray | memoryview):
+            return {BYTES_KEY: base64.b64encode(item).decode()}
+        is_time = isinstance(item, np.ndarray | np.generic) and item.dtype.kind in "mM"  # may list as an int
+        if is_time or not hasattr(item, "tolist"):
+            raise TypeError(f"JSON cannot hold {item.dtype if is_time else type(item).__name__}")
         return item.tolist()
 
     return json.dumps(value, default=plain).encode()
+
+
+def _decode_json(data: memoryview) -> Any:
+    def restored(item: dict[str, Any]) -> Any:
+        is_bytes = len(item) == 1 and isinstance(item.get(BYTES_KEY), str)
+        return base64.b64decode(item[BYTES_KEY]) if is_bytes else item
+
+    text = data.tobytes()
+    return json.loads(text, object_hook=restored) if _BYTES_MARK in text else json.loads(text)
 
 
 def _as_text(check: Callable[[Any], Any], parse: Callable[[str], Any]) -> Encoding:
@@ -163,7 +196,7 @@ _NAMED = {
     "str_int": _as_text(operator.index, int),
     "str_float": _as_text(float, float),
     "str_decimal": _as_text(Decimal, Decimal),
-    "json": Encoding(_encode_json, lambda data: json.loads(data.tobytes())),
+    "json": Encoding(_encode_json, _decode_json),
     **_IMAGES,
     **{f"list[{name}]": _listed(inner, bytes(4)) for name, inner in _IMAGES.items()},
     **dict.fromkeys(["jpeg_array", "jpegarray"], _listed(_IMAGES["jpeg"], b"")),
