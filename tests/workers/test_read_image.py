@@ -23,7 +23,7 @@ from image_files import (
     turned,
 )
 from raywake import InputError
-from raywake.files.images import read_image
+from raywake.files import read_image
 
 GREY = np.arange(256, dtype=np.uint8).reshape(8, 32)
 DEEP = GREY.astype(np.uint16) * 257

@@ -11,6 +11,7 @@ from PIL import Image
 
 from harness import column, make_job, train, weights
 from raywake import InputError
+from raywake.recipes.classification import locations
 from raywake.recipes.classification.images import ImageFormat
 from raywake.recipes.classification.task import Classification
 from raywake.training import preflight
@@ -71,9 +72,12 @@ FORMS = {
 }
 
 
-@pytest.mark.ray
+@pytest.mark.parametrize("in_place", [True, pytest.param(False, marks=pytest.mark.ray)])
 @pytest.mark.parametrize("form", FORMS)
-def test_parquet_in_any_form_gives_the_same_pixels(cluster, tmp_path, form):
+def test_parquet_in_any_form_gives_the_same_pixels(request, monkeypatch, tmp_path, form, in_place):
+    if not in_place:
+        request.getfixturevalue("cluster")
+        monkeypatch.setattr(locations, "MOST_BYTES", 0)
     names = ["red", "blue"] * 20
     images = np.stack([picture(name, seed) for seed, name in enumerate(names)])
     table = pa.table({"other": range(40), "kind": names, "image": FORMS[form](images)})
@@ -81,7 +85,8 @@ def test_parquet_in_any_form_gives_the_same_pixels(cluster, tmp_path, form):
     pq.write_table(table[25:], tmp_path / "b.parquet")
     task = Classification(Classification.Config(train=str(tmp_path), label_column="kind", val_fraction=0.25))
     task.prepare()
-    splits = [task.dataset(split).take_all() for split in ("train", "val")]
+    splits = [task.dataset(split) for split in ("train", "val")]
+    splits = [list(rows) if in_place else rows.take_all() for rows in splits]
     assert 0 < len(splits[1]) < len(splits[0])
     found = [
         (row["image"].transpose(1, 2, 0).tobytes(), task.classes[row["label"]])
@@ -156,7 +161,8 @@ def test_a_hugging_face_model_by_name(tmp_path, folder, need):
 
 
 @pytest.mark.ray
-def test_a_broken_image_deep_in_parquet_is_named(cluster, tmp_path):
+def test_a_broken_image_deep_in_parquet_is_named(cluster, monkeypatch, tmp_path):
+    monkeypatch.setattr(locations, "MOST_BYTES", 0)  # so that it goes through Ray Data
     images = [png(picture("red", 0))] * 300 + [b"broken"]
     pq.write_table(pa.table({"image": images, "label": [0, 1] * 150 + [0]}), tmp_path / "a.parquet")
     job = make_job(tmp_path / "run", "classification", "task.train=a.parquet", directory=tmp_path)

@@ -63,14 +63,15 @@ def test_photos_are_looked_at_one_at_a_time(tmp_path, monkeypatch, kind):
     assert max(held) <= 2
 
 
-@pytest.mark.parametrize("kind", ["folder", "shards"])
+@pytest.mark.parametrize("kind", ["folder", "shards", "parquet"])
 def test_only_new_runs_decode_smaller(tmp_path, tmp_path_factory, kind):
     config, assets = write_photos(tmp_path, kind), tmp_path_factory.mktemp("assets")
     whole, small = Image.open(io.BytesIO(PHOTO)), Image.open(io.BytesIO(PHOTO))
     small.draft(None, (64, 64))
     assert not np.array_equal(fitted(small, 64), fitted(whole, 64))
     old = stored_by_the_release(config, assets, 64)
-    assert np.array_equal(old.dataset("train")[0]["image"], fitted(whole, 64))
+    if kind != "parquet":  # which needs Ray
+        assert np.array_equal(old.dataset("train")[0]["image"], fitted(whole, 64))
     (first := Classification(config)).prepare()
     first.save_assets(assets)
     (new := Classification(config)).load_assets(assets)

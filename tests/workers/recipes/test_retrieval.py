@@ -17,9 +17,11 @@ from PIL import Image
 
 from encoders import tiny_backbone, tiny_encoder
 from harness import REPOSITORY, assert_same_weights, column, train
+from image_files import turned
 from raywake import Context, InputError
 from raywake.recipes.retrieval import ranking
 from raywake.recipes.retrieval.loss import circle_loss
+from raywake.recipes.retrieval.pictures import Backbone
 from raywake.recipes.retrieval.regions import looks_like_features, read_regions
 from raywake.recipes.retrieval.task import Retrieval
 from raywake.task import recorded
@@ -368,3 +370,13 @@ def test_files_with_every_cell_in_quotes_read_the_same(tmp_path, files):
     assert np.array_equal(quoted.store["dev3"].features, plain.store["dev3"].features)
     kinds = {path.name.split(".")[1]: looks_like_features(str(path)) for path in tmp_path.glob("data/dev.*")}
     assert kinds == {"captions": False, "features": True}
+
+
+def test_a_photo_keeps_its_upright_size_though_it_is_decoded_smaller(tmp_path):
+    backbone = Backbone(str(tiny_backbone(tmp_path / "resnet", "resnet")), 2, torch.device("cpu"))
+    upright = Image.linear_gradient("L").resize((900, 1200))
+    upright.save(tmp_path / "a.png")
+    upright.transpose(Image.Transpose.ROTATE_90).save(tmp_path / "a.jpg", exif=turned(6), quality=95)
+    (size, pixels), (same_size, same_pixels) = (backbone.read(tmp_path / name) for name in ("a.png", "a.jpg"))
+    assert size == same_size == (900, 1200)
+    torch.testing.assert_close(same_pixels, pixels, atol=0.05, rtol=0)

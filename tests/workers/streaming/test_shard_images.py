@@ -9,7 +9,7 @@ from PIL import Image
 
 from image_files import ADOBE_RGB, png, rgb_profile, saved, turned
 from raywake import InputError
-from raywake.files.images import read_image
+from raywake.files import read_image
 from raywake.streaming import ShardWriter, StreamingDataset
 
 GREY = np.arange(60, 90, dtype=np.uint8).reshape(3, 10)

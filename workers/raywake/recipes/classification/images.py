@@ -10,6 +10,8 @@ from PIL import Image, ImageOps
 
 from raywake.recipes.common.images import open_image
 
+CONVNET_LARGEST = 64  # pixels, unless `image_size` says otherwise
+
 
 @dataclass(frozen=True)
 class ImageFormat:
@@ -20,8 +22,12 @@ class ImageFormat:
     white: float = 255.0  # the brightest value of images that are stored as numbers
     reduced: bool = False  # whether a large JPEG is decoded smaller, which changes its pixels a little
 
+    @property
+    def min_size(self) -> int | None:
+        return self.size if self.reduced else None
+
     def __call__(self, value: Any, where: str) -> np.ndarray:
-        image = open_image(value, where, self.size if self.reduced else None)
+        image = open_image(value, where, self.min_size)
         if isinstance(image, np.ndarray):
             pixels = (image * (255 / self.white)).round().clip(0, 255).astype(np.uint8)
             image = Image.fromarray(pixels[:, :, 0] if pixels.shape[2] == 1 else pixels)

@@ -1,5 +1,6 @@
-"""Labelled images in MDS shards."""
+"""Labelled images in MDS shards, Parquet files or WebDataset tars, read where they lie."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -7,50 +8,98 @@ from typing import Any
 import numpy as np
 
 from raywake import InputError
+from raywake.files import IMAGE_SUFFIXES
+from raywake.recipes.classification.images import CONVNET_LARGEST
 from raywake.recipes.classification.sources import Label, SplitSpec, as_label
 from raywake.recipes.common.holdout import hold_out_shards
-from raywake.streaming import StreamingDataset
+from raywake.streaming import StreamingDataset, format_of
+
+KEY = "__key__"  # a sample's name in a tar
+_FILE_TYPES = "binary", "large_binary", "struct<bytes"  # how the types of Parquet columns of files start
 
 
 class ImageShards:
     """`raywake shard write` lists an image folder's classes in the index, and numbers them in the samples."""
 
     def __init__(self, location: str, image_column: str, label_column: str) -> None:
-        self.name = location
-        self._image, self._label = image_column, label_column
-        dataset = StreamingDataset(location, columns=[image_column, label_column])
-        self._size = len(dataset)
-        # The recipe decodes image files itself, since it knows how small they may be.
-        is_file = dataset.columns.get(image_column) in ("jpeg", "png")
-        self._decoders = {image_column: "bytes"} if is_file else {}
-        self._names = dataset.metadata.get("classes") if label_column == "label" else None
+        self.name, self.format = location, format_of(location)
+        dataset = StreamingDataset(location, columns=[])
+        self.nbytes, self._size, self._stored = dataset.nbytes, len(dataset), dataset.columns
+        self._images, self._label = [image_column], label_column
+        if self.format == "webdataset":
+            self._images = _members(image_column, self._stored) or self._images
+            if label_column == "label" and label_column not in self._stored and "cls" in self._stored:
+                self._label = "cls"
+        has_names = self.format == "mds" and label_column == "label"
+        self._names = dataset.metadata.get("classes") if has_names else None
 
     def listed_labels(self) -> set[Label]:
         """The labels that can be told without reading the samples."""
         return set(self._names or ())
 
     def labels(self) -> set[Label]:
-        samples = StreamingDataset(self.name, columns=[self._label])
+        samples = self._open([self._label])
         return self.listed_labels() or {self._label_of(sample) for sample in samples}
 
     def some_images(self, count: int) -> Iterator[tuple[Any, str]]:
         """Images from the dataset's start, so that few shards are fetched."""
-        samples = StreamingDataset(self.name, columns=[self._image], decoders=self._decoders)
-        return ((samples[index][self._image], self.name) for index in range(min(count, self._size)))
+        samples = self._open(self._images, CONVNET_LARGEST)
+        return (self._image_of(samples[index]) for index in range(min(count, self._size)))
+
+    def keyed_images(self, min_size: int | None) -> Iterator[tuple[Any, str, str]]:
+        """Each image in the tars, its name for an error, and its key."""
+        return ((*self._image_of(sample), sample[KEY]) for sample in self._open(self._images, min_size))
 
     def dataset(self, spec: SplitSpec) -> StreamingDataset:
         transform = partial(self._sample, spec, spec.numbers())
-        columns = [self._image, self._label]
-        whole = StreamingDataset(self.name, columns=columns, decoders=self._decoders, transform=transform)
+        whole = self._open([*self._images, self._label], spec.image.min_size, transform=transform)
         return hold_out_shards(whole, spec.fraction, spec.held_out, "task.val")
+
+    def _open(self, columns: list[str], min_size: int | None = None, **options: Any) -> StreamingDataset:
+        decoders = {}
+        for name in columns:
+            if name not in self._stored:
+                key = "task.image_column" if name in self._images else "task.label_column"
+                known = ", ".join(self._stored)
+                raise InputError(f"{self.name} has no column {name}. Set {key} to one of: {known}.")
+            if self.format == "parquet" and self._stored[name].startswith(_FILE_TYPES):
+                decoders[name] = "jpeg" if name in self._images else "bytes"
+            elif self.format == "webdataset" and name == self._label and self._stored[name] != "json":
+                decoders[name] = "str"  # `cls` holds names as well as numbers
+        if self.format == "webdataset":
+            columns = [*columns, KEY]
+        return StreamingDataset(
+            self.name, columns=columns, decoders=decoders, min_image_size=min_size, **options
+        )
+
+    def _where(self, sample: Mapping[str, Any]) -> str:
+        return f"the sample {sample[KEY]} of {self.name}" if KEY in sample else self.name
+
+    def _image_of(self, sample: Mapping[str, Any]) -> tuple[Any, str]:
+        present = (sample[name] for name in self._images if sample[name] is not None)
+        return next(present, None), self._where(sample)
 
     def _label_of(self, sample: Mapping[str, Any]) -> Label:
         value = sample[self._label]
-        label = as_label(value.item() if isinstance(value, np.generic) else value, self.name)
+        if self.format == "webdataset" and isinstance(value, str):
+            value = value.strip("\ufeff \t\r\n") or None
+            if value and re.fullmatch("0|-?[1-9][0-9]*", value):
+                value = int(value)
+        label = as_label(value.item() if isinstance(value, np.generic) else value, self._where(sample))
         names: Sequence[Label] = self._names or ()
         return names[label] if isinstance(label, int) and 0 <= label < len(names) else label
 
     def _sample(self, spec: SplitSpec, numbers: Mapping[str, int], sample: Mapping[str, Any]) -> Any:
         if (label := str(self._label_of(sample))) not in numbers:
             raise InputError(f"{self.name} has the class {label}, which is not among the run's classes.")
-        return {"image": spec.image(sample[self._image], self.name), "label": numbers[label]}
+        return {"image": spec.image(*self._image_of(sample)), "label": numbers[label]}
+
+
+def _members(column: str, stored: Mapping[str, str]) -> list[str]:
+    """The columns of a tar that `column` stands for. `image` is each of `jpg`, `png` and the like."""
+    if column in stored:
+        return [column]
+    names = [column + suffix for suffix in IMAGE_SUFFIXES]
+    if column == "image":
+        names += [suffix.removeprefix(".") for suffix in IMAGE_SUFFIXES]
+    return [name for name in stored if name.lower() in names]

@@ -41,7 +41,7 @@ class ImageFolder:
         self.name = str(folder)
         self._files = image_files(folder)
         if not self._files:
-            raise InputError(f"{folder} holds neither Parquet files nor images.")
+            raise InputError(f"{folder} holds no images, Parquet files or tars.")
         if loose := next((path for path in self._files if path.parent == folder), None):
             raise InputError(f"{loose} has no class. Put each image in a folder named after its class.")
         self._labels = [path.relative_to(folder).parts[0] for path in self._files]
@@ -166,13 +166,3 @@ def _decode(
 def find_parquet(location: str) -> list[StoragePath]:
     """A file, the matches of a glob, or the Parquet files under a folder."""
     return find_files(location, (".parquet", ".pq"))
-
-
-def open_source(location: str, image_column: str, label_column: str) -> ImageFolder | ParquetFiles:
-    if files := find_parquet(location):
-        return ParquetFiles(location, files, image_column, label_column)
-    if "://" in location:
-        raise InputError(
-            f"{location} holds neither shards nor Parquet files. `raywake shard write` converts images."
-        )
-    return ImageFolder(Path(location))

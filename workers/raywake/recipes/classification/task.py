@@ -2,7 +2,7 @@
 
 import inspect
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict, replace
 from itertools import islice
 from pathlib import Path
@@ -17,22 +17,15 @@ from raywake import InputError, InputPath, ModelName, Task
 from raywake.files import IMAGE_SUFFIXES
 from raywake.recipes.classification import models
 from raywake.recipes.classification.digits import write_digits
-from raywake.recipes.classification.images import ImageFormat, guess_format
+from raywake.recipes.classification.images import CONVNET_LARGEST, ImageFormat, guess_format
+from raywake.recipes.classification.locations import Source, holds_tars, needs_ray_data, open_source
 from raywake.recipes.classification.shards import ImageShards
-from raywake.recipes.classification.sources import (
-    ImageFolder,
-    ParquetFiles,
-    SplitSpec,
-    find_parquet,
-    open_source,
-)
+from raywake.recipes.classification.sources import Label, ParquetFiles, SplitSpec, find_parquet
 from raywake.recipes.common.assets import read_asset
 from raywake.recipes.common.hub import image_inputs
 from raywake.recipes.common.images import image_files
-from raywake.streaming import has_index
 
 ASSET, ASSET_VERSION = "classification.json", 2
-CONVNET_LARGEST = 64  # pixels, unless `image_size` says otherwise
 PREDICT_BATCH = 64
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 
@@ -61,12 +54,21 @@ class Classification(Task):
         config = self.config
         if config.train is None:
             write_digits(self.context.work_dir)
+        self._in_place = config.train is not None  # the digits show the way through Ray Data
         train = self._source("train")
         assert train is not None
+        if needs_ray_data(train, config.image_column, self._holds_out):
+            self._in_place, train = False, open_source(train.name, *self._columns, in_place=False)
         given = range(config.classes) if isinstance(config.classes, int) else config.classes
         self.classes = sorted(set(given or train.labels()), key=lambda label: (isinstance(label, str), label))
         if len(self.classes) < 2:
             raise InputError(f"{train.name} has {len(self.classes)} classes, and needs at least 2.")
+        for source in (train if given else None, self._source("val"), self._source("test")):
+            # MDS shards and tars may be terabytes, and `task.classes` is there to spare reading them.
+            if isinstance(source, ImageShards) and (source.format == "parquet" or not given):
+                self._check_labels(
+                    source, source.listed_labels() if source.format == "mds" else source.labels()
+                )
         self.image = guess_format(train.some_images(256), CONVNET_LARGEST)
         self.mean, self.std = [0.5], [0.25]
         self.hub = None
@@ -79,7 +81,8 @@ class Classification(Task):
 
     def save_assets(self, directory: Path) -> None:
         fields = {"classes": self.classes, "image": asdict(self.image), "mean": self.mean, "std": self.std}
-        (directory / ASSET).write_text(json.dumps({"version": ASSET_VERSION, **fields}, indent=1))
+        fields = {"version": ASSET_VERSION, **fields, "in_place": self._in_place}
+        (directory / ASSET).write_text(json.dumps(fields, indent=1))
         if self.hub is not None:
             self.hub.save_pretrained(directory)
 
@@ -88,6 +91,7 @@ class Classification(Task):
         self.classes = fields["classes"]
         self.image = ImageFormat(**fields["image"])
         self.mean, self.std = fields["mean"], fields["std"]
+        self._in_place = fields.get("in_place", False)
         self._assets = directory
 
     def build_model(self) -> nn.Module:
@@ -108,15 +112,14 @@ class Classification(Task):
 
     def dataset(self, split: str) -> Any:
         spec = SplitSpec(self.image, self.classes)
-        if split in ("train", "val") and self._location("val") is None and self.config.val_fraction:
+        if split in ("train", "val") and self._holds_out:
             spec = replace(spec, fraction=self.config.val_fraction, held_out=split == "val")
             split = "train"
         if (source := self._source(split)) is None:
             return None
-        labels = source.listed_labels() if isinstance(source, ImageShards) else source.labels()
-        if unknown := sorted(set(map(str, labels)) - set(spec.numbers())):
-            lacking = "task.classes" if self.config.classes else "the training data"
-            raise InputError(f"{source.name} has the class {unknown[0]}, which {lacking} lacks.")
+        self._check_labels(
+            source, source.listed_labels() if isinstance(source, ImageShards) else source.labels()
+        )
         next(source.some_images(1), None)  # a wrong column fails here, and not inside Ray
         return source.dataset(spec)
 
@@ -133,7 +136,7 @@ class Classification(Task):
         }
 
     def predict(self, model: nn.Module, source: Path, output: Path) -> None:
-        """Label an image, a folder of images or Parquet rows: JSON lines with `label` and `probability`."""
+        """Label an image, a folder of them, Parquet or tars: JSON lines with `label` and `probability`."""
         items = ((self.image(value, where), row) for value, where, row in self._unlabelled(source))
         with output.open("w", encoding="utf-8") as file:
             while batch := list(islice(items, PREDICT_BATCH)):
@@ -147,13 +150,16 @@ class Classification(Task):
         """Each image to label, its name for an error, and the start of its output row."""
         if source.suffix.lower() in IMAGE_SUFFIXES:
             files = [source]
-        elif parquet := find_parquet(str(source)):
-            table = ParquetFiles(str(source), parquet, self.config.image_column, self.config.label_column)
+        elif (source.is_dir() or not holds_tars(str(source))) and (parquet := find_parquet(str(source))):
+            table = ParquetFiles(str(source), parquet, *self._columns)
             return ((value, where, {"row": row}) for row, (value, where) in enumerate(table.images()))
         else:
             files = image_files(source)
         if not files:
-            raise InputError(f"{source} holds neither Parquet files nor images.")
+            if not holds_tars(str(source)):
+                raise InputError(f"{source} holds no images, Parquet files or tars.")
+            images = ImageShards(str(source), *self._columns).keyed_images(self.image.min_size)
+            return ((value, where, {"key": key}) for value, where, key in images)
         return ((path, str(path), {"path": str(path)}) for path in files)
 
     def _location(self, split: str) -> str | None:
@@ -163,11 +169,22 @@ class Classification(Task):
             return f"{self.context.work_dir}/{split}.parquet"
         return own
 
-    def _source(self, split: str) -> ImageFolder | ImageShards | ParquetFiles | None:
-        if not (location := self._location(split)):
-            return None
-        kind = ImageShards if has_index(location) else open_source
-        return kind(location, self.config.image_column, self.config.label_column)
+    def _source(self, split: str) -> Source | None:
+        location = self._location(split)
+        return open_source(location, *self._columns, self._in_place) if location else None
+
+    @property
+    def _columns(self) -> tuple[str, str]:
+        return self.config.image_column, self.config.label_column
+
+    @property
+    def _holds_out(self) -> bool:
+        return self._location("val") is None and bool(self.config.val_fraction)
+
+    def _check_labels(self, source: Source, labels: Iterable[Label]) -> None:
+        if unknown := sorted(set(map(str, labels)) - set(map(str, self.classes))):
+            lacking = "task.classes" if self.config.classes else "the training data"
+            raise InputError(f"{source.name} has the class {unknown[0]}, which {lacking} lacks.")
 
     def _logits(self, model: nn.Module, images: Tensor) -> Tensor:
         inputs = (images / 255 - self._mean) / self._std

@@ -8,8 +8,7 @@ import numpy as np
 from PIL import Image
 
 from raywake import InputError
-from raywake.files import IMAGE_SUFFIXES, StoragePath, find_files
-from raywake.files.images import read_image
+from raywake.files import IMAGE_SUFFIXES, StoragePath, find_files, read_image
 
 
 def image_files(folder: Path) -> list[Path]:

@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
+from PIL import Image
 from torch import Tensor
 
 from raywake import InputError
-from raywake.files.images import read_image
+from raywake.files import read_image
 from raywake.recipes.common import hub
 from raywake.recipes.common.images import image_files
 from raywake.recipes.common.parsing import is_text
@@ -39,11 +40,13 @@ class Backbone:
     def read(self, path: Path) -> tuple[tuple[int, int], Tensor]:
         """The picture's size, and all of it as a square: a crop would move the cells off their boxes."""
         inputs = self._inputs
-        image = read_image(path, str(path))
-        size, mode = image.size, "L" if inputs.channels == 1 else "RGB"
-        if image.mode != mode:  # or else `convert` would copy it
-            image = image.convert(mode)
-        square = image.resize((inputs.size, inputs.size))
+        image = read_image(
+            path, str(path), 2 * inputs.size
+        )  # from twice the size, the square is much the same
+        with Image.open(path) as stored:
+            short, long = sorted(stored.size)
+        size = (long, short) if image.width > image.height else (short, long)
+        square = image.convert("L" if inputs.channels == 1 else "RGB").resize((inputs.size, inputs.size))
         pixels = (np.atleast_3d(np.asarray(square)) / 255 - inputs.mean) / inputs.std
         return size, torch.from_numpy(pixels).float().permute(2, 0, 1)
 

@@ -3,6 +3,7 @@
 import io
 import json
 import struct
+from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,8 @@ from raywake.files.pixels import as_shown, gamma_of, orientation_of
 
 # Writers store a file's bytes as they are, whatever the column's name. Formats that Pillow hands to
 # another program, such as EPS, are left out.
-FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM")
+FORMATS: tuple[str, ...] = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "JPEG2000")
+FORMATS += ("AVIF",) if find_spec("PIL.AvifImagePlugin") else ()  # since Pillow 11.2
 _HEADER = struct.Struct("<3I")  # width, height, and the length of the mode's name
 # In `pil`, this and JSON may follow the pixels. Other readers of MDS stop at the last pixel.
 _TAGS_MARK = b"raywake tags 1\n"
