@@ -81,8 +81,8 @@ class Classification(Task):
 
     def save_assets(self, directory: Path) -> None:
         fields = {"classes": self.classes, "image": asdict(self.image), "mean": self.mean, "std": self.std}
-        fields = {"version": ASSET_VERSION, **fields, "in_place": self._in_place}
-        (directory / ASSET).write_text(json.dumps(fields, indent=1))
+        asset = {"version": ASSET_VERSION, **fields, "in_place": self._in_place}
+        (directory / ASSET).write_text(json.dumps(asset, indent=1))
         if self.hub is not None:
             self.hub.save_pretrained(directory)
 
