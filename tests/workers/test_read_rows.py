@@ -60,6 +60,8 @@ def test_the_habits_of_pandas_and_excel(rows_of):
     assert rows_of("a.csv", text) == pd.read_csv(io.StringIO(text)).to_dict("records")
     excel = 'sep=|\r\nid|zip|note\r\n="001"|"=""12"""|a,b\r\n'
     assert rows_of("a.csv", excel.encode("utf-16")) == [{"id": "001", "zip": "12", "note": "a,b"}]
+    with pytest.warns(UserWarning, match="line 1: it has no tab"):
+        assert rows_of("a.tsv", "a,b\nx,y\n") == [{"a,b": "x,y"}]
     with pytest.warns(UserWarning, match="column count is ambiguous"):
         assert rows_of("a.csv", "id;count\n1;1.200\n2;15\n")[0] == {"id": 1, "count": 1.2}
 
@@ -75,6 +77,7 @@ def test_the_habits_of_pandas_and_excel(rows_of):
         (["1", "007"], ["1", "007"]),
         (["1", "-12345678901234567890"], ["1", "-12345678901234567890"]),
         (["1", "12e345"], ["1", "12e345"]),
+        (["1", "1e100"], [1.0, 1e100]),
         (["x", "1"], ["x", "1"]),
     ],
 )
@@ -99,6 +102,7 @@ def test_a_json_array_is_streamed(rows_of, monkeypatch, indent, chunk):
     ("name", "text", "message"),
     [
         ("a.json", '[{"a": 1},\n{"a": x}]', r"a\.json, line 2, item 2: not valid JSON"),
+        ("a.json", '[{"a": 1},]', "a comma follows the last row"),
         ("a.json", '[{"a": 1}', "item 2: the array is cut off"),
         ("a.json", '[{"a": 1}]\n[{"a": 2}]', "line 2.*more follows the array"),
         ("a.csv", 'a,b\n1,x\n2,"Hello" she said\n', "line 3: not valid CSV.*must end with one"),

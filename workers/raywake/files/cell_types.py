@@ -1,5 +1,6 @@
 """Decides which columns of CSV files hold numbers, and parses their cells."""
 
+import math
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -20,8 +21,8 @@ _NUMBER = re.compile(r"-?((0|[1-9]\d{0,17})(\.\d*)?|\.\d+)([eE][-+]?\d+)?|-?inf|
 _GROUPED = re.compile(r"-?[1-9]\d{0,2}\.\d{3}", re.ASCII)
 _AS_WRITTEN = re.compile(r"-?(\d{1,3}([.,'\s]\d{3})+|\d+)([.,\uff0e]\d+)?")  # a number in some country's way
 _FORMULA = re.compile(r'="((?:[^"]++|"")*+)"')  # how text is kept from Excel's own parsing
-# A leading zero or plus, as in a postcode or a telephone number; or more than an int or a float holds.
-_CODE = re.compile(r'[+0]\d+|-?\d{19,}|\d+[eE]\d{3,}|=".*"')
+# A leading zero or plus, as in a postcode or a telephone number; more than an int holds; or a formula.
+_CODE = re.compile(r'[+0]\d+|-?\d{19,}|=".*"')
 
 
 class Seen(Flag):
@@ -46,7 +47,7 @@ class CellSurvey:
     columns: dict[str, Seen] = field(default_factory=dict)
     first_rows: list[dict[str, str]] = field(default_factory=list)
     rows: int = 0
-    quote_note: str | None = None
+    reader_note: str | None = None
 
     @classmethod
     def of(
@@ -67,7 +68,7 @@ class CellSurvey:
             self.columns[name] = self.columns.get(name, seen) | seen
         self.first_rows += later.first_rows[: self._wanted]
         self.rows += later.rows
-        self.quote_note = self.quote_note or later.quote_note
+        self.reader_note = self.reader_note or later.reader_note
 
     def parsers(self) -> dict[str, Callable[[str], Any]]:
         """How to parse each column of numbers."""
@@ -92,7 +93,7 @@ class CellSurvey:
     def notes(self, stated: Collection[str] = ()) -> list[str]:
         """What could have been read in another way. The user has `stated` the type of some columns."""
         return [
-            *filter(None, [self.quote_note]),
+            *filter(None, [self.reader_note]),
             *(
                 f"The column {name} is ambiguous: its dots are read as decimal points, so 1.200 is 1.2. "
                 "If they divide thousands, save the file without them."
@@ -106,7 +107,7 @@ class CellSurvey:
         return FIRST_ROWS - len(self.first_rows)
 
     def _note(self, text: str) -> None:
-        self.quote_note = self.quote_note or text
+        self.reader_note = self.reader_note or text
 
 
 def parse_row(row: Mapping[str, str], where: Where, parsers: Parsers) -> Row:
@@ -150,6 +151,8 @@ def _kind(text: str) -> Seen:
     if _CODE.fullmatch(text):
         return Seen.CODE
     if _NUMBER.fullmatch(text):
+        if text[-1].isdigit() and math.isinf(float(text)):  # such as the hash 12e345
+            return Seen.CODE
         return Seen.GROUPED if _GROUPED.fullmatch(text) else Seen.FRACTION
     return Seen.WORD
 

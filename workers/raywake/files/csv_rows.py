@@ -54,6 +54,9 @@ def _records(
     else:
         return iter([])
     delimiter = delimiter or max(",;\t", key=re.sub('"[^"]*"', "", first).count)
+    if delimiter == "\t" and "\t" not in first and (other := re.search("[,;]", first)):
+        fix = f"If {other[0]!r} divides its cells, end the file's name in .csv"
+        note(f"{where(start)}: it has no tab, so the file is read as one column. {fix}.")
     is_spaced = first.count(f"{delimiter} ") == first.count(delimiter) > 0
     csv.field_size_limit(max(csv.field_size_limit(), text.LONGEST_LINE))
     rest = chain([first], lines)

@@ -74,6 +74,8 @@ def _array_rows(path: StoragePath) -> Iterator[tuple[Row, Where]]:
             while scanner.peek() != "]":
                 if item > 1:
                     scanner.take(",")
+                if scanner.peek() == "]":
+                    raise ValueError("a comma follows the last row. Remove it")
                 if scanner.peek() != "{":
                     raise ValueError("expected one JSON object for each row")
                 line = scanner.line

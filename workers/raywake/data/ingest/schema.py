@@ -84,8 +84,8 @@ class Conversion:
                 raise InputError(f"{where()}: the column {min(extra)} is new. Has the file changed?")
             sample = {name: row.get(name) for name in self.columns}
             for name in as_json:
-                if isinstance(sample[name], bytes):  # which a writer would take for JSON text
-                    sample[name] = memoryview(sample[name])
+                if isinstance(value := sample[name], bytes):  # which a writer would take for JSON text
+                    sample[name] = memoryview(value)
             try:
                 yield encoder.record(sample)
             except ValueError as error:

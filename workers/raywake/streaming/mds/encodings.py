@@ -68,7 +68,7 @@ def _as_array(value: Any, dtype: np.dtype | None) -> np.ndarray:
     """Cast to `dtype`. Floats may be rounded, but any other change of value is an error."""
     if type(value) is np.ndarray and value.dtype is dtype:
         return value
-    if np.ma.is_masked(value):
+    if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
         raise ValueError("it is masked, and an array in MDS has no nulls")
     array = np.asarray(value)
     if isinstance(value, list | tuple) and array.dtype == np.float64 and (np.abs(array) >= 2.0**53).any():
