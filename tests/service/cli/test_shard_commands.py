@@ -119,9 +119,10 @@ def test_large_files_are_cut_without_losing_or_repeating_a_row(tmp_path, monkeyp
         ("a.txt", b"", "a.txt has no rows"),
         ("a.parquet", b"PAR1", "Cannot read"),
         ("a.png", b"text", "Cannot read the image"),
+        ("a.png", picture("red", form="PCX"), "in the format PCX"),
         ("a.xyz", b"text", "Cannot tell one format"),
     ],
-    ids=range(11),
+    ids=range(12),
 )
 def test_bad_input_is_named_before_ray_starts(cli, tmp_path, name, data, message):
     (tmp_path / name).write_bytes(data)

@@ -1,11 +1,13 @@
 """Chooses an encoding for each column of some input files, and encodes their rows as records."""
 
+import io
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import pyarrow as pa
+from PIL import Image
 
 from raywake.data.ingest.column_type import ColumnType
 from raywake.data.ingest.discovery import InputFile, Inputs
@@ -15,6 +17,7 @@ from raywake.data.ingest.survey import OnProgress, Survey
 from raywake.errors import InputError, suggest
 from raywake.files.cell_types import to_number
 from raywake.files.images import read_image
+from raywake.streaming.mds import images
 from raywake.streaming.mds.columns import encoding_of
 from raywake.streaming.mds.packing import ShardEncoder
 
@@ -79,7 +82,7 @@ class Conversion:
         as_json = [name for name, encoding in self.columns.items() if encoding == "json"]
         for row, where in self.reader.read(part):
             if self.reader.format == "images" and "image" in self.columns:
-                read_image(row["image"], where(), min_size=1)  # to find a damaged one now
+                _check_image(row["image"], self.columns["image"], where())
             if extra := row.keys() - self.columns.keys() - self.reader.skipped:
                 raise InputError(f"{where()}: the column {min(extra)} is new. Has the file changed?")
             sample = {name: row.get(name) for name in self.columns}
@@ -91,6 +94,17 @@ class Conversion:
             except ValueError as error:
                 fix = "Correct it, or choose another encoding, as in --column NAME=json"
                 raise InputError(f"{where()}: {error}. {fix}.") from None
+
+
+def _check_image(data: bytes, encoding: str, where: str) -> None:
+    """Refuse now what would stop a run: a damaged file, or a format that readers of shards do not decode."""
+    read_image(data, where, min_size=1)
+    if encoding != "bytes" and (format := Image.open(io.BytesIO(data)).format) not in (
+        *images.FORMATS,
+        "MPO",
+    ):
+        fix = "Save it as JPEG or PNG, or add --column image=bytes"
+        raise InputError(f"{where} is an image in the format {format}, which shards do not decode. {fix}.")
 
 
 def _reader(inputs: Inputs, given: Mapping[str, str]) -> RowReader:
