@@ -15,14 +15,16 @@ from hypothesis import strategies as st
 
 from raywake import InputError
 from raywake.data import read_files
+from raywake.data.collate import collate
 from raywake.data.ingest import discovery
 from raywake.data.ingest.column_type import ColumnType
 from raywake.data.ingest.parquet_tables import ParquetTables
 from raywake.data.ingest.ray_materialize import StoredRows, write_rows
 from raywake.data.ingest.schema import Conversion
+from raywake.data.sampling.partition import even_partition
+from raywake.data.sources.ray_data import RayDataSource, RowStream
 from raywake.storage.path import StoragePath
 from raywake.streaming import ShardWriter, StreamingDataset
-from raywake.streaming.mds.decoding import Decoder
 from raywake.streaming.mds.encodings import find_encoding
 from raywake.streaming.mds.packing import ShardEncoder
 
@@ -41,9 +43,15 @@ def converted(*paths, options=()):
     """What `shard write` would decide, and its samples."""
     conversion = Conversion.of(inputs := discovery.Inputs.find(paths), options)
     encoder = ShardEncoder.of(conversion.columns)
-    decoder = Decoder(encoder.columns, None, {}, False)
     records = [record for part in inputs.parts() for record in conversion.records(encoder, part)]
-    return conversion, [plain(decoder.sample(memoryview(record))) for record in records]
+    layout = encoder.columns
+    return conversion, [
+        {
+            name: plain(find_encoding(conversion.columns[name]).decode(data))
+            for name, data in zip(layout.names, layout.split(memoryview(record)), strict=True)
+        }
+        for record in records
+    ]
 
 
 def write_parquet(path, **columns):
@@ -204,7 +212,11 @@ class TestOnRay:
         assert dataset.take_all() == rows
         stored = self.stored(dataset, tmp_path / "out")
         assert plain(stored) == rows
-        assert isinstance(stored[0]["chat"], np.ndarray)  # which a batch keeps whole
+        source = RayDataSource(RowStream.of(dataset), collate, 4096, None, keep=False)
+        *_, (last_batch,) = source.read(source.stored_order(3, 0), even_partition(1), [0], 0)
+        batch = last_batch.batch
+        assert plain(batch["id"]) == [BIG, BIG, None]
+        assert plain(batch["chat"]) == [first["chat"], first["chat"], last["chat"]]
 
     def test_parquet_values_and_layouts(self, tmp_path):
         rows = write_layout(tmp_path / "hive")

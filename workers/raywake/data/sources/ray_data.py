@@ -6,7 +6,7 @@ each row once, the same batches at any worker count, and a position that is a pl
 
 import copy
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice
 from typing import Any
@@ -16,6 +16,7 @@ import torch.distributed as dist
 
 from raywake.data.batch_layout import PROBE_ROWS, Collator
 from raywake.data.collate import Collate
+from raywake.data.ingest.ray_blocks import block_columns
 from raywake.data.sampling.order import SampleOrder, without_lanes
 from raywake.data.sampling.partition import BatchSlice, MicroBatch, Partitioner
 from raywake.data.sampling.permutation import permute
@@ -62,7 +63,7 @@ class RayDataSource:
         self._rank, self._world_size = (0, 1) if group is None else (group.rank(), group.size())
         self.samples = stream.rows
         self._keep = keep and stream.rows <= window
-        self._kept: list[dict[str, np.ndarray]] | None = None
+        self._kept: list[dict[str, Sequence[Any]]] | None = None
         self._head: list[Sample] = []  # the stream's first rows, which decide the layout of its batches
         self.collator = Collator(collate, self._head.copy)
 
@@ -148,7 +149,9 @@ class RayDataSource:
                 ]
 
     def _rows(self) -> Iterator[Sample]:
-        blocks = self._kept or self._stream.iterator.iter_batches(batch_size=None, batch_format="numpy")
+        blocks = self._kept or map(
+            block_columns, self._stream.iterator.iter_batches(batch_size=None, batch_format=None)
+        )
         if self._keep:
             blocks = self._kept = list(blocks)
         for block in blocks:
