@@ -1,5 +1,6 @@
 """Decides which columns of CSV files hold numbers, and parses their cells."""
 
+import math
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -20,8 +21,8 @@ _NUMBER = re.compile(r"-?((0|[1-9]\d{0,17})(\.\d*)?|\.\d+)([eE][-+]?\d+)?|-?inf|
 _GROUPED = re.compile(r"-?[1-9]\d{0,2}\.\d{3}", re.ASCII)
 _AS_WRITTEN = re.compile(r"-?(\d{1,3}([.,'\s]\d{3})+|\d+)([.,\uff0e]\d+)?")  # a number in some country's way
 _FORMULA = re.compile(r'="((?:[^"]++|"")*+)"')  # how text is kept from Excel's own parsing
-# A leading zero or plus, as in a postcode or a telephone number; or more than an int or a float holds.
-_CODE = re.compile(r'[+0]\d+|-?\d{19,}|\d+[eE]\d{3,}|=".*"')
+# A leading zero or plus, as in a postcode or a telephone number; more than an int holds; or a formula.
+_CODE = re.compile(r'[+0]\d+|-?\d{19,}|=".*"')
 
 
 class Seen(Flag):
@@ -36,6 +37,9 @@ class Seen(Flag):
     WORD = auto()
 
 
+_EXAMPLES = dict.fromkeys(Seen, "0.5") | {Seen.EMPTY: "", Seen.WHOLE: "1", Seen.LARGE: "9" * 18}
+
+
 @dataclass
 class CellSurvey:
     """What is in the cells of some files, from their first row to their last."""
@@ -43,29 +47,28 @@ class CellSurvey:
     columns: dict[str, Seen] = field(default_factory=dict)
     first_rows: list[dict[str, str]] = field(default_factory=list)
     rows: int = 0
-    quote_note: str | None = None
+    reader_note: str | None = None
 
     @classmethod
-    def of(cls, paths: Iterable[StoragePath], columns: Collection[str] | None = None) -> "CellSurvey":
+    def of(
+        cls, path: StoragePath, columns: Collection[str] | None = None, limit: int | None = None
+    ) -> "CellSurvey":
+        """Some or all of the columns of a file, in its first `limit` rows or in all."""
         survey = cls()
-        for path in paths:
-            rows = (row for row, _ in csv_rows(path, survey._note))
-            while chunk := list(islice(rows, FIRST_ROWS)):
-                names = [name for name in chunk[0] if columns is None or name in columns]
-                seen = {name: _seen({row[name].strip() for row in chunk}) for name in names}
-                first = [{name: row[name][:100] for name in names} for row in chunk[: survey._wanted]]
-                survey.add(cls(seen, first, len(chunk)))
+        rows = (row for row, _ in islice(csv_rows(path, survey._note), limit))
+        while chunk := list(islice(rows, FIRST_ROWS)):
+            names = [name for name in chunk[0] if columns is None or name in columns]
+            seen = {name: _seen({row[name].strip() for row in chunk}) for name in names}
+            first = [{name: row[name].strip()[:100] for name in names} for row in chunk[: survey._wanted]]
+            survey.add(cls(seen, first, len(chunk)))
         return survey
 
     def add(self, later: "CellSurvey") -> None:
-        if self.rows and later.rows:
-            for name in self.columns.keys() ^ later.columns.keys():  # a column that some files lack
-                self.columns[name] = self.columns.get(name, Seen.EMPTY) | Seen.EMPTY
         for name, seen in later.columns.items():
             self.columns[name] = self.columns.get(name, seen) | seen
         self.first_rows += later.first_rows[: self._wanted]
         self.rows += later.rows
-        self.quote_note = self.quote_note or later.quote_note
+        self.reader_note = self.reader_note or later.reader_note
 
     def parsers(self) -> dict[str, Callable[[str], Any]]:
         """How to parse each column of numbers."""
@@ -73,15 +76,24 @@ class CellSurvey:
         for name, seen in self.columns.items():
             if seen == Seen.EMPTY or Seen.CODE in seen:
                 continue
-            if Seen.WORD in seen and not _are_numbers([row.get(name, "").strip() for row in self.first_rows]):
+            if Seen.WORD in seen and not _are_numbers([row.get(name, "") for row in self.first_rows]):
                 continue
-            parsers[name] = to_exact if seen == Seen.WHOLE or Seen.LARGE in seen else to_number
+            is_whole = seen & ~Seen.WORD == Seen.WHOLE
+            parsers[name] = to_exact if is_whole or Seen.LARGE in seen else to_number
         return parsers
+
+    def examples(self) -> dict[str, list[Any]]:
+        """For each column, values of all the types that its cells are parsed as."""
+        parsers = self.parsers()
+        return {
+            name: [parsers.get(name, str)(text) for kind, text in _EXAMPLES.items() if kind in seen]
+            for name, seen in self.columns.items()
+        }
 
     def notes(self, stated: Collection[str] = ()) -> list[str]:
         """What could have been read in another way. The user has `stated` the type of some columns."""
         return [
-            *filter(None, [self.quote_note]),
+            *filter(None, [self.reader_note]),
             *(
                 f"The column {name} is ambiguous: its dots are read as decimal points, so 1.200 is 1.2. "
                 "If they divide thousands, save the file without them."
@@ -95,7 +107,7 @@ class CellSurvey:
         return FIRST_ROWS - len(self.first_rows)
 
     def _note(self, text: str) -> None:
-        self.quote_note = self.quote_note or text
+        self.reader_note = self.reader_note or text
 
 
 def parse_row(row: Mapping[str, str], where: Where, parsers: Parsers) -> Row:
@@ -139,6 +151,8 @@ def _kind(text: str) -> Seen:
     if _CODE.fullmatch(text):
         return Seen.CODE
     if _NUMBER.fullmatch(text):
+        if text[-1].isdigit() and math.isinf(float(text)):  # such as the hash 12e345
+            return Seen.CODE
         return Seen.GROUPED if _GROUPED.fullmatch(text) else Seen.FRACTION
     return Seen.WORD
 
