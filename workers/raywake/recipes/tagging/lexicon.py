@@ -19,6 +19,7 @@ from raywake.recipes.tagging.trie import Trie
 from raywake.recipes.tagging.vectors import read_vectors, read_words
 
 VERSION = 1
+READERS = 2  # in a cache entry's key: it rises when files are read or checked differently
 
 
 class Lexicon(NamedTuple):
@@ -70,7 +71,8 @@ class LexiconFiles:
         location = self.words or self.vectors
         assert location is not None
         alphabet = set(self.joiner).union(*{token for tokens in corpus for token in tokens})
-        listed = (word.lower() if self.lowercase else word for word in read_words(location, self.most))
+        given = read_words(location, self.most, has_vectors=not self.words)
+        listed = (word.lower() if self.lowercase else word for word in given)
         trie = Trie(filter(alphabet.issuperset, listed), self.joiner)
         matched = {match.word for tokens in corpus for match in trie.matches(tokens)}
         if not (words := [trie.words[number] for number in sorted(matched)]):
@@ -83,7 +85,7 @@ class LexiconFiles:
 
     def _key(self, corpus: Sequence[Sequence[str]]) -> str:
         files = [location and _digest(location) for location in (self.words, self.vectors)]
-        key = xxhash.xxh3_128(json.dumps([files, self.most, self.lowercase, self.joiner]).encode())
+        key = xxhash.xxh3_128(json.dumps([READERS, files, self.most, self.lowercase, self.joiner]).encode())
         for tokens in corpus:
             key.update(json.dumps(tokens).encode())
         return key.hexdigest()

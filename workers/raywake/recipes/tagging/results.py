@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from raywake import InputError
-from raywake.recipes.tagging.corpus import SUFFIXES, Sentence
+from raywake.recipes.tagging.corpus import SUFFIXES
+from raywake.recipes.tagging.sentences import Sentence
 from raywake.recipes.tagging.tags import TagSet
 
 Tagged = Iterable[tuple[Sentence, Sequence[str]]]

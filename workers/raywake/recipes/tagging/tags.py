@@ -11,9 +11,8 @@ import torch
 from torch import Tensor
 
 from raywake import InputError
-from raywake.files import read_lines
 from raywake.recipes.common.parsing import line_error
-from raywake.recipes.tagging.corpus import Sentence
+from raywake.recipes.tagging.sentences import Sentence, lines_of
 
 # BMES and BILOU are BIOES under other letters.
 _ROLES = {"B": "B", "I": "I", "M": "I", "E": "E", "L": "E", "S": "S", "U": "S"}
@@ -48,7 +47,7 @@ class TagSet:
     def of(cls, location: str, sentences: Sequence[Sentence], listed: str | None) -> "TagSet":
         """The tags in the file `listed`, in its order; else those of the training sentences, sorted."""
         if listed:
-            found = [(line.split()[0], number) for number, line in read_lines(listed) if line.strip()]
+            found = [(line.split()[0], number) for number, line in lines_of(listed) if line.strip()]
         else:
             found = sorted(
                 pair for item in sentences for pair in zip(item.tags or (), item.lines, strict=True)

@@ -18,9 +18,10 @@ from raywake.recipes.common.encoders import PLAIN_BERTS, load_encoder, longest_i
 from raywake.recipes.common.holdout import evenly
 from raywake.recipes.tagging import results
 from raywake.recipes.tagging.batches import Batcher, Sample, SentenceBatch
-from raywake.recipes.tagging.corpus import CorpusReader, Format, Sentence, Unit, unit_of
+from raywake.recipes.tagging.corpus import CorpusReader, Format, Unit, unit_of
 from raywake.recipes.tagging.lexicon import Lexicon, LexiconFiles
 from raywake.recipes.tagging.model import Tagger
+from raywake.recipes.tagging.sentences import Sentence
 from raywake.recipes.tagging.tags import TagSet
 from raywake.recipes.tagging.trie import Trie
 

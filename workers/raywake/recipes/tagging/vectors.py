@@ -7,15 +7,15 @@ from itertools import chain, islice
 
 import numpy as np
 
-from raywake.files import read_lines
 from raywake.recipes.common.parsing import line_error
+from raywake.recipes.tagging.sentences import lines_of
 
-_HEADER = re.compile(r"\d{1,12} +(\d{1,6})", re.ASCII)
+_HEADER = re.compile(r"(\d{1,12}) +(\d{1,6})", re.ASCII)
 
 
-def _entries(location: str, most: int | None) -> Iterator[tuple[int, str, str]]:
+def _entries(location: str, most: int | None, has_vectors: bool) -> Iterator[tuple[int, str, str]]:
     """Each line's number, its word and the rest. A header is given as an empty word and the width."""
-    with closing(read_lines(location)) as raw:
+    with closing(lines_of(location)) as raw:
         # Only spaces and tabs separate: other white space occurs in words.
         stripped = ((number, line.replace("\t", " ").strip(" ")) for number, line in raw)
         lines: Iterator[tuple[int, str]] = ((number, line) for number, line in stripped if line)
@@ -23,17 +23,23 @@ def _entries(location: str, most: int | None) -> Iterator[tuple[int, str, str]]:
         if first is None:
             return
         if header := _HEADER.fullmatch(first[1]):
-            yield first[0], "", header[1]
+            yield first[0], "", header[2]
         else:
             lines = chain([first], lines)
+        count = 0
         for number, line in islice(lines, most):
             word, _, rest = line.partition(" ")
+            count += 1
             yield number, word, rest
+        if has_vectors and header and count != most and count < int(header[1]):
+            found = f"the header says {int(header[1]):,} words, and there are {count:,}"
+            fix = "If the file was cut short, fetch it again; if that was meant, remove this line"
+            raise line_error(location, first[0], f"{found}. {fix}")
 
 
-def read_words(location: str, most: int | None) -> Iterator[str]:
+def read_words(location: str, most: int | None, has_vectors: bool) -> Iterator[str]:
     """The first column of the first `most` lines."""
-    return (word for _, word, _ in _entries(location, most) if word)
+    return (word for _, word, _ in _entries(location, most, has_vectors) if word)
 
 
 def read_vectors(location: str, most: int | None, rows: Mapping[str, int], lowercase: bool) -> np.ndarray:
@@ -44,7 +50,7 @@ def read_vectors(location: str, most: int | None, rows: Mapping[str, int], lower
     table = None
     left = dict(rows)
     origin = 0  # the line that gave the width
-    for number, word, rest in _entries(location, most):
+    for number, word, rest in _entries(location, most, has_vectors=True):
         values = rest.split()
         if table is None:
             table = np.zeros((len(rows), len(values) if word else int(rest)), np.float32)
