@@ -3,7 +3,7 @@
 from raywake.files.finding import IMAGE_SUFFIXES, cache_directory, find_files
 from raywake.files.rows import read_rows
 from raywake.files.streams import open_bytes
-from raywake.files.text import read_lines, read_text
+from raywake.files.text import read_lines, read_pieces, read_text
 from raywake.storage.path import StoragePath
 
 __all__ = [
@@ -13,6 +13,7 @@ __all__ = [
     "find_files",
     "open_bytes",
     "read_lines",
+    "read_pieces",
     "read_rows",
     "read_text",
 ]

@@ -27,6 +27,12 @@ def read_text(location: Location, *, errors: str = "strict") -> str:
         return decode_text(unpacked_chunks(file), str(location), errors)
 
 
+def read_pieces(location: Location, *, errors: str = "strict") -> Generator[str, None, None]:
+    """Stream what `read_text` gives, about a megabyte at a time."""
+    with open_bytes(location) as file:
+        yield from decode_pieces(unpacked_chunks(file), str(location), errors)
+
+
 def read_lines(location: Location) -> Generator[tuple[int, str], None, None]:
     """Stream a file's lines without their ends, each with its number from 1. A compressed file is unpacked.
 

@@ -1,11 +1,12 @@
 """The `language_model` recipe."""
 
 import json
-from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated, Any, Final, Literal, Self
+from typing import Annotated, Any, Final, Literal, NamedTuple, Self
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from pydantic import BaseModel, BeforeValidator, Field, NonNegativeFloat, PositiveInt, model_validator
@@ -15,25 +16,29 @@ from raywake import InputError, InputPath, Loss, ModelName, Task
 from raywake.recipes.common import hub
 from raywake.recipes.common.assets import read_asset
 from raywake.recipes.common.holdout import hold_out_shards
+from raywake.recipes.language_model.corpus import Corpus
+from raywake.recipes.language_model.documents import TABLES, suffix_of
 from raywake.recipes.language_model.model import BYTES, Transformer
-from raywake.recipes.language_model.text import (
-    IGNORED,
-    Windows,
-    hold_out,
-    standard_library,
-    text_bytes,
-    text_files,
-)
-from raywake.recipes.language_model.tokens import COLUMNS, fold, tokens_of
-from raywake.streaming import StreamingDataset, has_index
+from raywake.recipes.language_model.prepared import START_ANEW, Prepared, in_memory
+from raywake.recipes.language_model.shards import holds_shards, open_shards
+from raywake.recipes.language_model.text import IGNORED, Tokens, Windows, split_chunks, text_bytes
+from raywake.recipes.language_model.tokens import SampleReader, fold_samples
+from raywake.streaming import StreamingDataset
 
-ASSET, ASSET_VERSION = "language_model.json", 1
+ASSET, ASSET_VERSION = "language_model.json", 2
 BUILT_IN: Final = "transformer"
 FIRST_SAMPLES = 256  # of shards, which give the context
 MOST_HELD_OUT = 1024  # samples of shards
 Files = Annotated[
     list[InputPath], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
 ]
+
+
+class Labelled(NamedTuple):
+    """A batch of samples that have labels."""
+
+    tokens: Tensor
+    labels: Tensor  # the tokens, with `IGNORED` for each that is no target
 
 
 class LanguageModel(Task):
@@ -44,6 +49,7 @@ class LanguageModel(Task):
         val_fraction: Annotated[float, Field(ge=0, lt=1)] = 0.1
         weights: list[NonNegativeFloat] | None = None
         column: str | None = None
+        label_column: str | None = "labels"
         token_dtype: Literal["uint8", "uint16", "uint32", "int16", "int32", "int64"] | None = None
         model: Literal["transformer"] | ModelName = BUILT_IN
         pretrained: bool = True
@@ -71,6 +77,8 @@ class LanguageModel(Task):
     tokenizer: Any = None
     vocabulary = BYTES
     sample_context: int | None = None
+    prepared: Mapping[str, Prepared] = {}  # by split
+    asset_version = ASSET_VERSION  # with 1, all files are plain text, tokenized in one call
 
     @property
     def window(self) -> int:
@@ -90,12 +98,11 @@ class LanguageModel(Task):
             raise InputError(f"task.tokenizer has {known} tokens, but the model has {self.vocabulary}.")
         longest = getattr(text, "max_position_embeddings", None) or 2**31
         if (shards := self._shards(config.files, config.weights)) is not None:
-            first = [
-                tokens_of(shards[at], config.token_dtype) for at in range(min(FIRST_SAMPLES, len(shards)))
-            ]
-            self.sample_context = min(max([2, *map(len, first)]) - 1, longest)
+            first = [shards[at] for at in range(min(FIRST_SAMPLES, len(shards)))]
+            lengths = [len(self._reader.tokens(sample)) for sample in first]
+            self.sample_context = min(max([2, *lengths]) - 1, longest)
             if first:
-                fold(first, self.window, self.vocabulary)  # a token that is out of range shows now
+                self._check_samples(first)
         elif config.weights:
             raise InputError("task.weights mixes folders of shards, and task.files names none.")
         elif "context" not in config.model_fields_set:
@@ -104,12 +111,28 @@ class LanguageModel(Task):
             raise InputError(
                 f"task.context is {self.window}, but {config.model} takes at most {longest} tokens."
             )
+        corpora = {split: self._source(split) for split in ("train", "val", "test")}
+        self.prepared = {
+            split: Prepared.of(split, corpus, self._text_tokenizer, self.vocabulary, self.context)
+            for split, corpus in corpora.items()
+            if corpus is not None and not holds_shards(corpus.patterns, config.column)
+        }
+
+    def _check_samples(self, samples: list[dict[str, Any]]) -> None:
+        """A token that is out of range shows now, and so do labels that do not fit."""
+        _, labels = fold_samples([*map(self._reader.read, samples)], self.window, self.vocabulary)
+        if labels is not None and (labels[:, 1:] == IGNORED).all():
+            raise InputError(
+                f"The first {len(samples)} samples' {self.config.label_column} leave no token to learn. "
+                "If they were cut before their answers, make them longer; or set task.label_column=null."
+            )
 
     def save_assets(self, directory: Path) -> None:
         fields = {
             "vocabulary": self.vocabulary,
             "context": self.sample_context,
             "tokenizer": self.tokenizer is not None,
+            "splits": [asdict(item) for item in self.prepared.values()],
         }
         (directory / ASSET).write_text(json.dumps({"version": ASSET_VERSION, **fields}))
         for part in (self.hub_config, self.tokenizer):
@@ -118,8 +141,11 @@ class LanguageModel(Task):
 
     def load_assets(self, directory: Path) -> None:
         if not (directory / ASSET).exists():
+            self.asset_version = 1
             return
         fields = read_asset(directory / ASSET, ASSET_VERSION)
+        self.asset_version = fields["version"]
+        self.prepared = {item["split"]: Prepared(**item) for item in fields.get("splits", ())}
         self.vocabulary = fields["vocabulary"]
         self.sample_context = fields["context"]
         if self.config.model != BUILT_IN:
@@ -140,33 +166,32 @@ class LanguageModel(Task):
 
     def dataset(self, split: str) -> Windows | StreamingDataset | None:
         config = self.config
-        own = {"val": config.val_files, "test": config.test_files}.get(split)
-        fraction = 0 if own or config.val_files else config.val_fraction
-        if not (own or split == "train" or (split == "val" and fraction)):
+        if (corpus := self._source(split)) is None:
             return None
-        shards = self._shards(own, None) if own else self._shards(config.files, config.weights)
-        if shards is not None:
+        is_own = split != "train" and not corpus.held_out
+        if (shards := self._shards(corpus.patterns, None if is_own else config.weights)) is not None:
+            fraction = corpus.fraction
             if "val_fraction" not in config.model_fields_set and fraction * len(shards) > MOST_HELD_OUT:
                 fraction = max(MOST_HELD_OUT / len(shards), 1e-6)
-            return hold_out_shards(shards, fraction, split == "val", "task.val_files")
-        patterns = own or config.files
-        files = standard_library() if patterns is None else text_files(patterns)
-        text = b"".join(map(text_bytes, files)) if own else hold_out(files, fraction, split)
-        tokens = self._encode(text)
+            return hold_out_shards(shards, fraction, corpus.held_out, "task.val_files")
+        tokens = self._tokens(split, corpus)
         if len(tokens) < 2:
-            raise InputError(f"task.files: the {split} split has {len(text)} bytes of text. Give it more.")
+            unit = "bytes" if self.tokenizer is None else "tokens"
+            raise InputError(f"task.files: the {split} split has {len(tokens)} {unit} of text. Give it more.")
         return Windows(tokens, self.window)
 
-    def collate(self, samples: list[Any]) -> Tensor:
+    def collate(self, samples: list[Any]) -> Tensor | Labelled:
         if not isinstance(samples[0], dict):
             return super().collate(samples)
-        tokens = [tokens_of(sample, self.config.token_dtype) for sample in samples]
-        return torch.from_numpy(fold(tokens, self.window, self.vocabulary))
+        rows, labels = fold_samples([*map(self._reader.read, samples)], self.window, self.vocabulary)
+        tokens = torch.from_numpy(rows)
+        return tokens if labels is None else Labelled(tokens, torch.from_numpy(labels))
 
-    def loss(self, model: nn.Module, batch: Tensor) -> Loss:
+    def loss(self, model: nn.Module, batch: Tensor | Labelled) -> Loss:
+        tokens, labels = batch if isinstance(batch, Labelled) else (batch, batch)
         # Padding comes last, where a causal model's earlier positions do not see it.
-        logits = self._logits(model, batch[:, :-1].clamp(min=0))
-        targets = batch[:, 1:].flatten()
+        logits = self._logits(model, tokens[:, :-1].clamp(min=0))
+        targets = labels[:, 1:].flatten()
         total = F.cross_entropy(logits.flatten(0, 1).float(), targets, ignore_index=IGNORED, reduction="sum")
         return Loss(total, (targets != IGNORED).sum())
 
@@ -177,7 +202,7 @@ class LanguageModel(Task):
         """Continue each line of `source`, and write JSON lines of `prompt` and `text`."""
         with output.open("w", encoding="utf-8") as file:
             for prompt in filter(bytes.strip, text_bytes(source).split(b"\n")):
-                new = self._continue(model, list(self._encode(prompt)))
+                new = self._continue(model, self._encode(prompt).tolist())
                 text = (
                     bytes(new).decode(errors="replace")
                     if self.tokenizer is None
@@ -185,32 +210,48 @@ class LanguageModel(Task):
                 )
                 print(json.dumps({"prompt": prompt.decode(errors="replace"), "text": text}), file=file)
 
+    def _source(self, split: str) -> Corpus | None:
+        """The split's files, whether of text or shards, and its part of them."""
+        config = self.config
+        if own := {"val": config.val_files, "test": config.test_files}.get(split):
+            return Corpus(own, config.column)
+        fraction = 0 if config.val_files else config.val_fraction
+        if split == "train" or (split == "val" and fraction):
+            return Corpus(config.files, config.column, fraction, held_out=split == "val")
+        return None
+
     def _shards(
         self, files: Sequence[str] | None, weights: Sequence[float] | None
     ) -> StreamingDataset | None:
-        if not (files and any(map(has_index, files))):
-            return None
-        column = self.config.column
-        if column is None:
-            stored = StreamingDataset(files, columns=[]).columns
-            if not stored:
-                return StreamingDataset(files)
-            column = next((name for name in COLUMNS if name in stored), None)
-            if column is None:
-                raise InputError(
-                    f"task.column: name the column of token ids. The shards have: {', '.join(stored)}."
-                )
-        return StreamingDataset(files, weights=weights, columns=[column])
+        return open_shards(files, weights, self.config.column, self.config.label_column)
 
-    def _encode(self, text: bytes) -> bytes | array:
-        if self.tokenizer is not None:
-            return array(
-                "i",
-                self.tokenizer.encode(text.decode(errors="replace"), add_special_tokens=False, verbose=False),
-            )
-        if self.vocabulary != BYTES:
+    @property
+    def _reader(self) -> SampleReader:
+        config = self.config
+        return SampleReader(config.column, config.label_column, config.token_dtype, self.asset_version > 1)
+
+    def _tokens(self, split: str, corpus: Corpus) -> Tokens:
+        if split in self.prepared:
+            return self.prepared[split].tokens(corpus, self._text_tokenizer, self.context)
+        if self.asset_version > 1:
+            return in_memory(corpus.stream(), self._text_tokenizer)
+        if table := next((file for file in corpus.files if suffix_of(file) in TABLES), None):
+            problem = f"This run reads {table} as plain text, JSON and all, as when it was started"
+            self.context.note(f"{problem}. To learn its documents, {START_ANEW}.", warning=True)
+        return self._encode(b"".join(split_chunks(corpus.files, corpus.fraction, corpus.held_out)))
+
+    @property
+    def _text_tokenizer(self) -> Any:
+        """None stands for bytes."""
+        if self.tokenizer is None and self.vocabulary != BYTES:
             raise InputError("The model's tokens are not bytes, so text needs a run with task.tokenizer.")
-        return text
+        return self.tokenizer
+
+    def _encode(self, text: bytes) -> np.ndarray:
+        if (tokenizer := self._text_tokenizer) is None:
+            return np.frombuffer(text, np.uint8)
+        tokens = tokenizer.encode(text.decode(errors="replace"), add_special_tokens=False, verbose=False)
+        return np.array(tokens, np.int32)
 
     def _logits(self, model: nn.Module, tokens: Tensor) -> Tensor:
         if self.config.model == BUILT_IN:

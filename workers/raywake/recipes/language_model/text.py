@@ -2,63 +2,78 @@
 
 import math
 import sysconfig
-from array import array
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Protocol
 
 import numpy as np
 
 from raywake import InputError
-from raywake.files import find_files, read_text
+from raywake.files import StoragePath, find_files, read_pieces
 
 IGNORED = -100  # the target after the end of the text
+File = Path | StoragePath
 
 
 def standard_library() -> list[Path]:
     return sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
 
 
-def text_files(patterns: Sequence[str]) -> list[Path]:
-    """The files that each file name, glob or folder stands for, in turn. None is given twice."""
-    files: list[Path] = []
+def text_files(patterns: Sequence[str]) -> list[File]:
+    """The files that each file name, glob, folder or URI stands for, in turn. None is given twice."""
+    files: dict[str, File] = {}
     for pattern in patterns:
-        if "://" in pattern:
-            raise InputError(f"{pattern}: there are no shards here, and text is read from local files only.")
+        if pattern.startswith(("http://", "https://")):
+            raise InputError(f"{pattern}: there are no shards here, and text is not read over HTTP.")
         found = find_files(pattern)
         if not found:
             raise InputError(f"{pattern} holds no files.")
-        files += sorted(Path(file.path) for file in found)  # folder by folder, which hold-outs depend on
-    return list(dict.fromkeys(files))
+        for file in sorted(found, key=lambda file: Path(file.path)):  # by folder, which hold-outs depend on
+            files.setdefault(str(file), Path(file.path) if file.is_local else file)
+    return list(files.values())
 
 
-def text_bytes(path: Path) -> bytes:
+def text_chunks(file: File) -> Iterator[bytes]:
     """A file's text as UTF-8, with Unix line ends. Bytes that are not UTF-8 are learned as they are."""
-    data = read_text(path, errors="surrogateescape").encode(errors="surrogateescape")
-    if b"\0" in data[:8192]:
-        raise InputError(f"{path} is not text: it has NUL bytes. Leave it out, or save it as UTF-8.")
-    return data
+    for number, piece in enumerate(read_pieces(file, errors="surrogateescape")):
+        data = piece.encode(errors="surrogateescape")
+        if number == 0 and b"\0" in data[:8192]:
+            raise InputError(f"{file} is not text: it has NUL bytes. Leave it out, or save it as UTF-8.")
+        yield data
 
 
-def hold_out(files: Sequence[Path], fraction: float, split: str) -> bytes:
-    """The "train" or "val" text. Whole files are held out if there are enough; else the end of each."""
-    parts = []
-    if fraction == 0 or len(files) * fraction >= 1:
-        for index, path in enumerate(files):
-            is_held_out = math.floor((index + 1) * fraction) > math.floor(index * fraction)
-            if is_held_out == (split == "val"):
-                parts.append(text_bytes(path))
-    else:
-        for text in map(text_bytes, files):
-            cut = len(text) - math.ceil(len(text) * fraction)
-            parts.append(text[cut:] if split == "val" else text[:cut])
-    return b"".join(parts)
+def text_bytes(file: File) -> bytes:
+    return b"".join(text_chunks(file))
+
+
+def split_chunks(files: Sequence[File], fraction: float, held_out: bool) -> Iterator[bytes]:
+    """The held-out text, or the rest. Whole files are held out if there are enough; else the end of each."""
+    for index, file in enumerate(files):
+        if fraction and len(files) * fraction < 1:
+            yield from _start_or_end(file, fraction, held_out)
+        elif (math.floor((index + 1) * fraction) > math.floor(index * fraction)) == held_out:
+            yield from text_chunks(file)
+
+
+def _start_or_end(file: File, fraction: float, end: bool) -> Iterator[bytes]:
+    size = sum(map(len, text_chunks(file)))
+    before_cut = size - math.ceil(size * fraction)
+    for chunk in text_chunks(file):
+        yield chunk[before_cut:] if end else chunk[:before_cut]
+        before_cut = max(0, before_cut - len(chunk))
+
+
+class Tokens(Protocol):
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, span: slice, /) -> np.ndarray: ...
 
 
 class Windows:
     """Consecutive windows of inputs and targets, in which each token but the first is a target once."""
 
-    def __init__(self, tokens: bytes | array, context: int) -> None:
-        self._tokens = np.asarray(memoryview(tokens))
+    def __init__(self, tokens: bytes | Tokens, context: int) -> None:
+        self._tokens = np.frombuffer(tokens, np.uint8) if isinstance(tokens, bytes) else tokens
         self._context = context
         # Samples stride through the text, so that the first few batches already span all of its files.
         self._stride = round(len(self) * 0.618)

@@ -1,7 +1,8 @@
 """Samples of token shards, as the windows that the model learns from."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -9,23 +10,89 @@ from raywake import InputError
 from raywake.recipes.language_model.text import IGNORED
 
 COLUMNS = ("tokens", "input_ids")  # the usual names
+MASK = "attention_mask"
 
 
-def tokens_of(sample: Mapping[str, Any], dtype: str | None) -> np.ndarray:
-    """The token ids in a sample's one column: an array, a list, or bytes that hold numbers of `dtype`."""
-    ((name, value),) = sample.items()
-    if isinstance(value, bytes):
-        if dtype is None or len(value) % np.dtype(dtype).itemsize:
+class Sample(NamedTuple):
+    """A sample's sequences, without padding."""
+
+    tokens: list[np.ndarray]
+    learned: list[np.ndarray] | None  # for each token, whether it is a target; None if all are
+
+
+@dataclass(frozen=True)
+class SampleReader:
+    """`is_strict` refuses labels that are not the tokens'. Otherwise they are passed over."""
+
+    column: str | None
+    label_column: str | None
+    dtype: str | None
+    is_strict: bool = True
+
+    def tokens(self, sample: Mapping[str, Any]) -> np.ndarray:
+        """The token ids as they are stored: an array, a list, or bytes that hold numbers of `dtype`."""
+        name = next(name for name in (self.column, *COLUMNS, *sample) if name and name in sample)
+        value = sample[name]
+        if isinstance(value, bytes):
+            if self.dtype is None or len(value) % np.dtype(self.dtype).itemsize:
+                raise InputError(
+                    f"The shards' column {name} is bytes. Set task.token_dtype to the type they hold."
+                )
+            value = np.frombuffer(value, self.dtype)
+        tokens = np.asarray(value)
+        if tokens.ndim != 1 or (tokens.size and tokens.dtype.kind not in "iu"):
             raise InputError(
-                f"The shards' column {name} is bytes. Set task.token_dtype to the type they hold."
+                f"The shards' column {name} must hold token ids; got {value!r:.60}. Check task.column."
             )
-        value = np.frombuffer(value, dtype)
-    tokens = np.asarray(value)
-    if tokens.ndim != 1 or (tokens.size and tokens.dtype.kind not in "iu"):
-        raise InputError(
-            f"The shards' column {name} must hold token ids; got {value!r:.60}. Check task.column."
+        return tokens
+
+    def read(self, sample: Mapping[str, Any]) -> Sample:
+        tokens = self.tokens(sample)
+        kept = _kept(sample.get(MASK), tokens)
+        learned = self._learned(sample.get(self.label_column or ""), tokens, kept)
+        return Sample(
+            [tokens[part] for part in kept], None if learned is None else [learned[part] for part in kept]
         )
-    return tokens
+
+    def _learned(self, value: Any, tokens: np.ndarray, kept: Sequence[Any]) -> np.ndarray | None:
+        """Labels are the tokens, with a negative number for each that is no target. They may be shifted."""
+        labels = _numbers(value, tokens)
+        if labels.ndim == 0:  # none, or the class of the whole text
+            return None
+        if labels.shape == tokens.shape and (labels.dtype.kind in "iu" or not labels.size):
+            own = labels.astype(np.int64)
+            for found in (own, np.concatenate([[IGNORED], own])[:-1]):
+                fits = (found == tokens) | (found < 0)
+                if all(fits[part].all() for part in kept):
+                    return found >= 0
+        if not self.is_strict:
+            return None
+        raise InputError(
+            f"The shards' column {self.label_column} must hold each token, or -100 for one that is not to be "
+            f"learned; got {labels[:8].tolist()!r:.60} for {tokens[:8].tolist()}, in a sample with "
+            f"{len(labels)} labels and {len(tokens)} tokens. To learn them all, set task.label_column=null."
+        )
+
+
+def _numbers(value: Any, tokens: np.ndarray) -> np.ndarray:
+    """A column beside the tokens. In bytes, its numbers are as wide as gives one for each token."""
+    if isinstance(value, bytes) and len(tokens) and len(value) / len(tokens) in (1, 2, 4, 8):
+        width = len(value) // len(tokens)
+        return np.frombuffer(value, tokens.dtype if width == tokens.itemsize else f"i{width}")
+    return np.asarray(value)
+
+
+def _kept(value: Any, tokens: np.ndarray) -> list[Any]:
+    """An index of the tokens for each sequence. A mask is 0 for padding, and may number packed sequences."""
+    if value is None or not len(tokens):
+        return [slice(None)]
+    mask = _numbers(value, tokens)
+    if mask.shape != tokens.shape or mask.dtype.kind not in "biuf" or not mask.min() >= 0:
+        raise InputError(
+            f"The shards' column {MASK} must have a 0 or a 1 for each of a sample's {len(tokens)} tokens; "
+            f"got {value!r:.60}. Write the shards with such a mask, or with none."
+        )
+    return [mask == number for number in np.unique(mask[mask > 0])] or [slice(0)]
 
 
 def fold(samples: Sequence[np.ndarray], context: int, vocabulary: int) -> np.ndarray:
@@ -44,3 +111,19 @@ def fold(samples: Sequence[np.ndarray], context: int, vocabulary: int) -> np.nda
             )
         row[: len(tokens)] = tokens
     return batch
+
+
+def fold_samples(
+    samples: Sequence[Sample], context: int, vocabulary: int
+) -> tuple[np.ndarray, np.ndarray | None]:
+    """The rows, and if there are labels, the same with `IGNORED` for each token that is no target."""
+    rows = fold([tokens for sample in samples for tokens in sample.tokens], context, vocabulary)
+    if all(sample.learned is None for sample in samples):
+        return rows, None
+    flags = [
+        learned
+        for sample in samples
+        for learned in sample.learned or [np.ones(len(tokens), bool) for tokens in sample.tokens]
+    ]
+    is_target = fold(flags, context, vocabulary=2) == 1
+    return rows, np.where(is_target, rows, IGNORED)

@@ -1,0 +1,133 @@
+"""`labels` and `attention_mask` in token shards, against transformers' own loss."""
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers
+
+from harness import column, train, weights
+from raywake import InputError
+from raywake.recipes.language_model.task import LanguageModel
+from raywake.streaming import ShardWriter
+
+LENGTH = 12
+ROWS = [np.random.default_rng(size).integers(1, 40, size) for size in (12, 5, 9, 7)]
+PROMPT = 3
+
+
+@pytest.fixture(scope="module")
+def gpt2():
+    torch.manual_seed(0)
+    config = transformers.GPT2Config(
+        vocab_size=40, n_embd=16, n_layer=1, n_head=2, n_positions=LENGTH, initializer_range=0.5
+    )
+    return transformers.GPT2LMHeadModel(config).eval()
+
+
+def padded(row, left=False, prompt=PROMPT):
+    sides = (LENGTH - len(row), 0) if left else (0, LENGTH - len(row))
+    labels = np.pad(np.where(np.arange(len(row)) < prompt, -100, row), sides, constant_values=-100)
+    return {"input_ids": np.pad(row, sides), "attention_mask": np.pad(row * 0 + 1, sides), "labels": labels}
+
+
+def loss_of(model, samples, **keys):
+    task = LanguageModel(LanguageModel.Config(model="gpt2", **{"context": LENGTH} | keys))
+    task.vocabulary = 40
+    total, count = task.loss(model, task.collate(samples))
+    return (total / count).item()
+
+
+def reference(model, samples):
+    batch = {name: torch.tensor(np.stack([sample[name] for sample in samples])) for name in samples[0]}
+    return model(**batch, position_ids=(batch["attention_mask"].cumsum(1) - 1).clamp(min=0)).loss.item()
+
+
+@pytest.mark.parametrize("left", [False, True])
+def test_prompts_and_padding_are_not_scored(gpt2, left):
+    samples = [padded(row, left) for row in ROWS]
+    assert loss_of(gpt2, samples) == pytest.approx(reference(gpt2, samples), rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        lambda sample: {name: sample[name].tolist() for name in sample},
+        lambda sample: sample | {"labels": np.append(sample["labels"][1:], -100)},
+        lambda sample: sample | {"labels": np.where(sample["attention_mask"], sample["labels"], 0)},
+        lambda sample: sample | {"input_ids": np.where(sample["attention_mask"], sample["input_ids"], -1)},
+        lambda sample: sample | {"attention_mask": sample["attention_mask"] > 0},
+        lambda sample: sample | {"attention_mask": None},
+        lambda sample: {
+            name: sample[name].astype(kind).tobytes() for name, kind in zip(sample, "HBi", strict=True)
+        },
+    ],
+    ids=["lists", "shifted", "labelled padding", "no pad token", "booleans", "no mask", "bytes"],
+)
+def test_other_forms_score_alike(gpt2, form):
+    samples = [padded(row) for row in ROWS]
+    found = loss_of(gpt2, [*map(form, samples)], token_dtype="uint16")
+    assert found == pytest.approx(reference(gpt2, samples), rel=1e-5)
+
+
+@pytest.mark.parametrize("labels", [None, 1, "positive"])
+def test_a_mask_alone_leaves_out_the_padding(gpt2, labels):
+    samples = [padded(row, left=True) | {"labels": labels} for row in ROWS]
+    wanted = reference(gpt2, [padded(row, prompt=0) for row in ROWS])
+    assert loss_of(gpt2, samples) == pytest.approx(wanted, rel=1e-5)
+
+
+def test_sequences_that_the_mask_numbers_do_not_see_each_other(gpt2):
+    packed = {"input_ids": np.concatenate([ROWS[1], ROWS[3]]), "attention_mask": [1] * 5 + [2] * 7}
+    wanted = reference(gpt2, [padded(row, prompt=0) for row in (ROWS[1], ROWS[3])])
+    assert loss_of(gpt2, [packed]) == pytest.approx(wanted, rel=1e-5)
+
+
+def test_labels_follow_a_sample_through_its_windows(gpt2):
+    row = torch.tensor(ROWS[2])  # nine tokens in windows of three targets; the last four are learned
+    losses = [
+        F.cross_entropy(gpt2(row[None, start:at]).logits[0, -1], row[at])
+        for start, at in [(3, 5), (3, 6), (6, 7), (6, 8)]
+    ]
+    found = loss_of(gpt2, [padded(ROWS[2], left=True, prompt=5)], context=3)
+    assert found == pytest.approx(torch.stack(losses).mean().item(), rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"labels": [1, 2]}, r"2 labels and 12 tokens\. .*task\.label_column=null"),
+        ({"labels": [0, 1] * 6}, "column labels must hold each token"),
+        ({"attention_mask": [1, 1]}, "attention_mask must have a 0 or a 1 for each of a sample's 12"),
+    ],
+)
+def test_columns_that_do_not_fit_the_tokens_are_refused(gpt2, change, message):
+    with pytest.raises(InputError, match=message):
+        loss_of(gpt2, [padded(ROWS[0]) | change])
+
+
+def write(location, samples):
+    with ShardWriter(location, dict.fromkeys(samples[0], "ndarray:int64")) as writer:
+        for sample in samples:
+            writer.write(sample)
+    return str(location)
+
+
+def test_a_run_scores_shards_with_and_without_labels(tmp_path, gpt2):
+    gpt2.save_pretrained(tmp_path / "gpt2")
+    labelled = [padded(row, left=True) for row in ROWS]
+    bare = [{"input_ids": row, "other": row[:1]} for row in ROWS]
+    files = [write(tmp_path / "labelled", labelled), write(tmp_path / "bare", bare)]
+    keys = f"task.files={files}", f"task.val_files={files}", f"task.model={tmp_path / 'gpt2'}"
+    run = train(tmp_path / "run", "language_model", *keys, "optim.lr=1e-12", "train.max_steps=3")
+    wanted = reference(gpt2, labelled + [padded(row, prompt=0) for row in ROWS])
+    assert column(run, "val/base/loss")[3] == pytest.approx(wanted, rel=1e-5)
+
+
+def test_samples_with_nothing_to_learn_do_no_harm_unless_all_are_so(tmp_path):
+    samples = [padded(ROWS[0]), padded(ROWS[1], prompt=LENGTH)]
+    keys = "task.val_fraction=0", "train.batch_size=1", "task.width=8", "train.max_steps=2"
+    run = train(tmp_path / "run", "language_model", f"task.files={write(tmp_path / 'a', samples)}", *keys)
+    assert all(tensor.isfinite().all() for tensor in weights(run).values())
+    with pytest.raises(InputError, match="labels leave no token to learn"):
+        train(tmp_path / "none", "language_model", f"task.files={write(tmp_path / 'b', samples[1:])}", *keys)

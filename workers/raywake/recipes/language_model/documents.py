@@ -1,0 +1,59 @@
+"""Reads documents from tables: the text in one column of each row."""
+
+import re
+from collections.abc import Collection, Iterator
+from pathlib import PurePath
+
+from raywake import InputError
+from raywake.files import read_pieces, read_rows
+from raywake.recipes.language_model.text import File
+from raywake.recipes.language_model.tokens import COLUMNS as TOKEN_COLUMNS
+
+COLUMNS = ("text", "content")  # the usual names
+TABLES = (".jsonl", ".ndjson", ".parquet", ".pq")
+
+
+def suffix_of(file: File) -> str:
+    return PurePath(re.sub(r"\.(gz|bz2|zst)$", "", file.name.lower())).suffix
+
+
+def holds_documents(file: File, column: str | None) -> bool:
+    """JSON and CSV files also lie among source code, so they count only with a column of text."""
+    suffix, wanted = suffix_of(file), {column} if column else set(COLUMNS)
+    if suffix in (".csv", ".tsv"):
+        header = next(read_pieces(file, errors="replace"), "").partition("\n")[0]
+        return not wanted.isdisjoint(name.strip(' "') for name in re.split("[,;\t]", header))
+    if suffix == ".json":
+        try:
+            _, first = next(read_rows(file), ("", {}))
+        except InputError:  # it is no table
+            return False
+        return any(isinstance(first.get(name), str) for name in wanted)
+    return suffix in TABLES
+
+
+def documents(file: File, column: str | None) -> Iterator[tuple[str, str]]:
+    """Each row's place and its text, which is empty for a null."""
+    if (first := next(read_rows(file), None)) is None:
+        return
+    column = _text_column(first[0], first[1].keys(), column)
+    for where, row in read_rows(file, columns=[column]):
+        text = row[column]
+        if isinstance(text, bytes):
+            text = text.decode(errors="replace")
+        if not isinstance(text, str | None):
+            raise InputError(f"{where}: {column} must be text; got {text!r:.60}. {_advice([column])}")
+        yield where, text or ""
+
+
+def _text_column(where: str, names: Collection[str], column: str | None) -> str:
+    wanted = [column] if column else COLUMNS
+    if found := next((name for name in wanted if name in names), None):
+        return found
+    raise InputError(f"{where} has no column {wanted[0]}, only: {', '.join(names):.200}. {_advice(names)}")
+
+
+def _advice(names: Collection[str]) -> str:
+    if any(name in names for name in TOKEN_COLUMNS):
+        return "To train on token ids, make shards of them with `raywake shard write`."
+    return "Set task.column to the one that holds each document's text."

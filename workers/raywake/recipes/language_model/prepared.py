@@ -1,0 +1,111 @@
+"""What a run remembers of a split's text, so that it goes on with the tokens that it began with."""
+
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from functools import partial
+from typing import Any, Self
+
+import numpy as np
+import xxhash
+
+from raywake import Context, InputError
+from raywake.recipes.language_model.corpus import Corpus, Stream, listed
+from raywake.recipes.language_model.store import open_tokens, store_tokens
+from raywake.recipes.language_model.text import Tokens
+from raywake.recipes.language_model.tokenizing import tokenize
+
+START_ANEW = "choose another run.dir, or start anew with --overwrite"
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """A tokenizer's tokens are stored in the run. Bytes are not: each process reads them from the files."""
+
+    split: str
+    settings: dict[str, Any]  # the corpus's
+    stamps: dict[str, str]
+    text_digest: str
+    token_digest: str | None  # if tokens are stored
+
+    @classmethod
+    def of(cls, split: str, corpus: Corpus, tokenizer: Any, vocabulary: int, context: Context) -> Self:
+        stamps, stream = corpus.stamps(), corpus.stream(partial(context.note, warning=True))
+        if tokenizer is None:
+            return cls(split, asdict(corpus), stamps, _digest(stream), None)
+        digest = xxhash.xxh3_128()
+        stored = store_tokens(
+            _folder(context, split), tokenize(_hashed(stream, digest), tokenizer), vocabulary
+        )
+        return cls(split, asdict(corpus), stamps, digest.hexdigest(), stored)
+
+    def tokens(self, corpus: Corpus, tokenizer: Any, context: Context) -> Tokens:
+        """In training, the tokens that the run began with. Outside it, those of the text as it is now."""
+        stored = open_tokens(_folder(context, self.split), self.token_digest) if self.token_digest else None
+        if stored is None:
+            return self._made_again(corpus, tokenizer, context)
+        if context.rank or not (change := self._change(corpus)):
+            return stored
+        if context.restoring and (asdict(corpus) != self.settings or _is_there(corpus)):
+            return in_memory(corpus.stream(), tokenizer)
+        context.note(
+            f"{change} The run keeps to its stored tokens; for new text, {START_ANEW}.", warning=True
+        )
+        return stored
+
+    def _made_again(self, corpus: Corpus, tokenizer: Any, context: Context) -> np.ndarray:
+        digest = xxhash.xxh3_128()
+        tokens = in_memory(_hashed(corpus.stream(), digest), tokenizer)
+        if context.restoring:
+            return tokens
+        if digest.hexdigest() != self.text_digest:
+            raise InputError(f"{self._describe(corpus)} Put the text back, {START_ANEW}.")
+        if self.token_digest and xxhash.xxh3_128_hexdigest(tokens.data) != self.token_digest:
+            problem = f"{_folder(context, self.split)} has gone, and the tokenizer now gives other tokens"
+            raise InputError(f"{problem}. Restore that folder, {START_ANEW}.")
+        return tokens
+
+    def _change(self, corpus: Corpus) -> str | None:
+        """Files are read only if their sizes or times have changed."""
+        try:
+            if asdict(corpus) == self.settings and corpus.stamps() == self.stamps:
+                return None
+            return None if _digest(corpus.stream()) == self.text_digest else self._describe(corpus)
+        except InputError as error:
+            return f"The {self.split} text can no longer be read: {error}"
+
+    def _describe(self, corpus: Corpus) -> str:
+        now = corpus.stamps()
+        files = [name for name in self.stamps | now if self.stamps.get(name) != now.get(name)]
+        where = f" (see {listed(files)})" if files else ""
+        return f"The {self.split} text has changed since the run was started{where}."
+
+
+def in_memory(stream: Stream, tokenizer: Any) -> np.ndarray:
+    data = bytearray()
+    for tokens in tokenize(stream, tokenizer):
+        data += tokens.data
+    return np.frombuffer(data, np.uint8 if tokenizer is None else np.uint32)
+
+
+def _folder(context: Context, split: str) -> str:
+    return f"{context.work_dir}/{split}-tokens"
+
+
+def _is_there(corpus: Corpus) -> bool:
+    try:
+        return bool(corpus.files)
+    except InputError:
+        return False
+
+
+def _hashed(stream: Stream, digest: xxhash.xxh3_128) -> Iterator[bytes | None]:
+    for chunk in stream:
+        digest.update(b"\0" if chunk is None else chunk)
+        yield chunk
+
+
+def _digest(stream: Stream) -> str:
+    digest = xxhash.xxh3_128()
+    for _ in _hashed(stream, digest):
+        pass
+    return digest.hexdigest()
