@@ -1,12 +1,17 @@
 """`labels` and `attention_mask` in token shards, against transformers' own loss."""
 
+import io
+import tarfile
+
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import torch
 import torch.nn.functional as F
 import transformers
 
-from harness import column, train, weights
+from harness import assert_same_weights, column, train, weights
 from raywake import InputError
 from raywake.recipes.language_model.task import LanguageModel
 from raywake.streaming import ShardWriter
@@ -106,22 +111,47 @@ def test_columns_that_do_not_fit_the_tokens_are_refused(gpt2, change, message):
         loss_of(gpt2, [padded(ROWS[0]) | change])
 
 
-def write(location, samples):
-    with ShardWriter(location, dict.fromkeys(samples[0], "ndarray:int64")) as writer:
-        for sample in samples:
-            writer.write(sample)
-    return str(location)
+def write(path, samples):
+    if path.suffix == ".parquet":
+        rows = [{"text": "a", "tokens": ["a"]} | sample for sample in samples]
+        pq.write_table(pa.Table.from_pylist(rows), path, row_group_size=3)
+    elif path.suffix == ".tar":
+        with tarfile.open(path, "w") as tar:
+            for number, sample in enumerate(samples):
+                for name, value in sample.items():
+                    np.save(data := io.BytesIO(), value)
+                    member = tarfile.TarInfo(f"{number}.{name}.npy")
+                    member.size = data.tell()
+                    tar.addfile(member, io.BytesIO(data.getvalue()))
+    else:
+        with ShardWriter(path, dict.fromkeys(samples[0], "ndarray:int64")) as writer:
+            for sample in samples:
+                writer.write(sample)
+    return str(path)
 
 
-def test_a_run_scores_shards_with_and_without_labels(tmp_path, gpt2):
+@pytest.mark.parametrize("suffix", ["", ".parquet", ".tar"])
+def test_a_run_scores_shards_with_and_without_labels(tmp_path, gpt2, suffix):
     gpt2.save_pretrained(tmp_path / "gpt2")
     labelled = [padded(row, left=True) for row in ROWS]
     bare = [{"input_ids": row, "other": row[:1]} for row in ROWS]
-    files = [write(tmp_path / "labelled", labelled), write(tmp_path / "bare", bare)]
-    keys = f"task.files={files}", f"task.val_files={files}", f"task.model={tmp_path / 'gpt2'}"
-    run = train(tmp_path / "run", "language_model", *keys, "optim.lr=1e-12", "train.max_steps=3")
+    files = [write(tmp_path / f"labelled{suffix}", labelled), write(tmp_path / f"bare{suffix}", bare)]
+    keys = f"task.files={files}", f"task.val_files={files}", f"task.test_files={files[0]}", "optim.lr=1e-12"
+    run = train(
+        tmp_path / "run", "language_model", *keys, f"task.model={tmp_path / 'gpt2'}", "train.max_steps=1"
+    )
     wanted = reference(gpt2, labelled + [padded(row, prompt=0) for row in ROWS])
-    assert column(run, "val/base/loss")[3] == pytest.approx(wanted, rel=1e-5)
+    assert column(run, "val/base/loss")[1] == pytest.approx(wanted, rel=1e-5)
+    assert column(run, "test/base/loss")[1] == pytest.approx(reference(gpt2, labelled), rel=1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("suffix", [".parquet", ".tar"])
+def test_a_run_on_files_in_place_resumes_exactly(tmp_path, suffix):
+    path = write(tmp_path / f"a{suffix}", [padded(row, prompt=prompt) for row in ROWS for prompt in range(5)])
+    keys = f"task.files={path}", "task.width=8"
+    train(tmp_path / "run", "language_model", *keys, stop_at=2)
+    assert_same_weights(*(train(tmp_path / name, "language_model", *keys) for name in ("run", "whole")))
 
 
 def test_samples_with_nothing_to_learn_do_no_harm_unless_all_are_so(tmp_path):

@@ -1,16 +1,19 @@
-"""Reads documents from tables: the text in one column of each row."""
+"""Reads documents from tables and WebDataset tars: the text in one column of each row."""
 
 import re
 from collections.abc import Collection, Iterator
 from pathlib import PurePath
+from typing import Any
 
 from raywake import InputError
 from raywake.files import read_pieces, read_rows
 from raywake.recipes.language_model.text import File
 from raywake.recipes.language_model.tokens import COLUMNS as TOKEN_COLUMNS
+from raywake.streaming import StreamingDataset
 
-COLUMNS = ("text", "content")  # the usual names
+COLUMNS = ("text", "content", "txt")  # the usual names
 TABLES = (".jsonl", ".ndjson", ".parquet", ".pq")
+TARS = (".tar", ".tgz")
 
 
 def suffix_of(file: File) -> str:
@@ -29,21 +32,29 @@ def holds_documents(file: File, column: str | None) -> bool:
         except InputError:  # it is no table
             return False
         return any(isinstance(first.get(name), str) for name in wanted)
-    return suffix in TABLES
+    return suffix in TABLES + TARS
 
 
 def documents(file: File, column: str | None) -> Iterator[tuple[str, str]]:
     """Each row's place and its text, which is empty for a null."""
-    if (first := next(read_rows(file), None)) is None:
-        return
-    column = _text_column(first[0], first[1].keys(), column)
-    for where, row in read_rows(file, columns=[column]):
-        text = row[column]
+    for where, name, text in (_tar_values if suffix_of(file) in TARS else _table_values)(file, column):
         if isinstance(text, bytes):
             text = text.decode(errors="replace")
         if not isinstance(text, str | None):
-            raise InputError(f"{where}: {column} must be text; got {text!r:.60}. {_advice([column])}")
+            raise InputError(f"{where}: {name} must be text; got {text!r:.60}. {_advice([name])}")
         yield where, text or ""
+
+
+def _table_values(file: File, column: str | None) -> Iterator[tuple[str, str, Any]]:
+    if (first := next(read_rows(file), None)) is not None:
+        name = _text_column(first[0], first[1].keys(), column)
+        yield from ((where, name, row[name]) for where, row in read_rows(file, columns=[name]))
+
+
+def _tar_values(file: File, column: str | None) -> Iterator[tuple[str, str, Any]]:
+    name = _text_column(str(file), StreamingDataset(file, columns=[]).columns, column)
+    for sample in StreamingDataset(file, columns=["__key__", name]):
+        yield f"{file}, sample {sample['__key__']}", name, sample[name]
 
 
 def _text_column(where: str, names: Collection[str], column: str | None) -> str:
@@ -55,5 +66,5 @@ def _text_column(where: str, names: Collection[str], column: str | None) -> str:
 
 def _advice(names: Collection[str]) -> str:
     if any(name in names for name in TOKEN_COLUMNS):
-        return "To train on token ids, make shards of them with `raywake shard write`."
-    return "Set task.column to the one that holds each document's text."
+        return "To train on token ids, save them as Parquet, or make shards with `raywake shard write`."
+    return "Set task.column to the one that holds each document's text, or its token ids."

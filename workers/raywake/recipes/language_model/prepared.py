@@ -38,6 +38,10 @@ class Prepared:
         )
         return cls(split, asdict(corpus), stamps, digest.hexdigest(), stored)
 
+    def is_of(self, corpus: Corpus) -> bool:
+        """Whether the corpus has the keys that it had. `raywake eval` may be given others."""
+        return asdict(corpus) == self.settings
+
     def tokens(self, corpus: Corpus, tokenizer: Any, context: Context) -> Tokens:
         """In training, the tokens that the run began with. Outside it, those of the text as it is now."""
         stored = open_tokens(_folder(context, self.split), self.token_digest) if self.token_digest else None
@@ -45,7 +49,7 @@ class Prepared:
             return self._made_again(corpus, tokenizer, context)
         if context.rank or not (change := self._change(corpus)):
             return stored
-        if context.restoring and (asdict(corpus) != self.settings or _is_there(corpus)):
+        if context.restoring and (_is_there(corpus) or not self.is_of(corpus)):
             return in_memory(corpus.stream(), tokenizer)
         context.note(
             f"{change} The run keeps to its stored tokens; for new text, {START_ANEW}.", warning=True
@@ -67,7 +71,7 @@ class Prepared:
     def _change(self, corpus: Corpus) -> str | None:
         """Files are read only if their sizes or times have changed."""
         try:
-            if asdict(corpus) == self.settings and corpus.stamps() == self.stamps:
+            if self.is_of(corpus) and corpus.stamps() == self.stamps:
                 return None
             return None if _digest(corpus.stream()) == self.text_digest else self._describe(corpus)
         except InputError as error:

@@ -1,33 +1,63 @@
-"""Opens token shards, with the columns that the recipe reads."""
+"""Tells token shards from text, and opens them with the columns that the recipe reads."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Mapping, Sequence
+from functools import partial
+from typing import Any
 
 from raywake import InputError
-from raywake.recipes.language_model.tokens import COLUMNS, MASK
-from raywake.streaming import StreamingDataset, has_index
+from raywake.recipes.language_model.tokens import COLUMNS, MASK, find_column
+from raywake.streaming import StreamingDataset, format_of
 
 
-def holds_shards(files: Sequence[str] | None, column: str | None) -> bool:
-    return any(map(has_index, files or ()))
+class TokenShards:
+    """MDS always holds tokens. Parquet files and tars do if they have such a column, and else documents."""
+
+    def __init__(self, column: str | None, label_column: str | None) -> None:
+        self._column, self._label_column = column, label_column
+        self._known: dict[str, Mapping[str, str] | None] = {}  # each location's columns; None for text
+
+    def are_in(self, files: Sequence[str] | None) -> bool:
+        kinds = {self._columns(location) is not None: location for location in files or ()}
+        if len(kinds) > 1:
+            raise InputError(
+                f"{kinds[True]} holds tokens, and {kinds[False]} does not. Give a split one kind."
+            )
+        return True in kinds
+
+    def open(self, files: Sequence[str] | None, weights: Sequence[float] | None) -> StreamingDataset | None:
+        """None if the files are text."""
+        if not (files and self.are_in(files)):
+            return None
+        stored = {location: columns for location in files if (columns := self._columns(location))}
+        if not stored:
+            return StreamingDataset(files)
+        wanted = [self._wanted(location, columns) for location, columns in stored.items()]
+        if all(names == wanted[0] for names in wanted):
+            return StreamingDataset(files, weights=weights, columns=wanted[0])
+        # Only some locations have labels, say, so each gives all that it has. Pickles stay bytes.
+        pickled = {name: "bytes" for columns in stored.values() for name in columns if columns[name] == "pkl"}
+        keep = partial(_only, {name for names in wanted for name in names})
+        return StreamingDataset(files, weights=weights, decoders=pickled, transform=keep)
+
+    def _columns(self, location: str) -> Mapping[str, str] | None:
+        if location not in self._known:
+            form = format_of(location)
+            columns = StreamingDataset(location, columns=[]).columns if form else {}
+            self._known[location] = columns if form == "mds" or self._token_column(columns) else None
+        return self._known[location]
+
+    def _token_column(self, columns: Mapping[str, str]) -> str | None:
+        not_text = [name for name, kind in columns.items() if "string" not in kind and kind != "text"]
+        return find_column(not_text, [self._column] if self._column else COLUMNS)
+
+    def _wanted(self, location: str, columns: Mapping[str, str]) -> list[str]:
+        if (tokens := self._token_column(columns)) is None:
+            raise InputError(
+                f"task.column: name the column of token ids. {location} has: {', '.join(columns)}."
+            )
+        extras = (find_column(columns, [name]) for name in (self._label_column, MASK) if name)
+        return list(dict.fromkeys([tokens, *filter(None, extras)]))
 
 
-def open_shards(
-    files: Sequence[str] | None, weights: Sequence[float] | None, column: str | None, label_column: str | None
-) -> StreamingDataset | None:
-    """None if the files are text."""
-    if not (files and holds_shards(files, column)):
-        return None
-    each = [StreamingDataset(location, columns=[]).columns for location in files]
-    stored = list(dict.fromkeys(name for columns in each for name in columns))
-    if not stored:
-        return StreamingDataset(files)
-    column = column or next((name for name in COLUMNS if name in stored), None)
-    if column is None:
-        raise InputError(f"task.column: name the column of token ids. The shards have: {', '.join(stored)}.")
-    extras = [name for name in stored if name in (label_column, MASK) and name != column]
-    is_mixed = any(name not in columns for columns in each if columns for name in extras)
-    if is_mixed and all(column in columns for columns in each if columns):
-        # Each location gives the columns that it has. Those that are not needed stay undecoded.
-        unread = {name: "bytes" for name in stored if name not in (column, *extras)}
-        return StreamingDataset(files, weights=weights, decoders=unread)
-    return StreamingDataset(files, weights=weights, columns=[column, *extras])
+def _only(names: Container[str], sample: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in sample.items() if name in names}

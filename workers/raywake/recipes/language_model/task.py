@@ -1,8 +1,9 @@
 """The `language_model` recipe."""
 
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict
+from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, Final, Literal, NamedTuple, Self
 
@@ -20,7 +21,7 @@ from raywake.recipes.language_model.corpus import Corpus
 from raywake.recipes.language_model.documents import TABLES, suffix_of
 from raywake.recipes.language_model.model import BYTES, Transformer
 from raywake.recipes.language_model.prepared import START_ANEW, Prepared, in_memory
-from raywake.recipes.language_model.shards import holds_shards, open_shards
+from raywake.recipes.language_model.shards import TokenShards
 from raywake.recipes.language_model.text import IGNORED, Tokens, Windows, split_chunks, text_bytes
 from raywake.recipes.language_model.tokens import SampleReader, fold_samples
 from raywake.streaming import StreamingDataset
@@ -97,14 +98,14 @@ class LanguageModel(Task):
         if known > self.vocabulary:
             raise InputError(f"task.tokenizer has {known} tokens, but the model has {self.vocabulary}.")
         longest = getattr(text, "max_position_embeddings", None) or 2**31
-        if (shards := self._shards(config.files, config.weights)) is not None:
+        if (shards := self._shards.open(config.files, config.weights)) is not None:
             first = [shards[at] for at in range(min(FIRST_SAMPLES, len(shards)))]
             lengths = [len(self._reader.tokens(sample)) for sample in first]
             self.sample_context = min(max([2, *lengths]) - 1, longest)
             if first:
                 self._check_samples(first)
         elif config.weights:
-            raise InputError("task.weights mixes folders of shards, and task.files names none.")
+            raise InputError("task.weights mixes shards of tokens, and task.files names none.")
         elif "context" not in config.model_fields_set:
             self.sample_context = min(config.context, longest)
         if self.window > longest:
@@ -115,7 +116,7 @@ class LanguageModel(Task):
         self.prepared = {
             split: Prepared.of(split, corpus, self._text_tokenizer, self.vocabulary, self.context)
             for split, corpus in corpora.items()
-            if corpus is not None and not holds_shards(corpus.patterns, config.column)
+            if corpus is not None and not self._shards.are_in(corpus.patterns)
         }
 
     def _check_samples(self, samples: list[dict[str, Any]]) -> None:
@@ -168,8 +169,9 @@ class LanguageModel(Task):
         config = self.config
         if (corpus := self._source(split)) is None:
             return None
-        is_own = split != "train" and not corpus.held_out
-        if (shards := self._shards(corpus.patterns, None if is_own else config.weights)) is not None:
+        weights = config.weights if split == "train" or corpus.held_out else None
+        is_text = split in self.prepared and self.prepared[split].is_of(corpus)
+        if not is_text and (shards := self._shards.open(corpus.patterns, weights)) is not None:
             fraction = corpus.fraction
             if "val_fraction" not in config.model_fields_set and fraction * len(shards) > MOST_HELD_OUT:
                 fraction = max(MOST_HELD_OUT / len(shards), 1e-6)
@@ -220,10 +222,9 @@ class LanguageModel(Task):
             return Corpus(config.files, config.column, fraction, held_out=split == "val")
         return None
 
-    def _shards(
-        self, files: Sequence[str] | None, weights: Sequence[float] | None
-    ) -> StreamingDataset | None:
-        return open_shards(files, weights, self.config.column, self.config.label_column)
+    @cached_property
+    def _shards(self) -> TokenShards:
+        return TokenShards(self.config.column, self.config.label_column)
 
     @property
     def _reader(self) -> SampleReader:

@@ -24,7 +24,7 @@ def text_files(patterns: Sequence[str]) -> list[File]:
     files: dict[str, File] = {}
     for pattern in patterns:
         if pattern.startswith(("http://", "https://")):
-            raise InputError(f"{pattern}: there are no shards here, and text is not read over HTTP.")
+            raise InputError(f"{pattern}: text is not read over HTTP. Download it, or make shards of tokens.")
         found = find_files(pattern)
         if not found:
             raise InputError(f"{pattern} holds no files.")

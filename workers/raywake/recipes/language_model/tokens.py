@@ -1,6 +1,6 @@
 """Samples of token shards, as the windows that the model learns from."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -9,8 +9,18 @@ import numpy as np
 from raywake import InputError
 from raywake.recipes.language_model.text import IGNORED
 
-COLUMNS = ("tokens", "input_ids")  # the usual names
+COLUMNS = ("tokens", "input_ids", "npy")  # the usual names
 MASK = "attention_mask"
+
+
+def find_column(names: Collection[str], wanted: Sequence[str | None]) -> str | None:
+    """The first wanted one that is there. In a tar it has an ending, as `input_ids.npy` does."""
+    for name in wanted:
+        if name in names:
+            return name
+        if found := next((other for other in names if other.partition(".")[0] == name), None):
+            return found
+    return None
 
 
 class Sample(NamedTuple):
@@ -31,7 +41,7 @@ class SampleReader:
 
     def tokens(self, sample: Mapping[str, Any]) -> np.ndarray:
         """The token ids as they are stored: an array, a list, or bytes that hold numbers of `dtype`."""
-        name = next(name for name in (self.column, *COLUMNS, *sample) if name and name in sample)
+        name = find_column(sample, [self.column, *COLUMNS]) or next(iter(sample))
         value = sample[name]
         if isinstance(value, bytes):
             if self.dtype is None or len(value) % np.dtype(self.dtype).itemsize:
@@ -48,8 +58,9 @@ class SampleReader:
 
     def read(self, sample: Mapping[str, Any]) -> Sample:
         tokens = self.tokens(sample)
-        kept = _kept(sample.get(MASK), tokens)
-        learned = self._learned(sample.get(self.label_column or ""), tokens, kept)
+        mask, labels = (sample.get(find_column(sample, [name]) or "") for name in (MASK, self.label_column))
+        kept = _kept(mask, tokens)
+        learned = self._learned(labels, tokens, kept)
         return Sample(
             [tokens[part] for part in kept], None if learned is None else [learned[part] for part in kept]
         )
