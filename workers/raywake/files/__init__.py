@@ -4,7 +4,7 @@ from raywake.files.finding import IMAGE_SUFFIXES, cache_directory, find_files
 from raywake.files.images import read_image
 from raywake.files.rows import read_rows
 from raywake.files.streams import open_bytes
-from raywake.files.text import read_lines, read_text
+from raywake.files.text import read_lines, read_pieces, read_text
 from raywake.storage.path import StoragePath
 
 __all__ = [
@@ -15,6 +15,7 @@ __all__ = [
     "open_bytes",
     "read_image",
     "read_lines",
+    "read_pieces",
     "read_rows",
     "read_text",
 ]
