@@ -154,11 +154,14 @@ class Bench:
 
     def ray_data(self) -> None:
         """The tokens as Parquet, on a Ray that is running: the best of three epochs."""
+        import torch
+
         from raywake.data import Loader, read_files
         from raywake.data.collate import collate
         from raywake.data.ingest import ray_materialize
         from raywake.data.sampling.partition import even_partition
         from raywake.data.sources.ray_data import RayDataSource, RowStream
+        from raywake.distributed import Ranks
         from raywake.storage.path import StoragePath
         from raywake_service.cluster.session import Cluster
         from raywake_service.console.capture import output_to
@@ -184,7 +187,7 @@ class Bench:
         with output_to(Path(os.devnull)), Cluster(0):
             rows = read_files(folder)
             shards = StoragePath.at(self.scratch / "rows")
-            source = RayDataSource(RowStream.of(rows), collate, 4096, None, keep=False)
+            source = RayDataSource(RowStream.of(rows), collate, 4096, Ranks(torch.device("cpu")), keep=False)
             shuffled = {"batch_size": BATCH, "local_shuffle_buffer_size": 4096}
             rates = {
                 "Ray Data's own iter_torch_batches": rate(lambda: rows.iter_torch_batches(**shuffled)),

@@ -41,6 +41,12 @@ MEMBERS = {
     "ray._private.ray_constants": ["DEBUG_AUTOSCALING_STATUS"],
     "ray._private.state.state": ["available_resources_per_node", "get_draining_nodes"],
     "ray._raylet.Config": ["initialize"],
+    "ray.data._internal.execution.interfaces.RefBundle": ["block_refs", "metadata"],
+    "ray.data._internal.execution.streaming_executor.StreamingExecutor": [
+        "set_external_consumer_bytes",
+        "shutdown",
+    ],
+    "ray.data.DataIterator": ["_to_ref_bundle_iterator"],
     "ray.data.Dataset": ["iter_internal_ref_bundles"],
     "ray.data.block": ["BlockAccessor", "BlockMetadata"],
     "ray.job_submission.JobSubmissionClient": ["_do_request", "_raise_error", "_upload_package_if_needed"],

@@ -16,6 +16,7 @@ from torch import nn
 
 import raywake
 from raywake.data import WeightedSampler, read_files
+from raywake.data.sources import ray_parts
 from raywake.streaming import StreamingDataset
 
 SEEDS = {"train": 1, "val": 2, "test": 3}
@@ -585,3 +586,18 @@ class FromFiles(Counted):
                 str(batch["id"].tolist())
             )
         return super().loss(model, batch)
+
+
+class FetchesNoted(FromFiles):
+    """Notes the rows that each worker takes from the object store."""
+
+    def setup(self):
+        fetch = ray_parts.rows_of
+
+        def noting(part):
+            rows = fetch(part)
+            with Path(self.config.file, f"fetched-{self.context.rank}").open("a") as file:
+                print(*(row["id"] for row in rows), file=file)
+            return rows
+
+        ray_parts.rows_of = noting

@@ -83,6 +83,13 @@ class Ranks:
             dist.broadcast_object_list(box, src=0, group=self.cpu_group)
         return box[0]
 
+    def scatter(self, items: list[T] | None) -> T:
+        """This rank's own of rank 0's items, of which there is one for each rank."""
+        box: list[Any] = items[:1] if items else [None]
+        if self.size > 1:
+            dist.scatter_object_list(box, items, src=0, group=self.cpu_group)
+        return box[0]
+
     def gather(self, item: T) -> list[T]:
         """Every rank's item on rank 0; nothing on the others."""
         if self.size == 1:

@@ -1,4 +1,4 @@
-"""All that the worker side knows of Ray's private parts: the text of its errors, and its snapshot file.
+"""All that the worker side knows of Ray's private parts: its errors' text, its blocks and its snapshot file.
 
 Ray keeps its list of checkpoints in a snapshot, and fails for good if that is stale, cut off or cannot be
 written. So the snapshot is deleted before each start, and the workers report the checkpoints again.
@@ -6,9 +6,9 @@ written. So the snapshot is deleted before each start, and the workers report th
 
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from contextlib import suppress
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from raywake.errors import RaywakeError
 
@@ -31,6 +31,20 @@ def remote_traceback(error: BaseException) -> str:
 
 def without_ray_data_hint(message: str) -> str:
     return message.partition("\nFailed to apply UDF")[0].strip()
+
+
+def block_references(iterator: Any) -> Generator[tuple[Any, int], None, None]:
+    """Run a `DataIterator`'s pipeline, and yield each block's reference and row count. None is fetched."""
+    bundles, *_, executor = iterator._to_ref_bundle_iterator()
+    if executor is not None:  # a materialized dataset has none
+        executor.set_external_consumer_bytes(0)  # or Ray would not wait for a slow reader, and spill to disk
+    try:
+        for bundle in bundles:
+            for reference, metadata in zip(bundle.block_refs, bundle.metadata, strict=True):
+                yield reference, metadata.num_rows
+    finally:
+        if executor is not None:
+            executor.shutdown(force=True)
 
 
 def forget_checkpoints(run: "StoragePath") -> None:

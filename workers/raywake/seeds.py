@@ -26,6 +26,7 @@ class SeedDomain(IntEnum):
     AFTER_STEP = 9
     AFTER_VALIDATION = 10
     SAMPLER = 11
+    STREAM = 12
 
 
 def mix(x: Any) -> Any:

@@ -162,7 +162,7 @@ class Task:
         raise NotImplementedError
 
     def dataset(self, split: str) -> Any:
-        """A sized, indexable dataset or a `ray.data.Dataset`; None if the task has no such split."""
+        """A sized, indexable dataset, an `IterableDataset` or a Ray dataset; None for no such split."""
         raise NotImplementedError
 
     def loss(self, model: Any, batch: Any) -> Tensor | Loss:

@@ -17,7 +17,6 @@ from raywake.data import Loader
 from raywake.data.batch_layout import PROBE_ROWS
 from raywake.data.collate import collate
 from raywake.data.sources.map_style import spread_indices
-from raywake.data.sources.ray_data import RowStream
 from raywake.distributed import Ranks
 from raywake.inference.weights import WeightsSpec
 from raywake.streaming import ShardWriter, StreamingDataset
@@ -244,23 +243,24 @@ def test_a_run_decodes_shards_by_column(chats, monkeypatch, task):
     assert run.checkpoint("last").step == 6
 
 
-class Blocks:
-    """As a `ray.data.DataIterator` gives a column of structs, two rows at a time."""
-
+class Rows(torch.utils.data.IterableDataset):
     def __init__(self, rows):
         self.rows = rows
 
-    def iter_batches(self, **options):
-        for part in chunks(self.rows):
-            yield {"x": np.fromiter(({"ids": row} for row in part), object)}
+    def __iter__(self):
+        return ({"x": row} for row in self.rows)
+
+
+class Streamed(Extended):
+    def dataset(self, split):
+        return Rows(super().dataset(split))
 
 
 def streamed_batches(folder):
     job = make_job(
-        folder, "test_batch_layout:Extended", "train.batch_size=2", "eval.batch_size=2", "data.shuffle=false"
+        folder, "test_batch_layout:Streamed", "train.batch_size=2", "eval.batch_size=2", "data.shuffle=false"
     )
-    streams = {"train": RowStream(Blocks(RAGGED), 5), "val": RowStream(Blocks(RAGGED[1:]), 4)}
-    splits = Splits(job.config, job.new_task(), Ranks(torch.device("cpu")), streams)
+    splits = Splits(job.config, job.new_task(), Ranks(torch.device("cpu")))
     splits.train_order()
     rounds = splits.eval_rounds("val", None)
     val = [micro_batch.batch["x"]["ids"] for micro_batches in rounds for micro_batch in micro_batches]

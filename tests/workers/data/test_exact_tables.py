@@ -10,6 +10,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -23,6 +24,7 @@ from raywake.data.ingest.ray_materialize import StoredRows, write_rows
 from raywake.data.ingest.schema import Conversion
 from raywake.data.sampling.partition import even_partition
 from raywake.data.sources.ray_data import RayDataSource, RowStream
+from raywake.distributed import Ranks
 from raywake.storage.path import StoragePath
 from raywake.streaming import ShardWriter, StreamingDataset
 from raywake.streaming.mds.encodings import find_encoding
@@ -212,7 +214,7 @@ class TestOnRay:
         assert dataset.take_all() == rows
         stored = self.stored(dataset, tmp_path / "out")
         assert plain(stored) == rows
-        source = RayDataSource(RowStream.of(dataset), collate, 4096, None, keep=False)
+        source = RayDataSource(RowStream.of(dataset), collate, 4096, Ranks(torch.device("cpu")), keep=False)
         *_, (last_batch,) = source.read(source.stored_order(3, 0), even_partition(1), [0], 0)
         batch = last_batch.batch
         assert plain(batch["id"]) == [BIG, BIG, None]

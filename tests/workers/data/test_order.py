@@ -148,6 +148,6 @@ def test_columns_stack_where_they_can():
 def test_nested_batches_move_to_the_device():
     pair = namedtuple("pair", "x names")
     micro_batch = MicroBatch({"a": [pair(torch.ones(1), ["n"])]}, BatchSlice(0, 1))
-    [[(moved, _)]] = on_device([[micro_batch]], torch.device("meta"))
+    [[(moved, *_)]] = on_device([[micro_batch]], torch.device("meta"))
     assert moved["a"][0].x.is_meta
     assert moved["a"][0].names == ["n"]

@@ -8,10 +8,16 @@ import pyarrow as pa
 import pyarrow.csv
 import pyarrow.parquet as pq
 import pytest
+import torch
 
 import harness
 from harness import assert_same_weights, config_for
+from raywake import InputError
+from raywake.data.collate import collate
 from raywake.data.ingest.ray_materialize import StoredRows, write_rows
+from raywake.data.sampling.partition import even_partition
+from raywake.data.sources.ray_data import RayDataSource, RowStream
+from raywake.distributed import Ranks
 from raywake.storage.path import StoragePath
 from raywake_service import train
 from reference import assert_exact
@@ -112,3 +118,29 @@ def test_shards_give_back_the_rows_of_the_stream_however_ray_cuts_them(tmp_path)
     (batch,) = ray.data.from_items(rows, override_num_blocks=1).iter_batches(batch_size=None)
     streamed = [dict(zip(batch, values, strict=True)) for values in zip(*batch.values(), strict=True)]
     assert repr(list(StoredRows(StoragePath.at(tmp_path / "1")))) == repr(streamed)
+
+
+def test_each_worker_fetches_only_its_own_rows_and_the_order_is_that_of_one_worker(tmp_path):
+    data = tmp_path / "data"
+    settings = [write_files(data, "parquet", "parquet"), *SETTINGS]
+    train(config_for(tmp_path / "run", "FetchesNoted"), [*settings, "eval.every=null"])
+    order = trained(data)
+    for rank in range(2):
+        own = [row for path in sorted(data.glob(f"step-*-{rank}")) for row in json.loads(path.read_text())]
+        fetched = [int(row) for row in (data / f"fetched-{rank}").read_text().split()]
+        assert fetched[: len(own)] == own
+        assert len(fetched) - len(own) < 8  # the rest of its last window
+    for path in data.glob("step-*"):
+        path.unlink()
+    harness.train(tmp_path / "alone", "FromFiles", *settings)
+    assert trained(data) == order
+
+
+@pytest.mark.parametrize("counted", [9, 11])
+def test_a_stream_with_another_number_of_rows_than_counted_is_an_error(counted):
+    import ray.data
+
+    stream = RowStream(ray.data.range(10, override_num_blocks=3).iterator(), counted)
+    source = RayDataSource(stream, collate, 4, Ranks(torch.device("cpu")), keep=False)
+    with pytest.raises(InputError, match=f"had {counted} rows when counted"):
+        list(source.read(source.order(2), even_partition(1), [0], 0))

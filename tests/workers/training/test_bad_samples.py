@@ -22,7 +22,7 @@ COUNT = len(BAD) + sum(index < 11 for index in BAD)  # with those of the val spl
 @pytest.mark.quick("one worker")
 @pytest.mark.parametrize(
     ("workers", "extra"),
-    [(1, "train.micro_batch_size=3"), (3, "data.loader_workers=1"), (2, "train.strategy=fsdp")],
+    [(1, "train.micro_batch_size=3"), (3, "data.loader_workers=1"), (2, "workers.strategy=fsdp")],
     ids=["one worker", "ddp", "fsdp"],
 )
 def test_bad_samples_count_for_nothing(tmp_path, workers, extra):

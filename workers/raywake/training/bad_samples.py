@@ -53,8 +53,8 @@ class BadSamples:
             sample = f"sample {index} of the {split} split"
             if len(self._known) > self.limit:
                 raise InputError(
-                    f"More than data.max_bad_samples={self.limit} samples cannot be read. Raise it, and resume. "
-                    f"The last is {sample}: {error}"
+                    f"More than data.max_bad_samples={self.limit} samples cannot be read. Raise it, and "
+                    f"resume. The last is {sample}: {error}"
                 )
             self._warn(f"Skipping {sample} ({len(self._known)} of at most {self.limit}): {error}")
 

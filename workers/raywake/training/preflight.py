@@ -1,5 +1,6 @@
 """The driver's work before any worker starts: checks, the task's `prepare`, and its Ray datasets."""
 
+import sys
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -14,6 +15,7 @@ from raywake.checkpoint.manifest import Checkpoint
 from raywake.config import name_template
 from raywake.data.ingest.ray_materialize import write_rows
 from raywake.data.sampling.order import SampleOrder, without_lanes
+from raywake.data.sources.iterable import is_iterable_dataset
 from raywake.data.sources.map_style import is_indexable
 from raywake.data.sources.ray_data import is_ray_dataset
 from raywake.data.sources.streaming import open_source
@@ -176,6 +178,9 @@ def ray_datasets(
                 without_lanes(job.config.data.model_dump() if split == "train" else {})
                 sizes[split] = rows = dataset.count()
                 found[split] = dataset, rows
+            elif is_iterable_dataset(dataset):
+                without_lanes(job.config.data.model_dump() if split == "train" else {})
+                sizes[split] = sys.maxsize  # counting takes a pass, so only the workers do it
             else:
                 sizes[split] = None if dataset is None else len(dataset)
     check_sizes(job.config, sizes)

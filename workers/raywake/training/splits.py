@@ -1,7 +1,7 @@
 """A task's datasets, as the sources that training and evaluation read."""
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -20,8 +20,10 @@ from raywake.data.sampling.partition import (
     with_padding,
 )
 from raywake.data.sampling.samplers import with_sampler
+from raywake.data.sources.iterable import IterableSource, is_iterable_dataset
 from raywake.data.sources.map_style import MapStyleSource, is_indexable
 from raywake.data.sources.ray_data import RayDataSource, RowStream, is_ray_dataset
+from raywake.data.sources.row_stream import StreamSource, whole_batches_of
 from raywake.data.sources.streaming import ShardSource, open_source, ranks_on_node
 from raywake.distributed import Ranks
 from raywake.errors import InputError
@@ -49,10 +51,12 @@ def make_dataset(task: Task, split: str, seed: int, ray_shards: StoragePath | No
         return ray_materialize.StoredRows(ray_shards / split)
     seed_all(derive(seed, SeedDomain.TASK), task.context.device)
     dataset = task.dataset(split)
-    if not (dataset is None or is_indexable(dataset) or is_ray_dataset(dataset)):
+    if not (
+        dataset is None or is_indexable(dataset) or is_iterable_dataset(dataset) or is_ray_dataset(dataset)
+    ):
         raise InputError(
             f"The task's dataset({split!r}) returned a {type(dataset).__name__}. It must return something "
-            "with __len__ and __getitem__, a ray.data.Dataset, or None."
+            "with __len__ and __getitem__, an IterableDataset, a ray.data.Dataset, or None."
         )
     return dataset
 
@@ -62,19 +66,14 @@ def collate_of(task: Task) -> batches.Collate:
     return batches.collate if getattr(task.collate, "__func__", None) is Task.collate else task.collate
 
 
-def _train_collator(task: Task, make_train: Callable[[], Any], opened: Collator | None) -> Collator | None:
-    """The train split's collator. Outside training that split is not open, and its data may be gone."""
-    if opened is not None:
-        return opened
-    try:
-        dataset = make_train()
-        if not is_ray_dataset(dataset):
-            return open_source(dataset, collate_of(task), 0).collator
-        source = RayDataSource(RowStream.of(dataset), collate_of(task), 1, None, keep=False)
-        source.share_head()
-    except Exception:
+def _most_rows(config: Config) -> int | None:
+    """A number of rows, in whole windows, that an epoch will not reach. None if its length is needed."""
+    train = config.train
+    batches = train.limit_batches or (train.total_steps(0) if train.epochs is None else None)
+    if batches is None:
         return None
-    return source.collator
+    window = whole_batches_of(config.data.shuffle_rows, train.batch_size)
+    return (batches * train.batch_size // window + 1) * window
 
 
 def check_sizes(config: Config, sizes: Mapping[str, int | None]) -> None:
@@ -97,8 +96,8 @@ def make_sampler(task: Task, source: BatchSource, seed: int) -> Any:
     if not isinstance(source, MapStyleSource):
         if overrides(type(task), "build_sampler"):
             raise InputError(
-                "The task's build_sampler() needs samples that can be read in any order, and a Ray dataset "
-                "is streamed. Set data.ray_data=shards."
+                "The task's build_sampler() needs samples that can be read in any order, and the train split "
+                "is a stream. Give it __len__ and __getitem__, or for Ray Data set data.ray_data=shards."
             )
         return None
     with host_generators_kept():
@@ -134,9 +133,8 @@ class Splits:
         self._streams, self._ray_shards = streams or {}, ray_shards
         self._sources: dict[str, BatchSource | None] = {}
         self._train_order: SampleOrder | None = None
-        self.bad_samples = BadSamples(
-            config.data.max_bad_samples, ranks, partial(task.context.note, warning=True)
-        )
+        self._warn = partial(task.context.note, warning=True)
+        self.bad_samples = BadSamples(config.data.max_bad_samples, ranks, self._warn)
 
     def size(self, split: str) -> int | None:
         return source.samples if (source := self._source(split)) else None
@@ -171,7 +169,7 @@ class Splits:
     ) -> Iterator[list[MicroBatch]]:
         """Rounds in which each rank gets one batch, until they run out. In lockstep it then gets padding."""
         size, source = self._config.eval_batch_size, self._open(split)
-        if isinstance(train := self._sources.get("train"), RayDataSource):
+        if isinstance(train := self._sources.get("train"), StreamSource):
             train.share_head()  # this split's layout may follow it, and no step may have been taken
         order = source.stored_order(size * self._ranks.size, self._config.run.seed)
         if limit is not None and limit * size < order.samples:
@@ -201,17 +199,25 @@ class Splits:
         if split not in self._sources:
             self._sources[split] = source = self._new_source(split)
             if source is not None and split != "train":  # one `loss` gets the batches of all splits
-                train = self._sources.get("train")
-                opened = None if train is None else train.collator
-                source.collator.leader = partial(
-                    _train_collator, self._task, partial(self._make, "train"), opened
-                )
+                source.collator.leader = self._train_collator
         return self._sources[split]
+
+    def _train_collator(self) -> Collator | None:
+        """Outside training that split is not open, its data may be gone, and there is one rank."""
+        if (source := self._sources.get("train")) is not None:
+            return source.collator
+        try:
+            source = self._new_source("train", counts=False)
+            if isinstance(source, StreamSource):
+                source.share_head()
+        except Exception:
+            return None
+        return None if source is None else source.collator
 
     def _make(self, split: str) -> Any:
         return make_dataset(self._task, split, self._config.run.seed, self._ray_shards)
 
-    def _new_source(self, split: str) -> BatchSource | None:
+    def _new_source(self, split: str, counts: bool = True) -> BatchSource | None:
         data, collate = self._config.data, collate_of(self._task)
         dataset = self._streams.get(split) or self._make(split)
         if is_ray_dataset(dataset) and self._ray_shards is not None:  # the driver has not written it
@@ -222,9 +228,11 @@ class Splits:
             dataset = RowStream.of(dataset)
         if isinstance(dataset, RowStream):
             # Training rows may be augmented anew in each pass, so only the other splits' are kept.
-            return RayDataSource(
-                dataset, collate, data.shuffle_rows, self._ranks.cpu_group, keep=split != "train"
-            )
+            return RayDataSource(dataset, collate, data.shuffle_rows, self._ranks, keep=split != "train")
+        if is_iterable_dataset(dataset):
+            most = (_most_rows(self._config) if split == "train" else None) if counts else 0
+            seed = self._config.run.seed
+            return IterableSource(dataset, collate, data.shuffle_rows, self._ranks, seed, most, self._warn)
         if dataset is None:
             return None
         source = open_source(dataset, collate, self._ranks.rank, data.loader_workers)

@@ -12,10 +12,11 @@ import pyarrow as pa
 from raywake.files.arrow_values import LISTS, python_values
 
 
-def block_columns(block: Any) -> dict[str, Sequence[Any]]:
+def block_columns(block: Any, as_python: set[str] | None = None) -> dict[str, Sequence[Any]]:
     """Each column's values, of a block that Ray gives for `batch_format=None`.
 
     They have the forms of `batch_format="numpy"`: a list is an array, of objects if it is not of numbers.
+    For a part of a block, `as_python` is the whole block's `python_columns`.
     """
     from ray.data.block import BlockAccessor
 
@@ -23,15 +24,24 @@ def block_columns(block: Any) -> dict[str, Sequence[Any]]:
     if not isinstance(block, pa.Table):
         return accessor.to_numpy()
     columns: dict[str, Sequence[Any]] = {}
+    as_python = python_columns(block) if as_python is None else as_python
     for name, column in zip(block.column_names, block.columns, strict=True):
         if _has_extension(column.type):
             values = accessor.to_numpy(name)
             columns[name] = list(map(_records_as_array, values)) if values.dtype.hasobject else values
-        elif all(map(_survives_numpy, column.chunks)):
-            columns[name] = accessor.to_numpy(name)
-        else:
+        elif name in as_python:
             columns[name] = [_with_arrays(value, column.type) for value in python_values(column)]
+        else:
+            columns[name] = accessor.to_numpy(name)
     return columns
+
+
+def python_columns(block: Any) -> set[str]:
+    """The columns that numpy would change, whose values are given as Python's."""
+    if not isinstance(block, pa.Table):
+        return set()
+    columns = zip(block.column_names, block.columns, strict=True)
+    return {name for name, column in columns if not all(map(_survives_numpy, column.chunks))}
 
 
 def _has_extension(kind: pa.DataType) -> bool:

@@ -41,6 +41,7 @@ class SampleOrder:
     limit: int | None = None  # batches in an epoch
     fingerprint: str | None = None  # of stored shards, whose layout the order depends on
     sampler: "Sampler | None" = None
+    is_open_ended: bool = False  # a stream has more than `samples` rows, and the run will not need them
 
     def __post_init__(self) -> None:
         for name in ("batch_size", "lanes", "window", "limit"):
@@ -68,13 +69,24 @@ class SampleOrder:
         names = "samples", "batch_size", "seed", "shuffle", "drop_last", "lanes", "window", "limit"
         shards = {"shards": self.fingerprint} if self.fingerprint else {}
         sampler = {"sampler": self.sampler.fingerprint} if self.sampler else {}
-        return {"version": VERSION} | {name: getattr(self, name) for name in names} | shards | sampler
+        open_ended = {"is_open_ended": True} if self.is_open_ended else {}
+        own = {name: getattr(self, name) for name in names}
+        return {"version": VERSION} | own | shards | sampler | open_ended
 
     def changes(self, stored: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
         """The settings that differ from stored ones, by name: before, and now."""
         now = self.settings()
         pairs = {name: (stored.get(name), now.get(name)) for name in (*now, "shards", "streams", "sampler")}
+        pairs.pop("is_open_ended", None)
+        if self._may_equal(stored):
+            del pairs["samples"]
         return {name: pair for name, pair in pairs.items() if pair[0] != pair[1]}
+
+    def _may_equal(self, stored: Mapping[str, Any]) -> bool:
+        """Whether two counts can be of one stream, since the smaller was cut short by the run's length."""
+        if self.is_open_ended and self.samples < stored["samples"]:
+            return True
+        return bool(stored.get("is_open_ended")) and self.samples >= stored["samples"]
 
     def epoch(self, epoch: int, start: int = 0) -> Iterator[np.ndarray]:
         """The sample indices of each global batch, from batch `start` on."""

@@ -44,8 +44,11 @@ class MicroBatch(NamedTuple):
 
     @property
     def samples(self) -> int:
-        if self.batch_slice.is_padding:
-            return 0
+        """How many of its samples count."""
+        return 0 if self.batch_slice.is_padding else self.size
+
+    @property
+    def size(self) -> int:
         return self.batch_slice.stop - self.batch_slice.start - len(self.bad)
 
 

@@ -20,6 +20,7 @@ from raywake.data.sampling.order import SampleOrder, without_lanes
 from raywake.data.sampling.partition import BatchSlice, MicroBatch, Partitioner
 from raywake.data.sampling.permutation import permute
 from raywake.data.sources.huggingface import reads_batches
+from raywake.data.sources.iterable import is_iterable_dataset
 from raywake.errors import BadSampleError, DamageError, InputError, StorageError
 from raywake.seeds import SeedDomain, derive, host_generators_kept, seed_host
 from raywake.tracebacks import CarriedError
@@ -164,7 +165,8 @@ def _exit_with_parent(parent: int) -> None:
 
 
 def is_indexable(dataset: Any) -> bool:
-    return hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
+    has_methods = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
+    return has_methods and not is_iterable_dataset(dataset)
 
 
 def spread_indices(samples: int) -> list[int]:
@@ -195,6 +197,11 @@ class MapStyleSource:
     def __init__(
         self, dataset: Any, collate: Collate, rank: int, workers: int = 0, persistent: bool = False
     ) -> None:
+        if is_iterable_dataset(dataset):
+            raise InputError(
+                f"{type(dataset).__name__} is an IterableDataset, which only a run reads. Give Loader a "
+                "StreamingDataset of its files, or another dataset with __len__ and __getitem__."
+            )
         if not is_indexable(dataset):
             raise InputError(
                 f"A dataset needs __len__ and __getitem__, which {type(dataset).__name__} lacks."

@@ -1,31 +1,25 @@
-"""Reads a Ray Data dataset as one ordered stream, which rank 0 cuts into global batches and scatters.
+"""Reads a Ray dataset as one ordered stream, of which each worker takes its own rows from the object store.
 
-Ray's own split hands out blocks as they arrive, and drops rows to even out the ranks. One stream gives
-each row once, the same batches at any worker count, and a position that is a plain count.
+Ray's own split hands out blocks as they arrive, and drops rows to even out the ranks. Here rank 0 runs the
+pipeline, and sees only references to its blocks. For each window, a task near the blocks cuts them into one
+part for each rank.
 """
 
-import copy
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections import deque
+from collections.abc import Generator, Iterator
+from contextlib import closing
 from dataclasses import dataclass
-from itertools import chain, islice
-from typing import Any
+from itertools import chain, pairwise
+from typing import Any, NamedTuple
 
-import numpy as np
-import torch.distributed as dist
-
-from raywake.data.batch_layout import PROBE_ROWS, Collator
+from raywake.data.batch_layout import PROBE_ROWS
 from raywake.data.collate import Collate
-from raywake.data.ingest.ray_blocks import block_columns
-from raywake.data.sampling.order import SampleOrder, without_lanes
-from raywake.data.sampling.partition import BatchSlice, MicroBatch, Partitioner
-from raywake.data.sampling.permutation import permute
+from raywake.data.sources import ray_parts
+from raywake.data.sources.row_stream import StreamSource, Window
+from raywake.distributed import Ranks
 from raywake.errors import InputError
-from raywake.seeds import SeedDomain, derive, host_generators_kept, seed_host
-
-Sample = dict[str, Any]
-RankBatch = list[tuple[BatchSlice, list[Sample]]]  # one rank's micro-batches of a global batch, uncollated
-RankWindow = list[RankBatch]  # the same for each global batch of a window
+from raywake.ray_internals import block_references
 
 
 def is_ray_dataset(dataset: Any) -> bool:
@@ -46,118 +40,102 @@ class RowStream:
         return cls(dataset.iterator(), dataset.count())
 
 
-class RayDataSource:
-    """The `BatchSource` of a Ray dataset.
+class _Block(NamedTuple):
+    """A reference to rows `first` to `stop` of the stream."""
 
-    Args:
-        window: how many rows are shuffled together.
-        keep: whether a stream that fits one window stays in memory, so that it is read only once.
-    """
+    reference: Any
+    first: int
+    stop: int
 
-    def __init__(
-        self, stream: RowStream, collate: Collate, window: int, group: dist.ProcessGroup | None, keep: bool
-    ) -> None:
+
+class RayDataSource(StreamSource):
+    """With `keep`, a stream that fits one window stays in the object store, so that it is read only once."""
+
+    def __init__(self, stream: RowStream, collate: Collate, window: int, ranks: Ranks, keep: bool) -> None:
+        super().__init__(collate, window, ranks)
         self._stream = stream
-        self._window = window
-        self._group = group
-        self._rank, self._world_size = (0, 1) if group is None else (group.rank(), group.size())
         self.samples = stream.rows
         self._keep = keep and stream.rows <= window
-        self._kept: list[dict[str, Sequence[Any]]] | None = None
-        self._head: list[Sample] = []  # the stream's first rows, which decide the layout of its batches
-        self.collator = Collator(collate, self._head.copy)
-
-    def order(self, batch_size: int, **settings: Any) -> SampleOrder:
-        window = -(-self._window // batch_size) * batch_size  # whole batches
-        return SampleOrder((self.samples,), batch_size, window=window, **without_lanes(settings))
-
-    def stored_order(self, batch_size: int, seed: int) -> SampleOrder:
-        return self.order(batch_size, seed=seed, shuffle=False)
-
-    def prefetch_depth(self) -> None:
-        return None
-
-    def read(
-        self, order: SampleOrder, partitioner: Partitioner, epochs: Iterable[int], start: int
-    ) -> Iterator[list[MicroBatch]]:
-        for epoch in epochs:
-            windows = self._windows(self._with_head_shared(self._rows()), order, partitioner, epoch, start)
-            while start < order.batches:
-                for parts in self._scatter(next(windows) if self._rank == 0 else None):
-                    micro_batches = []
-                    with host_generators_kept():
-                        for batch_slice, rows in parts:
-                            position = start * order.batch_size + batch_slice.start
-                            seed_host(derive(order.seed, SeedDomain.SAMPLE, epoch, position))
-                            micro_batches.append(MicroBatch(self.collator(rows), batch_slice))
-                    start += 1
-                    yield micro_batches
-            start = 0
+        self._kept: list[_Block] | None = None
+        self._mailbox: Any = None
 
     def share_head(self) -> None:
-        """Make `collator` usable before the stream is read. All ranks call this together."""
-        self._with_head_shared(self._rows())
+        with closing(self._blocks()) as blocks:
+            self._with_head_shared(blocks)
 
-    def _with_head_shared(self, rows: Iterator[Sample]) -> Iterator[Sample]:
-        """Return the same rows. The first call also gives every rank a copy of rank 0's first rows."""
+    def _with_head_shared(self, blocks: Iterator[_Block]) -> Iterator[_Block]:
+        """Return the same blocks. The first call also gives every rank a copy of the first rows."""
         if self._head:
-            return rows
-        head = list(islice(rows, PROBE_ROWS)) if self._rank == 0 else []
-        box = [copy.deepcopy(head)]  # a row's arrays are views, which would keep whole blocks in memory
-        if self._group is not None:
-            dist.broadcast_object_list(box, src=0, group=self._group)
-        self._head += box[0]
-        return chain(head, rows)
-
-    def _scatter(self, by_rank: list[RankWindow] | None) -> RankWindow:
-        if self._group is None:
-            assert by_rank is not None
-            return by_rank[0]
-        received: list[Any] = [None]
-        dist.scatter_object_list(received, by_rank, src=0, group=self._group)
-        return received[0]
-
-    def _windows(
-        self,
-        stream: Iterator[Sample],
-        order: SampleOrder,
-        partitioner: Partitioner,
-        epoch: int,
-        start: int,
-    ) -> Iterator[list[RankWindow]]:
-        """Yield every rank's part of each window that has batches from `start` on."""
-        assert order.window is not None
-        size = order.batch_size
-        stop = min(order.samples, order.batches * size)
-        for number, first in enumerate(range(0, stop, order.window)):
-            expected = min(order.window, (order.samples if order.shuffle else stop) - first)
-            is_last = first + expected == order.samples
-            rows = list(islice(stream, expected + 1 if is_last else expected))  # to see that no row follows
-            if len(rows) != expected:
-                raise InputError(
-                    f"A Ray dataset had {order.samples} rows when counted, and another number when read. "
-                    "Seed what is random in it, or call .materialize() on it."
-                )
-            if order.shuffle:
-                key = derive(order.seed, SeedDomain.WINDOW, epoch, 0, number)
-                rows = [rows[index] for index in permute(np.arange(expected), expected, key)]
-            starts = range(max(0, start * size - first), min(expected, stop - first), size)
-            if batches := [rows[at : at + size] for at in starts]:
-                yield [
-                    [_rank_batch(batch, partitioner, rank) for batch in batches]
-                    for rank in range(self._world_size)
-                ]
-
-    def _rows(self) -> Iterator[Sample]:
-        blocks = self._kept or map(
-            block_columns, self._stream.iterator.iter_batches(batch_size=None, batch_format=None)
-        )
-        if self._keep:
-            blocks = self._kept = list(blocks)
+            return blocks
+        seen, rows = [], []
         for block in blocks:
-            for values in zip(*block.values(), strict=True):
-                yield dict(zip(block, values, strict=True))
+            seen.append(block)
+            rows += ray_parts.first_rows(block.reference, PROBE_ROWS - block.first)
+            if block.stop >= PROBE_ROWS:
+                break
+        self._broadcast_head(rows)
+        return chain(iter(seen), blocks)
 
+    def _own_rows(self, windows: Iterator[Window], epoch: int) -> Iterator[tuple[Window, list[Any]]]:
+        with closing(self._blocks()) as blocks:
+            parts = self._own_parts(windows, self._with_head_shared(blocks))
+            for current, _ in pairwise(chain(parts, [None])):  # the next window is cut and fetched meanwhile
+                assert current is not None
+                window, part = current
+                yield window, ray_parts.rows_of(part)
 
-def _rank_batch(batch: list[Sample], partitioner: Partitioner, rank: int) -> RankBatch:
-    return [(part, batch[part.start : part.stop]) for part in partitioner(len(batch), rank)]
+    def _own_parts(self, windows: Iterator[Window], blocks: Iterator[_Block]) -> Iterator[tuple[Window, Any]]:
+        """Yield each window, with a reference to this rank's part of it."""
+        held: deque[_Block] = deque()
+        for window in windows:
+            parts = []
+            if self._ranks.rank == 0:
+                self._advance(held, blocks, window)
+                references = [block.reference for block in held]
+                parts = ray_parts.start_cut(references, window.first - held[0].first, window.wanted)
+            part = self._deal(parts)
+            ray_parts.start_fetch(part)
+            yield window, part
+
+    def _advance(self, held: deque[_Block], blocks: Iterator[_Block], window: Window) -> None:
+        """Make `held` the blocks that have the window's rows."""
+        while not held or held[-1].stop < window.stop:
+            if (block := next(blocks, None)) is None:
+                raise self._miscounted()
+            held.append(block)
+            while len(held) > 1 and held[0].stop <= window.first:
+                held.popleft()
+        if window.ends_stream and (held[-1].stop > window.stop or next(blocks, None)):
+            raise self._miscounted()
+
+    def _miscounted(self) -> InputError:
+        return InputError(
+            f"A Ray dataset had {self.samples} rows when counted, and another number when read. "
+            "Seed what is random in it, or call .materialize() on it."
+        )
+
+    def _deal(self, parts: list[Any]) -> Any:
+        """This rank's own of the references that rank 0 has, one for each rank."""
+        ranks = self._ranks
+        if ranks.size == 1:
+            return parts[0]
+        if self._mailbox is None:
+            self._mailbox = ray_parts.Mailbox(ranks.broadcast_from_rank0)
+        number = ranks.broadcast_from_rank0(lambda: self._mailbox.post(parts))
+        return self._mailbox.take(number, ranks.rank)
+
+    def _blocks(self) -> Generator[_Block, None, None]:
+        """The blocks of one pass. Other ranks than 0 get none."""
+        if self._ranks.rank != 0:
+            return
+        if self._keep:
+            self._kept = self._kept or list(self._new_blocks())
+        yield from self._kept or self._new_blocks()
+
+    def _new_blocks(self) -> Iterator[_Block]:
+        first = 0
+        with closing(block_references(self._stream.iterator)) as references:
+            for reference, rows in references:
+                if rows:
+                    yield _Block(reference, first, first + rows)
+                first += rows

@@ -126,9 +126,7 @@ class Strategy:
         batch = micro_batch.batch
         if self._train.channels_last:  # for `zero` and `fsdp`, whose weights cannot be
             batch = map_leaves(batch, _channels_last)
-        total, count = summed(
-            self._task_loss(self.model, batch), micro_batch.batch_slice.stop - micro_batch.batch_slice.start
-        )
+        total, count = summed(self._task_loss(self.model, batch), micro_batch.size)
         if self._phase:
             total = total + 0 * self._phase.backward.anchor
         elif not total.requires_grad:
