@@ -1,6 +1,6 @@
 """Parquet and WebDataset tars in place, beside Hugging Face's streaming, the webdataset package and torch.
 
-    python -P benchmarks/formats.py [--only parquet photos scale]
+    python -P benchmarks/formats.py [--only parquet photos folder scale]
 
 Contenders take turns in one process, and each one's best shuffled epoch counts. Run it on an idle machine.
 """
@@ -8,6 +8,7 @@ Contenders take turns in one process, and each one's best shuffled epoch counts.
 import argparse
 import io
 import os
+import shlex
 import shutil
 import subprocess
 import sys
@@ -165,6 +166,31 @@ def photo_rates(folder: Path, size: tuple[int, int], rounds: int) -> dict[str, f
     return best_rates(contenders, PHOTOS, rounds)
 
 
+def photo_folder(scratch: Path, rounds: int) -> None:
+    """The peak memory of a whole `classification` run, which is one process."""
+    from sklearn.datasets import load_sample_images
+
+    print("| An epoch of 600 photos | Seconds | Peak MB |\n|---|---|---|")
+    for size in ((4000, 3000), (64, 48)):
+        folder = scratch / str(size[0])
+        for label, pixels in enumerate(load_sample_images().images):
+            (folder / str(label)).mkdir(parents=True)
+            Image.fromarray(pixels).resize(size).save(photo := folder / f"{label}/0.jpg", quality=90)
+            for number in range(1, 300):
+                os.link(photo, folder / f"{label}/{number}.jpg")
+        keys = f"task.train={folder}", f"run.dir={folder}-run", "workers.count=0", "train.epochs=1"
+        command = [sys.executable, "-m", "raywake_service", "train", "digits", *keys]
+        started = time.perf_counter()
+        with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
+            _, status, usage = os.wait4(process.pid, 0)
+        if status:
+            raise SystemExit(f"This failed: {shlex.join(command)}")
+        print(
+            f"| {size[0]} x {size[1]} | {time.perf_counter() - started:.0f} | {usage.ru_maxrss / 1024:.0f} |"
+        )
+    print()
+
+
 FIRST_BATCHES = """
 import sys, time, itertools, pyarrow, raywake.data, raywake.streaming
 def private():
@@ -196,7 +222,7 @@ def scale(scratch: Path, rounds: int) -> None:
 
 
 def main() -> None:
-    parts = {"parquet": parquet, "photos": photos, "scale": scale}
+    parts = {"parquet": parquet, "photos": photos, "folder": photo_folder, "scale": scale}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--only", choices=parts, nargs="+", default=list(parts))
     parser.add_argument("--rounds", type=int, default=3)

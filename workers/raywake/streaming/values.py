@@ -1,6 +1,5 @@
 """Which columns are read, and how a stored value is decoded. These rules are the same in every format."""
 
-import io
 import struct
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -65,18 +64,9 @@ class Reading:
 
 
 def _decode_image(min_size: int | None, upright: bool, data: memoryview) -> Image.Image:
-    image = _decode_file(data, min_size)
+    image = images.decode_file(data, min_size)
     if upright:
         ImageOps.exif_transpose(image, in_place=True)
-    return image
-
-
-def _decode_file(data: memoryview, min_size: int | None) -> Image.Image:
-    if not min_size:
-        return images.decode_file(data)
-    image = Image.open(io.BytesIO(data), formats=images.FORMATS)
-    image.draft(None, (min_size, min_size))
-    image.load()
     return image
 
 

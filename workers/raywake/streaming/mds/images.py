@@ -104,10 +104,13 @@ def encode_file(value: Any, format: str, **options: Any) -> bytes:
     return file.getvalue()
 
 
-def decode_file(data: bytes | memoryview) -> Image.Image:
+def decode_file(data: bytes | memoryview, min_size: int | None = None) -> Image.Image:
+    """With `min_size`, a JPEG may be decoded smaller, down to that shorter side."""
     try:
         image = Image.open(io.BytesIO(data), formats=FORMATS)
     except Image.UnidentifiedImageError:
         raise ValueError("it is not an image file") from None
+    if min_size:
+        image.draft(None, (min_size, min_size))
     image.load()  # now, while it is known where a broken one came from
     return image
