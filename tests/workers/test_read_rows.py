@@ -196,3 +196,24 @@ def test_partitions_are_those_of_pyarrow(tmp_path):
     paths = [name.removeprefix(f"{tmp_path}/") for name in dataset.files]
     assert partition_values(paths) == dataset.to_table(list(keys)).to_pylist()
     assert partition_values(["a=1/x/b=2.parquet", "c.parquet"]) == [{"a": 1}, {"a": None}]
+
+
+@pytest.mark.parametrize(
+    ("name", "table", "options"),
+    [
+        ("a.tsv", {"text": ["hi", "name\tvalue"], "label": ["p", "n"], "note": ["x", ""]}, {"sep": "\t"}),
+        ("a.csv", {"Name": ["a", "b"], "Price, EUR, net": ["1,5 €", "free"]}, {"sep": ";"}),
+        ("a.csv", {"a;b;c": ["x", "y"], "d": ["z", "w"]}, {}),
+        ("a.csv", {"text": ["one", "", "three"]}, {}),
+        ("a.tsv", {"text": ["one", "", "three"]}, {"sep": "\t"}),
+        ("a.csv", {"code": ["12", "13", "-007"]}, {}),
+    ],
+)
+def test_awkward_tables_come_back_as_pandas_was_given_them(rows_of, name, table, options):
+    frame = pd.DataFrame(table)
+    assert rows_of(name, frame.to_csv(index=False, **options)) == frame.to_dict("records")
+
+
+def test_a_file_that_two_delimiters_fit_has_a_note(rows_of):
+    with pytest.warns(UserWarning, match="';' is taken to divide the cells. If ',' does"):
+        assert rows_of("a.csv", "Name;Price, EUR\na;x,5\n") == [{"Name": "a", "Price, EUR": "x,5"}]

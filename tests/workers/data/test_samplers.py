@@ -106,6 +106,7 @@ def test_a_node_fetches_only_its_part_of_the_shards(tmp_path, name):
         (lambda: WeightedSampler([1, 1, 1], 0), "epoch_size must be"),
         (lambda: LengthSampler([1, None, 1]), r"lengths\[1\] is nan"),
         (lambda: LengthSampler([[1], [1, 2], [3]]), "lengths must be numbers"),
+        (lambda: WeightedSampler([1, 2]), "2 weights, and the dataset has 3"),
         (lambda: LengthSampler([1, 2]), "2 lengths, and the dataset has 3"),
         (lambda: torch.utils.data.RandomSampler(range(3)), "got a RandomSampler"),
     ],

@@ -99,7 +99,8 @@ def test_a_file_a_glob_and_a_range_are_read_and_a_rewrite_is_noticed(request, tm
 def test_a_file_that_changes_under_a_reader_is_named(tmp_path, form):
     dataset = StreamingDataset(form.write(tmp_path / "data", 30), cache_limit=None)
     os.utime(tmp_path / f"data/shard-000{form.suffix}")
-    assert dataset[0]["id"] == 0  # a touch is no change
+    if form.suffix == ".tar":  # which has a hash, so a touch is no change
+        assert dataset[0]["id"] == 0
 
     dataset = StreamingDataset(tmp_path / "data")
     form.write(tmp_path / "data", 30, first=1)
@@ -167,6 +168,7 @@ def test_a_file_that_is_cut_off_is_named(tmp_path, form, kept):
         (["0.parquet", "0.tar"], "both Parquet and tar files"),
         (["train/0.parquet", "test/0.parquet"], "several splits: train/0.parquet and test/0.parquet"),
         (["data/train-00000-of-00001.parquet", "data/validation-00000-of-00001.parquet"], "several splits"),
+        (["0.tar", "1.tar.xz"], "1.tar.xz has a compression that is not read"),
         (["0.parquet", "_delta_log/0.json"], "Delta Lake"),
     ],
 )

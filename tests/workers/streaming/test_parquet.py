@@ -16,6 +16,7 @@ from PIL import Image
 
 from raywake import InputError
 from raywake.data import Loader
+from raywake.data.ingest.discovery import Inputs
 from raywake.streaming import StreamingDataset
 from raywake.streaming.parquet import fetcher
 from shards import FIXTURES, cached_bytes, flip, picture, served, write_parquet
@@ -183,3 +184,57 @@ print(s.StreamingDataset(*sys.argv[1:])[-5]["x"].sum(), pyarrow.default_memory_p
     total, peak = map(int, subprocess.check_output(arguments).split())
     assert total == values[-5].sum()
     assert peak < values.nbytes / 4
+
+
+def write_labels(path, names):
+    features = {"label": {"_type": "ClassLabel", "names": names}}
+    table = pa.table(
+        {"id": [0], "label": [1]}, metadata={"huggingface": json.dumps({"info": {"features": features}})}
+    )
+    pq.write_table(table, path)
+
+
+def test_files_that_number_their_classes_differently_are_refused(tmp_path):
+    write_labels(tmp_path / "a.parquet", ["cat", "dog"])
+    write_labels(tmp_path / "b.parquet", ["cat", "dog", "eel"])
+    assert StreamingDataset(tmp_path).metadata["classes"] == ["cat", "dog", "eel"]
+    assert Inputs.find([tmp_path]).classes == ["cat", "dog", "eel"]
+    write_labels(tmp_path / "c.parquet", ["dog", "cat"])
+    readers = (
+        lambda: StreamingDataset(tmp_path),
+        lambda: StreamingDataset([tmp_path / "b.parquet", tmp_path / "c.parquet"]),
+        lambda: Inputs.find([tmp_path]).classes,
+    )
+    for read in readers:
+        with pytest.raises(
+            InputError, match=r"0 stands for 'cat' in \S*b.parquet, and for 'dog' in \S*c.parquet"
+        ):
+            read()
+    assert len(StreamingDataset(tmp_path, columns=["id"])) == 3
+
+
+def test_a_rewrite_that_keeps_the_footer_never_gives_old_and_new_rows(tmp_path):
+    def write(labels):
+        pq.write_table(pa.table({"label": labels}), tmp_path / "a.parquet", row_group_size=2)
+
+    write([0, 1, 0, 1])
+    dataset = StreamingDataset(tmp_path)
+    assert dataset[0] == {"label": 0}
+    write([1, 0, 1, 0])
+    with pytest.raises(InputError, match=r"a\.parquet has changed since"):
+        dataset[2]
+
+
+def test_every_usual_name_of_a_parquet_file_is_read(tmp_path):
+    names = ["000000_0", "C.PARQUET", "a.parquet", "b.parquet.gzip", "d.parq"]
+    for number, name in enumerate(names):
+        pq.write_table(pa.table({"id": [number]}), tmp_path / name)
+    (tmp_path / "a.parquet.sha256").write_text("0")
+    assert [row["id"] for row in StreamingDataset(tmp_path)] == list(range(5))
+    assert [source.name for source in Inputs.find([tmp_path]).sources] == names
+
+
+def test_a_column_may_be_categorical_in_some_files_only(tmp_path):
+    pq.write_table(pa.table({"kind": pa.array(["a", "b"]).dictionary_encode()}), tmp_path / "0.parquet")
+    pq.write_table(pa.table({"kind": ["c"]}), tmp_path / "1.parquet")
+    assert [row["kind"] for row in StreamingDataset(tmp_path)] == ["a", "b", "c"]

@@ -22,7 +22,7 @@ _GROUPED = re.compile(r"-?[1-9]\d{0,2}\.\d{3}", re.ASCII)
 _AS_WRITTEN = re.compile(r"-?(\d{1,3}([.,'\s]\d{3})+|\d+)([.,\uff0e]\d+)?")  # a number in some country's way
 _FORMULA = re.compile(r'="((?:[^"]++|"")*+)"')  # how text is kept from Excel's own parsing
 # A leading zero or plus, as in a postcode or a telephone number; more than an int holds; or a formula.
-_CODE = re.compile(r'[+0]\d+|-?\d{19,}|=".*"')
+_CODE = re.compile(r'(\+|-?0)\d+|-?\d{19,}|=".*"')
 
 
 class Seen(Flag):

@@ -3,8 +3,9 @@
 import csv
 import re
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from functools import partial
-from itertools import chain
+from itertools import chain, islice
 
 from raywake.errors import InputError, counted
 from raywake.files import text
@@ -14,6 +15,7 @@ from raywake.files.tsv import tsv_records
 from raywake.storage.path import StoragePath
 
 _DELIMITER_LINE = re.compile(r'"?sep=(.)"?[,;\t]*\s*', re.I)  # Excel's
+TELLING_LINES = 20  # that decide between two delimiters which the first line has
 
 
 def csv_rows(
@@ -26,7 +28,7 @@ def csv_rows(
 
     names: list[str] = []
     for line, cells in _records(path, where, note):
-        if _is_blank(cells):
+        if _is_blank(cells) and not (len(names) == 1 and cells == [""]):  # a lone empty cell is written ""
             continue
         if not names:
             names = _names(cells, where(line))
@@ -42,7 +44,7 @@ def _records(
     path: StoragePath, where: Callable[[int], str], note: Callable[[str], object]
 ) -> Iterator[tuple[int, list[str]]]:
     """The cells of each record, and the line on which it starts."""
-    lines = (line for line, _ in located_lines(path))
+    lines: Iterator[str] = (line for line, _ in located_lines(path))
     delimiter = "\t" if suffix_of(path.name) == ".tsv" else None
     start = 1
     for first in lines:
@@ -53,7 +55,10 @@ def _records(
         start += 1
     else:
         return iter([])
-    delimiter = delimiter or max(",;\t", key=re.sub('"[^"]*"', "", first).count)
+    if not delimiter:
+        following = list(islice(lines, TELLING_LINES))
+        lines = chain(following, lines)
+        delimiter = _delimiter(first, following, lambda said: note(f"{where(start)}: {said}"))
     if delimiter == "\t" and "\t" not in first and (other := re.search("[,;]", first)):
         fix = f"If {other[0]!r} divides its cells, end the file's name in .csv"
         note(f"{where(start)}: it has no tab, so the file is read as one column. {fix}.")
@@ -63,6 +68,27 @@ def _records(
     if delimiter == "\t":
         return tsv_records(rest, start, is_spaced, lambda line, said: note(f"{where(line)}: {said}"))
     return _quoted_records(rest, start, delimiter, is_spaced, where)
+
+
+def _delimiter(first: str, following: list[str], note: Callable[[str], object]) -> str:
+    """Of those in the first line, one that gives each line as many cells; and of those, the most frequent."""
+    count = re.sub('"[^"]*"', "", first).count
+
+    def fits(delimiter: str) -> bool:
+        with suppress(csv.Error):
+            names, *rows = filter(None, csv.reader([first, *following], delimiter=delimiter))
+            whole = rows[:-1] if len(following) == TELLING_LINES else rows  # the last may go on
+            return all(len(row) == len(names) for row in whole)
+        return False
+
+    # In a tie the comma comes last, since names and numbers hold commas more often than the others.
+    present = [delimiter for delimiter in "\t;," if count(delimiter)] or [","]
+    fitting = list(filter(fits, present)) if len(present) > 1 else []
+    chosen = max(fitting or present, key=count)
+    if len(fitting) > 1:
+        other = next(delimiter for delimiter in fitting if delimiter != chosen)
+        note(f"{chosen!r} is taken to divide the cells. If {other!r} does, put the line sep={other} first.")
+    return chosen
 
 
 def _quoted_records(

@@ -1,6 +1,7 @@
 """Tells a file's format from its name."""
 
 import posixpath
+import re
 
 from raywake.files.finding import IMAGE_SUFFIXES
 
@@ -12,6 +13,10 @@ FORMATS = {
     "text": (".txt", ".text"),
     "images": IMAGE_SUFFIXES,
 }
+# Parquet as pandas' manual names it, with its codec last, and as Hive does, with no suffix.
+_OTHER_PARQUET = re.compile(
+    r"\.parq$|\.parquet\.(gzip|gz|snappy|zstd|zst|brotli|br|lz4)$|(^|/)\d{6}_\d+(_copy_\d+)?$", re.I
+)
 
 
 def is_compressed(name: str) -> bool:
@@ -24,5 +29,5 @@ def suffix_of(name: str) -> str:
 
 
 def format_of(name: str) -> str | None:
-    suffix = suffix_of(name)
+    suffix = ".parquet" if _OTHER_PARQUET.search(name) else suffix_of(name)
     return next((format for format, suffixes in FORMATS.items() if suffix in suffixes), None)

@@ -26,7 +26,7 @@ def tsv_records(
     """The cells of each record, and its first line. `is_spaced` says that a space follows each tab."""
     ahead: deque[str] = deque()  # the lines that are read, from the current one on
     header: list[str] = []
-    number = start
+    number, width = start, 0  # the header's, with any empty cells at its end
 
     def following() -> Iterator[str]:
         yield from ahead
@@ -44,16 +44,17 @@ def tsv_records(
         if is_open and (record := _as_csv(following(), is_spaced)):
             quoted, count = record
             plain = [_cells(item, is_spaced)[0] for item in islice(ahead, count)]
-            if not header or not all(_fits(item, header) for item in plain if any(map(str.strip, item))):
+            are_rows = all(_fits(item, header) for item in plain if any(map(str.strip, item)))
+            if not header or not are_rows or len(quoted) == width < len(cells):
                 if not header or _fits(quoted, header):
                     cells, used = quoted, count
             elif count > 1 and _fits(quoted, header):
                 note(number, _TWO_READINGS.format(number + count - 1))
         if not header:
-            header = list(cells)
+            header, width = list(cells), len(cells)
             while header and not header[-1].strip():
                 header.pop()
-        yield number, cells
+        yield number, cells if line.strip("\r\n") else []
         number += used
         for _ in range(used):
             ahead.popleft()

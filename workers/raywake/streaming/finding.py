@@ -15,15 +15,14 @@ from pyarrow import fs
 
 from raywake.errors import InputError
 from raywake.files.finding import kind_of, list_folder
+from raywake.files.formats import format_of
 from raywake.files.streams import Location, as_storage_path
 from raywake.storage.path import StoragePath
 from raywake.streaming.remote import is_url
 
 FileFormat = Literal["parquet", "webdataset"]
-SUFFIXES: dict[FileFormat, tuple[str, ...]] = {
-    "parquet": (".parquet", ".pq"),
-    "webdataset": (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.zst"),
-}
+TAR_SUFFIXES = ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.zst"
+_UNREAD_TARS = ".tar.xz", ".txz", ".tar.lz4", ".tar.lzma"
 MOST_IN_RANGE = 10**6
 _RANGE = re.compile(r"\{(\d+)\.\.(\d+)\}")
 _SPLIT = re.compile(r"(?:^|[/=_.-])(train|test|validation|valid|val|dev)(?=[/_.-])")
@@ -105,11 +104,16 @@ def _visible(names: Iterable[str]) -> list[str]:
 
 
 def _of_one_format(folder: Location, names: list[str], where: str) -> DataFiles | None:
-    found = [
-        DataFiles(format, folder, matching)
-        for format, suffixes in SUFFIXES.items()
-        if (matching := [name for name in names if name.lower().endswith(suffixes)])
-    ]
+    by_format: dict[FileFormat, list[str]] = {
+        "parquet": [name for name in names if format_of(name) == "parquet"],
+        "webdataset": [name for name in names if name.lower().endswith(TAR_SUFFIXES)],
+    }
+    unread = next((name for name in names if name.lower().endswith(_UNREAD_TARS)), None)
+    if unread and (by_format["webdataset"] or len(names) == 1):
+        raise InputError(
+            f"{where}: {unread} has a compression that is not read. Use gzip, bzip2, zstd or none."
+        )
+    found = [DataFiles(format, folder, matching) for format, matching in by_format.items() if matching]
     if len(found) > 1:
         examples = " and ".join(files.names[0] for files in found)
         raise InputError(
@@ -129,5 +133,5 @@ def _check_whole_folder(folder: StoragePath, names: list[str]) -> None:
         other = next(name for split, name in by_split.items() if split != "train")
         raise InputError(
             f"{folder} holds several splits: {by_split['train']} and {other}. Give one split's folder, or a "
-            f"glob such as {folder}/**/train*."
+            f"glob such as {folder}/**/*train*."
         )

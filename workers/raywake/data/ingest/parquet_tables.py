@@ -6,11 +6,10 @@ from dataclasses import dataclass
 
 import pyarrow as pa
 
-from raywake.data.ingest.discovery import InputFile
+from raywake.data.ingest.discovery import FOOTERS_AT_ONCE, InputFile
 from raywake.errors import InputError
 from raywake.files.parquet_rows import BATCH_ROWS, int96_columns, open_parquet
 
-FOOTERS_AT_ONCE = 16
 _PICKLED = "ray.data.arrow_pickled_object"
 
 

@@ -86,8 +86,9 @@ class WeightedSampler(Sampler):
                 "A WeightedSampler replaces the dataset's weights and epoch_size. Leave those out."
             )
         sampler = copy.copy(self)
+        sampled = Sampler.applied_to(sampler, order, samples)
         sampler._shard_ends = np.append(0, self._ends)[np.cumsum(order.shard_sizes, dtype=np.int64)]
-        return replace(Sampler.applied_to(sampler, order, samples), shard_sizes=(self._draws,))
+        return replace(sampled, shard_sizes=(self._draws,))
 
     def batches(self, order: SampleOrder, epoch: int, start: int) -> Iterator[np.ndarray]:
         def draw(parts: np.ndarray) -> np.ndarray:

@@ -206,6 +206,8 @@ class MapStyleSource:
             raise InputError(
                 f"A dataset needs __len__ and __getitem__, which {type(dataset).__name__} lacks."
             )
+        if type(dataset).__name__ in ("DatasetDict", "IterableDatasetDict"):  # Hugging Face's
+            raise InputError(f"The dataset has the splits {', '.join(dataset)}. Give one of them.")
         self.dataset = dataset
         self.samples = len(dataset)
         self._rank = rank

@@ -14,6 +14,7 @@ import pyarrow.parquet as pq
 import xxhash
 
 from raywake.errors import InputError
+from raywake.files.class_labels import class_names
 from raywake.files.partitions import partition_values
 from raywake.streaming.cache.disk import entry_name
 from raywake.streaming.cache.download import REQUEST_BYTES, Access, Fetcher, file_chunks, map_file
@@ -21,7 +22,7 @@ from raywake.streaming.cache.indexes import FileIndex, cached_index
 from raywake.streaming.interface import Catalog
 from raywake.streaming.parquet.decoding import MappedRowGroup, RowDecoder
 from raywake.streaming.parquet.footer import RangeFile, as_damage, read_footer, summarise
-from raywake.streaming.parquet.schema import class_names, common_schema
+from raywake.streaming.parquet.schema import common_schema
 from raywake.streaming.values import Reading, errors_of
 
 VERSION = "arrow-v1"  # of what the cache holds
@@ -79,8 +80,9 @@ def parquet_catalog(access: Access, names: list[str], reading: Reading) -> Catal
         schema = common_schema(dict(schemas.values()), partitions)
         wanted = pa.schema([schema.field(name) for name in reading.wanted(schema.names)], schema.metadata)
         decoder = RowDecoder(wanted, reading)
+        classes = class_names(dict(schemas.values()), wanted.names).get("label")
     columns = {field.name: str(field.type) for field in schema}
-    metadata = {"classes": classes} if (classes := class_names(schema)) else {}
+    metadata = {"classes": classes} if classes else {}
     return Catalog(shards, [decoder] * len(shards), ParquetFetcher(access, wanted), columns, metadata)
 
 
@@ -93,7 +95,7 @@ class ParquetFetcher(Fetcher[RowGroup]):
         super().__init__(access)
         self._schema = schema.remove_metadata()
         self._columns = xxhash.xxh3_64_hexdigest(self._schema.serialize())
-        self._footer = lru_cache(FOOTERS_KEPT)(partial(_unchanged_footer, access))
+        self._footer = lru_cache(FOOTERS_KEPT)(partial(_footer, access))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ParquetFetcher, (self.access, self._schema)
@@ -145,7 +147,8 @@ class ParquetFetcher(Fetcher[RowGroup]):
 
     def _batches(self, shard: RowGroup) -> Iterator[pa.RecordBatch]:
         name = shard.file.name
-        metadata = self._footer(name, shard.file.digest, self.access.stamp(name))
+        self._check_untouched(shard.file)
+        metadata = self._footer(name)
         buffer = max(2**16, min(REQUEST_BYTES, BUFFER_BYTES // metadata.num_columns))
         rows = max(1, min(MOST_ROWS, BATCH_BYTES * shard.samples // max(1, shard.wanted_size)))
         with as_damage():
@@ -160,6 +163,12 @@ class ParquetFetcher(Fetcher[RowGroup]):
             batches = file.iter_batches(rows, [shard.number], stored, use_threads=False)
             for group in _gathered(batches):
                 yield self._conformed(group, shard)
+        self._check_untouched(shard.file)
+
+    def _check_untouched(self, file: ParquetFile) -> None:
+        """Values can change while the footer stays the same, so any new time of change counts."""
+        if self.access.stamp(file.name) != file.stamp:
+            raise self.access.changed(file.name)
 
     def _conformed(self, batch: pa.RecordBatch, shard: RowGroup) -> pa.RecordBatch:
         """With the common schema: a column that the file lacks comes from its path, or is null."""
@@ -180,12 +189,8 @@ class ParquetFetcher(Fetcher[RowGroup]):
         return pa.record_batch(columns, schema=self._schema)
 
 
-def _unchanged_footer(access: Access, name: str, digest: str, stamp: str) -> pq.FileMetaData:
-    """The file's footer. `stamp` is here so that the result is remembered only until the file is touched."""
-    metadata, found = read_footer(RangeFile(access, name))
-    if found != digest:
-        raise access.changed(name)
-    return metadata
+def _footer(access: Access, name: str) -> pq.FileMetaData:
+    return read_footer(RangeFile(access, name))[0]
 
 
 def _gathered(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:

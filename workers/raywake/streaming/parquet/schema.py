@@ -1,6 +1,5 @@
-"""The columns of Parquet files that are read together, and what Hugging Face notes about them."""
+"""The columns of Parquet files that are read together."""
 
-import json
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -8,12 +7,13 @@ from typing import Any
 import pyarrow as pa
 
 from raywake.errors import InputError
+from raywake.files.class_labels import features_of
 
 
 def common_schema(schemas: Mapping[str, pa.Schema], partitions: Sequence[Mapping[str, Any]]) -> pa.Schema:
     """Every column of the files, which are given by name, and of their paths, in a type that holds all."""
     common = None
-    for name, schema in schemas.items():
+    for name, schema in _without_categories(schemas).items():
         for column, count in Counter(schema.names).items():
             if count > 1:
                 raise InputError(f"{name} has {count} columns named {column}. Rename them.")
@@ -34,18 +34,17 @@ def common_schema(schemas: Mapping[str, pa.Schema], partitions: Sequence[Mapping
     return pa.schema(fields, common.metadata)
 
 
+def _without_categories(schemas: Mapping[str, pa.Schema]) -> dict[str, pa.Schema]:
+    """A column that is categorical in some files and plain in others is plain in all."""
+    fields = [field for schema in schemas.values() for field in schema]
+    plain = {field.name for field in fields if not pa.types.is_dictionary(field.type)}
+
+    def decoded(field: pa.Field) -> pa.Field:
+        is_mixed = pa.types.is_dictionary(field.type) and field.name in plain
+        return field.with_type(field.type.value_type) if is_mixed else field
+
+    return {name: pa.schema(map(decoded, schema), schema.metadata) for name, schema in schemas.items()}
+
+
 def image_columns(schema: pa.Schema) -> set[str]:
-    return {name for name, feature in _features(schema).items() if feature.get("_type") == "Image"}
-
-
-def class_names(schema: pa.Schema) -> list[str] | None:
-    """The names that the numbers in the column `label` stand for."""
-    return _features(schema).get("label", {}).get("names")
-
-
-def _features(schema: pa.Schema) -> dict[str, dict[str, Any]]:
-    try:
-        features = json.loads((schema.metadata or {})[b"huggingface"])["info"]["features"]
-        return {name: feature for name, feature in features.items() if isinstance(feature, dict)}
-    except (LookupError, ValueError, TypeError, AttributeError):
-        return {}
+    return {name for name, feature in features_of(schema).items() if feature.get("_type") == "Image"}
