@@ -3,14 +3,25 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from raywake.errors import InputError, RaywakeError
+from raywake.errors import BadSampleError, InputError, RaywakeError
 
 if TYPE_CHECKING:
     from raywake.config.input_path import InputPath, ModelName
     from raywake.ema import EMA
     from raywake.task import Context, Loss, Sum, Task
 
-__all__ = ["EMA", "Context", "InputError", "InputPath", "Loss", "ModelName", "RaywakeError", "Sum", "Task"]
+__all__ = [
+    "EMA",
+    "BadSampleError",
+    "Context",
+    "InputError",
+    "InputPath",
+    "Loss",
+    "ModelName",
+    "RaywakeError",
+    "Sum",
+    "Task",
+]
 
 # Imported on first use, so that importing one part of the package does not load torch or pydantic.
 _HOMES = {

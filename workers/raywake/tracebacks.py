@@ -10,7 +10,7 @@ from pathlib import Path
 from types import FrameType
 from typing import NoReturn
 
-from raywake.errors import InputError, RaywakeError
+from raywake.errors import BadSampleError, InputError, RaywakeError
 from raywake.ray_internals import remote_traceback, without_ray_data_hint
 
 _OURS = Path(__file__).parent
@@ -56,7 +56,7 @@ def explain(error: BaseException) -> str:
 def as_raywake_error(error: BaseException, where: str) -> RaywakeError:
     """One of our errors with its own message, and any other as a report headed "The task failed <where>"."""
     kind, _, message = _FRAME.split(remote_traceback(error))[-1].partition(": ")
-    if kind == f"{InputError.__module__}.{InputError.__name__}":
+    if kind in (f"{ours.__module__}.{ours.__name__}" for ours in (InputError, BadSampleError)):
         return InputError(without_ray_data_hint(message))
     if isinstance(error, RaywakeError):
         return InputError(str(error)) if isinstance(error, InputError) else RaywakeError(str(error))

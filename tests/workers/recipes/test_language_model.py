@@ -10,7 +10,7 @@ from raywake import InputError
 from raywake.recipes.common import hub
 from raywake.recipes.language_model.model import Transformer
 from raywake.recipes.language_model.task import LanguageModel
-from raywake.recipes.language_model.text import IGNORED, Windows, split_chunks, text_bytes, text_files
+from raywake.recipes.language_model.text import IGNORED, Windows, released_chunks, text_bytes, text_files
 
 TEXT = "the quick brown fox jumps over the lazy dog. \n"
 
@@ -34,7 +34,7 @@ def test_each_byte_but_the_first_is_a_target_once(length):
 
 
 def hold_out(files, fraction, split):
-    return b"".join(split_chunks(files, fraction, split == "val"))
+    return b"".join(released_chunks(files, fraction, split == "val"))
 
 
 def test_files_are_held_out_whole_if_there_are_enough(tmp_path):

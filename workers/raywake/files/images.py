@@ -8,7 +8,7 @@ from typing import Any
 
 from PIL import Image
 
-from raywake.errors import InputError
+from raywake.errors import BadSampleError
 from raywake.files.pixels import as_shown
 from raywake.files.streams import open_bytes
 from raywake.storage.path import StoragePath
@@ -26,7 +26,7 @@ def read_image(value: Any, where: str, min_size: int | None = None) -> Image.Ima
         min_size: the image may be decoded smaller, down to this shorter side, where that is faster.
 
     Raises:
-        InputError: the image is missing or damaged, or has more pixels than Pillow's limit.
+        BadSampleError: the image is missing or damaged, or has more pixels than Pillow's limit.
     """
     if isinstance(value, Mapping):
         value = value.get("bytes") or value.get("path")
@@ -34,7 +34,9 @@ def read_image(value: Any, where: str, min_size: int | None = None) -> Image.Ima
         value = _file_bytes(value, where)
     if not isinstance(value, bytes | bytearray | memoryview | Image.Image):
         found = "nothing" if value is None else f"a value of type {type(value).__name__}"
-        raise InputError(f"Cannot read the image in {where}: there is {found}, and no file's bytes or path.")
+        raise BadSampleError(
+            f"Cannot read the image in {where}: there is {found}, and no file's bytes or path."
+        )
     with _refusing(where):
         return as_shown(value if isinstance(value, Image.Image) else _opened(value, min_size))
 
@@ -45,8 +47,8 @@ def _file_bytes(location: str | os.PathLike[str] | StoragePath, where: str) -> b
             return file.read()
     except ValueError as error:  # an InputError, or a name that no file can have
         if str(location) == where:
-            raise InputError(str(error)) from None
-        raise InputError(f"Cannot read the image in {where}: {error}") from None
+            raise BadSampleError(str(error)) from None
+        raise BadSampleError(f"Cannot read the image in {where}: {error}") from None
 
 
 def _opened(data: bytes | bytearray | memoryview, min_size: int | None) -> Image.Image:
@@ -77,10 +79,12 @@ def _refusing(where: str) -> Iterator[None]:
         yield
     except Image.DecompressionBombError:
         most = 2 * (Image.MAX_IMAGE_PIXELS or 0)
-        raise InputError(
+        raise BadSampleError(
             f"Cannot read the image in {where}: it has more than {most:,} pixels. Scale it down."
         ) from None
     except MemoryError:
         raise
     except Exception as error:  # Pillow's readers raise errors of many types at a damaged file
-        raise InputError(f"Cannot read the image in {where}: {error}. Remove or replace it.") from None
+        raise BadSampleError(
+            f"Cannot read the image in {where}: {error}. Replace it with a sound one of the same name."
+        ) from None

@@ -6,8 +6,11 @@ import operator
 import os
 from collections.abc import Callable, Iterator, Sequence
 from fractions import Fraction
+from functools import partial
 from numbers import Real
 from typing import Any, Self
+
+import numpy as np
 
 from raywake.errors import InputError
 from raywake.files import cache_directory
@@ -21,8 +24,9 @@ from raywake.streaming.defaults import current_defaults
 from raywake.streaming.formats import open_catalog
 from raywake.streaming.interface import Decoder, Shard
 from raywake.streaming.remote import Location
-from raywake.streaming.selection import SampleSubset
+from raywake.streaming.selection import ListedSubset, SampleSubset, Subset
 from raywake.streaming.shard_reader import ShardReader
+from raywake.streaming.stored_files import StoredFile, stored_files
 from raywake.streaming.values import Decoders, Reading
 
 SHARDS_AHEAD = 4  # when iterating in stored order
@@ -143,12 +147,30 @@ class StreamingDataset:
     def split(self, fraction: float) -> tuple[Self, Self]:
         """Two datasets: the rest, and this fraction of the samples, taken at even distances."""
         ratio = Fraction(fraction).limit_denominator(10**6) if 0 < fraction < 1 else 0
-        if not 0 < ratio < 1 or self._shard_reader.subset.held:
+        if not 0 < ratio < 1 or self._is_split:
             raise InputError(f"A dataset splits once, by a fraction between 0 and 1; got {fraction}.")
+        return self._sides(partial(SampleSubset, ratio.numerator, ratio.denominator))
+
+    def set_apart(self, indices: Sequence[int] | np.ndarray) -> tuple[Self, Self]:
+        """Two datasets: the rest, and the samples at these indices. Both keep the stored order."""
+        given = np.asarray(indices)
+        are_indices = given.dtype.kind in "iu" and ((given >= 0) & (given < len(self))).all()
+        if self._is_split or given.ndim != 1 or (given.size and not are_indices):
+            raise InputError(f"A dataset splits once, by whole numbers from 0 to {len(self) - 1}.")
+        return self._sides(partial(ListedSubset, np.unique(given)))
+
+    def files(self) -> Iterator[StoredFile]:
+        """The files that hold samples, in stored order, whatever a split shows of them."""
+        return stored_files(self._shard_reader)
+
+    @property
+    def _is_split(self) -> bool:
+        return self._shard_reader.subset != SampleSubset()
+
+    def _sides(self, subset_of: Callable[[bool], Subset]) -> tuple[Self, Self]:
         rest, held = copy.copy(self), copy.copy(self)
         for part in (rest, held):
-            subset = SampleSubset(ratio.numerator, ratio.denominator, shows_held=part is held)
-            part._shard_reader = self._shard_reader.restricted_to(subset)
+            part._shard_reader = self._shard_reader.restricted_to(subset_of(part is held))
         return rest, held
 
 

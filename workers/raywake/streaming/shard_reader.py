@@ -14,7 +14,7 @@ from raywake.errors import BadSampleError
 from raywake.streaming.cache.open_shards import OpenShards
 from raywake.streaming.image_threads import map_in_threads
 from raywake.streaming.interface import Decoder, Map
-from raywake.streaming.selection import SampleSubset
+from raywake.streaming.selection import SampleSubset, Subset
 from raywake.streaming.values import UNDECODABLE
 
 PHOTO_BYTES = 2**14  # smaller images decode faster in one thread
@@ -55,7 +55,7 @@ class ShardReader:
         self.epoch_size = epoch_size
         self.transform = transform
         self.runs_user_code = runs_user_code
-        self.subset = SampleSubset()
+        self.subset: Subset = SampleSubset()
         self.unpack: Callable[[dict[str, Any]], dict[str, Any]] | None = None
         # Equal layouts share one decoder, so that a batch from several locations is decoded together.
         by_layout = {decoder.layout: decoder for decoder in dict.fromkeys(decoders)}
@@ -74,11 +74,11 @@ class ShardReader:
         """Whether a sample's keys are the stored columns, so that a batch can be decoded by column."""
         return self.unpack is None
 
-    def restricted_to(self, subset: SampleSubset) -> Self:
+    def restricted_to(self, subset: Subset) -> Self:
         """A reader of one side of a split. It shares this one's open shards."""
         reader = copy.copy(self)
         reader.subset = subset
-        reader.size = subset.count(self._starts[-1])
+        reader.size = int(subset.count(self._starts[-1]))
         if subset.shows_held:  # each held-out sample counts once
             reader.weights = reader.epoch_size = None
         return reader
@@ -106,7 +106,7 @@ class ShardReader:
         Checkpoints store it, so it must stay as it is.
         """
         facts = [(shard.samples, shard.size, shard.digest) for shard in self.open_shards.shards]
-        return hashlib.sha256(repr((facts, tuple(self.subset))).encode()).hexdigest()[:16]
+        return hashlib.sha256(repr((facts, self.subset.facts)).encode()).hexdigest()[:16]
 
     def locate(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Each sample's shard, and its row there."""
@@ -116,7 +116,7 @@ class ShardReader:
 
     def read_sample(self, index: int) -> dict[str, Any]:
         """The sample at an index from 0 up to `size`."""
-        stored = self.subset.stored(index)
+        stored = int(self.subset.stored(index))
         number = bisect_right(self._starts, stored) - 1
         row = stored - self._starts[number]
         opened = self.open_shards[number]

@@ -1,6 +1,5 @@
 """Brings images of any form to one shape. It runs in Ray Data's tasks too, so it does not import torch."""
 
-import io
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageOps
 
-from raywake.recipes.common.images import open_image
+from raywake.recipes.common.images import open_image, readable
 
 CONVNET_LARGEST = 64  # pixels, unless `image_size` says otherwise
 
@@ -42,8 +41,7 @@ class ImageFormat:
 def guess_format(images: Iterable[tuple[Any, str]], largest: int) -> ImageFormat:
     """The format that suits some of the training images, each with its name. One is held at a time."""
     sides, channels, peaks = [], [], []
-    for value, where in images:
-        image = open_image(value, where, largest)
+    for image in readable(images, lambda item: open_image(item[0], item[1], largest)):
         if isinstance(image, np.ndarray):
             height, width, depth = image.shape
             peaks.append(float(image.max()))
@@ -54,17 +52,3 @@ def guess_format(images: Iterable[tuple[Any, str]], largest: int) -> ImageFormat
     brightest = max(peaks, default=255)
     white = next((limit for limit in (1.0, 255.0, 65535.0) if brightest <= limit), brightest)
     return ImageFormat(min(int(np.median(sides)), largest), max(channels), white, reduced=True)
-
-
-def first_version_pixels(value: Any, where: str, format: ImageFormat) -> np.ndarray:
-    """The pixels without transparency or colour profile, by which runs of asset version 1 hold images out."""
-    if isinstance(value, dict):
-        value = value.get("bytes") or value.get("path")
-    if isinstance(value, bytes | str):
-        with Image.open(io.BytesIO(value) if isinstance(value, bytes) else value) as file:
-            image = ImageOps.exif_transpose(file)
-        if image.mode.startswith("I"):
-            image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-        value = image.convert("L" if image.mode in ("1", "L", "LA", "F") else "RGB")
-        value.info = {}
-    return format(value, where)

@@ -11,7 +11,9 @@ from raywake import InputError
 from raywake.files import IMAGE_SUFFIXES
 from raywake.recipes.classification.images import CONVNET_LARGEST
 from raywake.recipes.classification.sources import Label, SplitSpec, as_label
-from raywake.recipes.common.holdout import hold_out_shards
+from raywake.recipes.common import holdout, released_holdout
+from raywake.recipes.common.changes import Parts
+from raywake.recipes.common.images import readable
 from raywake.streaming import StreamingDataset, format_of
 
 KEY = "__key__"  # a sample's name in a tar
@@ -41,10 +43,14 @@ class ImageShards:
         samples = self._open([self._label])
         return self.listed_labels() or {self._label_of(sample) for sample in samples}
 
+    def digests(self) -> Parts:
+        """None, since a checkpoint has the fingerprint of the shards that it was trained on."""
+        return {}
+
     def some_images(self, count: int) -> Iterator[tuple[Any, str]]:
         """Images from the dataset's start, so that few shards are fetched."""
         samples = self._open(self._images, CONVNET_LARGEST)
-        return (self._image_of(samples[index]) for index in range(min(count, self._size)))
+        return map(self._image_of, readable(range(min(count, self._size)), samples.__getitem__))
 
     def keyed_images(self, min_size: int | None) -> Iterator[tuple[Any, str, str]]:
         """Each image in the tars, its name for an error, and its key."""
@@ -53,7 +59,11 @@ class ImageShards:
     def dataset(self, spec: SplitSpec) -> StreamingDataset:
         transform = partial(self._sample, spec, spec.numbers())
         whole = self._open([*self._images, self._label], spec.image.min_size, transform=transform)
-        return hold_out_shards(whole, spec.fraction, spec.held_out, "task.val")
+        if not spec.fraction:
+            return whole
+        if spec.by_identity:
+            return holdout.split_shards(whole, spec.fraction, self.name, "task.val")[spec.held_out]
+        return released_holdout.split_shards(whole, spec.fraction, "task.val")[spec.held_out]
 
     def _open(self, columns: list[str], min_size: int | None = None, **options: Any) -> StreamingDataset:
         decoders = {}

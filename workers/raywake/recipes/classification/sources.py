@@ -1,9 +1,10 @@
 """Labelled images in a folder or in Parquet files. It runs in Ray Data's tasks too, so it avoids torch."""
 
-import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import islice
+from functools import partial
+from itertools import groupby, islice
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +14,14 @@ import pyarrow.parquet as pq
 
 from raywake import InputError
 from raywake.files import StoragePath, find_files
-from raywake.recipes.classification.images import ImageFormat, first_version_pixels
+from raywake.recipes.classification.images import ImageFormat
+from raywake.recipes.common import holdout, released_holdout
+from raywake.recipes.common.changes import Parts, digest_of
 from raywake.recipes.common.images import image_files
 
 SPLIT_FOLDERS = {"train", "val", "valid", "validation", "test"}
 _BY_PAGES = {"buffer_size": 2**20, "pre_buffer": False}  # a row group of photos can be gigabytes
+BATCH_ROWS = 16  # of images
 Label = str | int
 
 
@@ -29,6 +33,7 @@ class SplitSpec:
     classes: Sequence[Label]
     fraction: float = 0.0
     held_out: bool = False
+    by_identity: bool = True
 
     def numbers(self) -> dict[str, int]:
         return {str(label): number for number, label in enumerate(self.classes)}
@@ -44,7 +49,8 @@ class ImageFolder:
             raise InputError(f"{folder} holds no images, Parquet files or tars.")
         if loose := next((path for path in self._files if path.parent == folder), None):
             raise InputError(f"{loose} has no class. Put each image in a folder named after its class.")
-        self._labels = [path.relative_to(folder).parts[0] for path in self._files]
+        self._names = [path.relative_to(folder).as_posix() for path in self._files]
+        self._labels = [name.partition("/")[0] for name in self._names]
         if "train" in self._labels and set(self._labels) <= SPLIT_FOLDERS:
             raise InputError(
                 f"{folder} holds splits, not classes. Set task.train={folder / 'train'}, and task.val."
@@ -53,17 +59,26 @@ class ImageFolder:
     def labels(self) -> set[Label]:
         return set(self._labels)
 
+    def digests(self) -> Parts:
+        """Of the names in each class. No image is read, so a corrupt one can be replaced."""
+        classes = groupby(self._names, lambda name: name.partition("/")[0])
+        return {label: digest_of(names) for label, names in classes}
+
     def some_images(self, count: int) -> Iterator[tuple[Any, str]]:
         return ((path, str(path)) for path in self._files[:: max(1, len(self._files) // count)])
 
     def dataset(self, spec: SplitSpec) -> "FolderDataset":
         numbers = spec.numbers()
-        share = spec.fraction
-        # The files are sorted by class, so taking every Nth holds out the same share of each.
+        if not spec.fraction:
+            held = [False] * len(self._names)
+        elif spec.by_identity:
+            held = holdout.are_held_out(self._names, spec.fraction, self.name)
+        else:
+            held = released_holdout.every_nth(len(self._names), spec.fraction)
         samples = [
             (path, numbers[label])
-            for index, (path, label) in enumerate(zip(self._files, self._labels, strict=True))
-            if (int((index + 1) * share) > int(index * share)) == spec.held_out
+            for path, label, is_held in zip(self._files, self._labels, held, strict=True)
+            if is_held == spec.held_out
         ]
         return FolderDataset(samples, spec.image)
 
@@ -91,21 +106,16 @@ class ParquetFiles:
     def column(self, name: str, key: str, rows: int = 1024) -> Iterator[tuple[pa.Array, str]]:
         """A column in batches of `rows`, each with its file."""
         for stored in self.files:
-            path = stored.path
-            try:
-                with pq.ParquetFile(path, filesystem=stored.filesystem, **_BY_PAGES) as file:
-                    names = file.schema_arrow.names
-                    if name not in names:
-                        raise InputError(
-                            f"{path} has no column {name}. Set {key} to one of: {', '.join(names)}."
-                        )
-                    for batch in file.iter_batches(rows, columns=[name]):
-                        yield batch.column(0), path
-            except (pa.ArrowException, OSError) as error:
-                raise InputError(f"Cannot read {path} as Parquet: {error}") from None
+            with _opened(stored) as file:
+                if name not in (names := file.schema_arrow.names):
+                    raise InputError(
+                        f"{stored.path} has no column {name}. Set {key} to one of: {', '.join(names)}."
+                    )
+                for batch in file.iter_batches(rows, columns=[name]):
+                    yield batch.column(0), stored.path
 
     def images(self) -> Iterator[tuple[Any, str]]:
-        for values, path in self.column(self.image_column, "task.image_column", rows=16):
+        for values, path in self.column(self.image_column, "task.image_column", BATCH_ROWS):
             yield from ((value, path) for value in _image_values(values))
 
     def labels(self) -> set[Label]:
@@ -114,12 +124,23 @@ class ParquetFiles:
             found.update(as_label(value, path) for value in values.unique().to_pylist())
         return found
 
+    def digests(self) -> Parts:
+        """Of each file's name and labels. No image is read, so a corrupt one can be replaced."""
+        batches = self.column(self.label_column, "task.label_column")
+        labels = ((Path(path).name, str(label)) for values, path in batches for label in values.to_pylist())
+        return {"": digest_of(labels)}
+
     def some_images(self, count: int) -> Iterator[tuple[Any, str]]:
         return islice(self.images(), count)
 
     def dataset(self, spec: SplitSpec) -> Any:
         import ray.data
 
+        if spec.fraction and spec.by_identity:  # `read_parquet` does not tell a row's number
+            hashes = np.concatenate([_row_hashes(file) for file in self.files])
+            limit = holdout.limit_for(hashes, spec.fraction, self.name, "task.val")
+            numbers = ray.data.range(len(self.files), override_num_blocks=len(self.files))
+            return numbers.map_batches(_read_side, fn_args=(self, spec, limit), batch_size=None)
         rows = ray.data.read_parquet(
             [file.path for file in self.files],
             filesystem=self.files[0].filesystem,
@@ -129,6 +150,35 @@ class ParquetFiles:
         ).select_columns([self.image_column, self.label_column])
         arguments = self.name, self.image_column, self.label_column, spec
         return rows.map_batches(_decode, fn_args=arguments, batch_format="pyarrow", batch_size=256)
+
+
+@contextmanager
+def _opened(stored: StoragePath) -> Iterator[pq.ParquetFile]:
+    try:
+        with pq.ParquetFile(stored.path, filesystem=stored.filesystem, **_BY_PAGES) as file:
+            yield file
+    except (pa.ArrowException, OSError) as error:
+        raise InputError(f"Cannot read {stored.path} as Parquet: {error}") from None
+
+
+def _row_hashes(stored: StoragePath) -> np.ndarray:
+    """The same as where the file is read in place."""
+    with _opened(stored) as file:
+        return holdout.row_hashes(stored.name, file.metadata.num_rows)
+
+
+def _read_side(
+    numbers: dict[str, np.ndarray], source: ParquetFiles, spec: SplitSpec, limit: np.uint64
+) -> Iterator[dict[str, np.ndarray]]:
+    """The rows on one side of a hold-out, from the files with these numbers."""
+    columns = source.image_column, source.label_column
+    for stored in (source.files[number] for number in numbers["id"]):
+        wanted = (_row_hashes(stored) < limit) == spec.held_out
+        with _opened(stored) as file:
+            for batch in file.iter_batches(BATCH_ROWS, columns=columns):
+                rows, wanted = batch.filter(wanted[: len(batch)]), wanted[len(batch) :]
+                if len(rows):
+                    yield _decode(rows, stored.path, *columns, spec)
 
 
 def _image_values(column: pa.Array | pa.ChunkedArray) -> Any:
@@ -148,19 +198,19 @@ def as_label(value: Any, where: str) -> Label:
 
 
 def _decode(
-    table: pa.Table, name: str, image_column: str, label_column: str, spec: SplitSpec
+    table: pa.Table | pa.RecordBatch, name: str, image_column: str, label_column: str, spec: SplitSpec
 ) -> dict[str, np.ndarray]:
     numbers = spec.numbers()
     values = _image_values(table[image_column])
     images = np.stack([spec.image(value, name) for value in values])
     labels = np.array([numbers[str(as_label(value, name))] for value in table[label_column].to_pylist()])
-    # A stream has no row numbers, so the hold-out goes by content. Copies of an image stay on one side.
-    contents: Iterable[np.ndarray] = images
-    if spec.fraction and not spec.image.reduced:
-        contents = (first_version_pixels(value, name, spec.image) for value in values)
-    hashes = np.array([zlib.crc32(pixels.tobytes()) for pixels in contents])
-    wanted = (hashes < spec.fraction * 2**32) == spec.held_out
-    return {"image": images[wanted], "label": labels[wanted]}
+    if spec.fraction and not spec.by_identity:
+        pixels_of = partial(spec.image, where=name)
+        wanted = [
+            released_holdout.by_pixels(value, spec.fraction, pixels_of) == spec.held_out for value in values
+        ]
+        images, labels = images[wanted], labels[wanted]
+    return {"image": images, "label": labels}
 
 
 def find_parquet(location: str) -> list[StoragePath]:

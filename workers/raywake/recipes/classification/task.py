@@ -21,12 +21,17 @@ from raywake.recipes.classification.images import CONVNET_LARGEST, ImageFormat, 
 from raywake.recipes.classification.locations import Source, holds_tars, needs_ray_data, open_source
 from raywake.recipes.classification.shards import ImageShards
 from raywake.recipes.classification.sources import Label, ParquetFiles, SplitSpec, find_parquet
+from raywake.recipes.common import holdout
 from raywake.recipes.common.assets import read_asset
+from raywake.recipes.common.changes import Parts, require_same
 from raywake.recipes.common.hub import image_inputs
 from raywake.recipes.common.images import image_files
 
 ASSET, ASSET_VERSION = "classification.json", 2
 PREDICT_BATCH = 64
+REPLACING = (
+    "A corrupt image can be replaced by a sound one of the same name, or skipped with data.max_bad_samples."
+)
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 
 
@@ -49,6 +54,8 @@ class Classification(Task):
 
     config: Config
     metric_names = ("accuracy",)
+    _by_identity = True
+    _digests: Mapping[str, Parts] | None = None
 
     def prepare(self) -> None:
         config = self.config
@@ -63,7 +70,9 @@ class Classification(Task):
         self.classes = sorted(set(given or train.labels()), key=lambda label: (isinstance(label, str), label))
         if len(self.classes) < 2:
             raise InputError(f"{train.name} has {len(self.classes)} classes, and needs at least 2.")
-        for source in (train if given else None, self._source("val"), self._source("test")):
+        sources = {"train": train, "val": self._source("val"), "test": self._source("test")}
+        self._digests = {f"{split} images": source.digests() for split, source in sources.items() if source}
+        for source in (train if given else None, sources["val"], sources["test"]):
             # MDS shards and tars may be terabytes, and `task.classes` is there to spare reading them.
             if isinstance(source, ImageShards) and (source.format == "parquet" or not given):
                 self._check_labels(
@@ -81,7 +90,13 @@ class Classification(Task):
 
     def save_assets(self, directory: Path) -> None:
         fields = {"classes": self.classes, "image": asdict(self.image), "mean": self.mean, "std": self.std}
-        asset = {"version": ASSET_VERSION, **fields, "in_place": self._in_place}
+        asset = {
+            "version": ASSET_VERSION,
+            **fields,
+            "in_place": self._in_place,
+            "digests": self._digests,
+            **holdout.RULE,
+        }
         (directory / ASSET).write_text(json.dumps(asset, indent=1))
         if self.hub is not None:
             self.hub.save_pretrained(directory)
@@ -92,6 +107,7 @@ class Classification(Task):
         self.image = ImageFormat(**fields["image"])
         self.mean, self.std = fields["mean"], fields["std"]
         self._in_place = fields.get("in_place", False)
+        self._by_identity, self._digests = holdout.follows_rule(fields), fields.get("digests")
         self._assets = directory
 
     def build_model(self) -> nn.Module:
@@ -111,16 +127,19 @@ class Classification(Task):
         return model
 
     def dataset(self, split: str) -> Any:
-        spec = SplitSpec(self.image, self.classes)
+        spec = SplitSpec(self.image, self.classes, by_identity=self._by_identity)
         if split in ("train", "val") and self._holds_out:
             spec = replace(spec, fraction=self.config.val_fraction, held_out=split == "val")
             split = "train"
         if (source := self._source(split)) is None:
             return None
+        if not self.context.restoring:
+            require_same(self._digests, f"{split} images", source.name, source.digests(), REPLACING)
         self._check_labels(
             source, source.listed_labels() if isinstance(source, ImageShards) else source.labels()
         )
-        next(source.some_images(1), None)  # a wrong column fails here, and not inside Ray
+        if isinstance(source, ParquetFiles):
+            next(source.images(), None)  # a wrong column fails here, and not inside Ray
         return source.dataset(spec)
 
     def loss(self, model: nn.Module, batch: Mapping[str, Tensor]) -> Tensor:

@@ -1,18 +1,22 @@
 """Finds and opens images. It runs in Ray Data's tasks too, so it does not import torch."""
 
 import os
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from PIL import Image
 
-from raywake import InputError
+from raywake import BadSampleError
 from raywake.files import IMAGE_SUFFIXES, StoragePath, find_files, read_image
+
+Item = TypeVar("Item")
+Read = TypeVar("Read")
 
 
 def image_files(folder: Path) -> list[Path]:
-    """The images at any depth, sorted folder by folder. Hold-outs depend on that order."""
+    """The images at any depth, sorted folder by folder. Stored runs depend on that order."""
     if not folder.is_dir():
         return []
     root = StoragePath.at(os.path.abspath(folder))
@@ -26,6 +30,19 @@ def open_image(value: Any, where: str, min_size: int | None = None) -> Image.Ima
     if isinstance(value, Image.Image | bytes | memoryview | str | Path | dict):
         return read_image(value, where, min_size)
     return _as_array(value, where)
+
+
+def readable(items: Iterable[Item], read: Callable[[Item], Read]) -> Iterator[Read]:
+    """Read each item, and pass over the bad ones, unless all are. The run skips or reports them later."""
+    problem, has_read = "", False
+    for item in items:
+        try:
+            yield read(item)
+            has_read = True
+        except BadSampleError as error:
+            problem = problem or str(error)
+    if problem and not has_read:
+        raise BadSampleError(problem)
 
 
 def _as_array(value: Any, where: str) -> np.ndarray:
@@ -46,7 +63,7 @@ def _as_array(value: Any, where: str) -> np.ndarray:
         or not pixels.size
         or not np.isfinite(pixels).all()
     ):
-        raise InputError(
+        raise BadSampleError(
             f"An image in {where} is missing or has an unknown form. Store a file's bytes, or finite pixels "
             "as [H, W], [H, W, C], [C, H, W] or a flat square."
         )

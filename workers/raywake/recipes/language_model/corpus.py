@@ -3,16 +3,22 @@
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
+from itertools import chain
 
+import numpy as np
 import xxhash
 
-from raywake.files import StoragePath
+from raywake.files import open_bytes
+from raywake.recipes.common import holdout
+from raywake.recipes.common.changes import listed
 from raywake.recipes.language_model.documents import documents, holds_documents
-from raywake.recipes.language_model.text import File, split_chunks, standard_library, text_files
+from raywake.recipes.language_model.passages import passages
+from raywake.recipes.language_model.text import File, standard_library, start_or_end, text_chunks, text_files
 
 Stream = Iterable[bytes | None]  # pieces of UTF-8, and None after each document
 DOCUMENT_GAP = "\n\n"  # ends a document where there is no token for that
+ENOUGH = 10  # different passages and documents, to hold out whole ones
 
 
 @dataclass
@@ -29,7 +35,7 @@ class Corpus:
         return standard_library() if self.patterns is None else text_files(self.patterns)
 
     def stamps(self) -> dict[str, str]:
-        """For each file, a text that changes when the file does, made without reading it."""
+        """For each file, a hash of its bytes, which is much quicker to make than one of its text."""
         return {str(file): _stamp(file) for file in self.files}
 
     def stream(self, note: Callable[[str], None] = lambda text: None) -> Stream:
@@ -37,30 +43,34 @@ class Corpus:
         is_table = [holds_documents(file, self.column) for file in self.files]
         tables = [file for file, found in zip(self.files, is_table, strict=True) if found]
         plain = [file for file, found in zip(self.files, is_table, strict=True) if not found]
-        yield from split_chunks(plain, self.fraction, self.held_out)
+        limit = self._limit(plain, tables) if self.fraction else 0
+        for file in plain:
+            if limit is None:
+                yield from start_or_end(file, self.fraction, self.held_out)
+            elif self.fraction:
+                yield from (text for text in passages(text_chunks(file)) if self._takes(text, limit))
+            else:
+                yield from text_chunks(file)
         if not tables:
             return
         if plain:
             note(f"Beside the documents, these are read as plain text: {listed([*map(str, plain)])}.")
             yield None
-        for text in self._documents(tables, note):
+        for text in self._documents(tables, limit, note):
             yield text.encode(errors="replace")  # JSON can hold half of a surrogate pair
             yield None
 
-    def _documents(self, tables: Sequence[File], note: Callable[[str], None]) -> Iterator[str]:
-        """Documents are held out by a hash of their text, so copies stay together, wherever they lie.
-
-        If that leaves a side empty, the end of each document is held out.
-        """
-        is_whole = not self.fraction or self._fills_both_sides(tables)
+    def _documents(
+        self, tables: Sequence[File], limit: int | None, note: Callable[[str], None]
+    ) -> Iterator[str]:
         empty, first_empty = 0, ""
         for where, text in self._rows(tables):
             if not text:
                 empty, first_empty = empty + 1, first_empty or where
-            elif not is_whole:
+            elif limit is None:
                 cut = len(text) - math.ceil(len(text) * self.fraction)
                 yield text[cut:] if self.held_out else text[:cut]
-            elif self._is_held_out(text) == self.held_out:
+            elif self._takes(text, limit):
                 yield text
         if empty and not self.held_out:
             note(f"Rows without text are left out: {empty:,}, of which the first is {first_empty}.")
@@ -68,22 +78,33 @@ class Corpus:
     def _rows(self, tables: Sequence[File]) -> Iterator[tuple[str, str]]:
         return (row for file in tables for row in documents(file, self.column))
 
-    def _fills_both_sides(self, tables: Sequence[File]) -> bool:
-        sides = (self._is_held_out(text) for _, text in self._rows(tables) if text)
-        first = next(sides, None)
-        return any(side != first for side in sides)
+    def _limit(self, plain: Sequence[File], tables: Sequence[File]) -> int | None:
+        """The hash below which a passage or a document is held out. It reads only as much as settles that.
 
-    def _is_held_out(self, text: str) -> bool:
-        return xxhash.xxh3_64_intdigest(text.encode(errors="replace")) < self.fraction * 2**64
+        None if they are too few. The end of each file and document is then held out.
+        """
+        usual = int(holdout.usual_limit(self.fraction))
+        pieces = (text for file in plain for text in passages(text_chunks(file)))
+        texts: Iterable[str | bytes] = chain(pieces, (text for _, text in self._rows(tables) if text))
+        hashes, sides = set[int](), set[bool]()
+        for found in map(holdout.hash_of, texts):
+            hashes.add(found)
+            sides.add(found < usual)
+            if len(sides) == 2 and len(hashes) >= ENOUGH:
+                return usual
+        if len(hashes) < ENOUGH:
+            return None
+        return int(
+            holdout.limit_for(np.fromiter(hashes, np.uint64), self.fraction, "task.files", "task.val_files")
+        )
+
+    def _takes(self, text: str | bytes, limit: int) -> bool:
+        return (holdout.hash_of(text) < limit) == self.held_out
 
 
 def _stamp(file: File) -> str:
-    if isinstance(file, StoragePath):
-        info = file.info()
-        return f"{info.size} {info.mtime_ns}"
-    status = file.stat()
-    return f"{status.st_size} {status.st_mtime_ns}"
-
-
-def listed(names: Sequence[str], most: int = 3) -> str:
-    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
+    digest = xxhash.xxh3_128()
+    with open_bytes(file) as opened:
+        for chunk in iter(partial(opened.read, 2**20), b""):
+            digest.update(chunk)
+    return digest.hexdigest()

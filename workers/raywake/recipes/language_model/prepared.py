@@ -9,12 +9,11 @@ import numpy as np
 import xxhash
 
 from raywake import Context, InputError
-from raywake.recipes.language_model.corpus import Corpus, Stream, listed
+from raywake.recipes.common.changes import START_ANEW, listed
+from raywake.recipes.language_model.corpus import Corpus, Stream
 from raywake.recipes.language_model.store import open_tokens, store_tokens
 from raywake.recipes.language_model.text import Tokens
 from raywake.recipes.language_model.tokenizing import tokenize
-
-START_ANEW = "choose another run.dir, or start anew with --overwrite"
 
 
 @dataclass(frozen=True)
@@ -47,14 +46,20 @@ class Prepared:
         stored = open_tokens(_folder(context, self.split), self.token_digest) if self.token_digest else None
         if stored is None:
             return self._made_again(corpus, tokenizer, context)
-        if context.rank or not (change := self._change(corpus)):
+        if context.rank:
             return stored
-        if context.restoring and (_is_there(corpus) or not self.is_of(corpus)):
+        try:
+            if self._is_same(corpus):
+                return stored
+        except InputError as error:
+            if context.restoring and (_is_there(corpus) or not self.is_of(corpus)):
+                raise
+            problem = f"The {self.split} text can no longer be read: {error}"
+            context.note(f"{problem} The run keeps to its stored tokens.", warning=True)
+            return stored
+        if context.restoring:
             return in_memory(corpus.stream(), tokenizer)
-        context.note(
-            f"{change} The run keeps to its stored tokens; for new text, {START_ANEW}.", warning=True
-        )
-        return stored
+        raise self._changed(corpus)
 
     def _made_again(self, corpus: Corpus, tokenizer: Any, context: Context) -> np.ndarray:
         digest = xxhash.xxh3_128()
@@ -62,26 +67,24 @@ class Prepared:
         if context.restoring:
             return tokens
         if digest.hexdigest() != self.text_digest:
-            raise InputError(f"{self._describe(corpus)} Put the text back, {START_ANEW}.")
+            raise self._changed(corpus)
         if self.token_digest and xxhash.xxh3_128_hexdigest(tokens.data) != self.token_digest:
             problem = f"{_folder(context, self.split)} has gone, and the tokenizer now gives other tokens"
             raise InputError(f"{problem}. Restore that folder, {START_ANEW}.")
         return tokens
 
-    def _change(self, corpus: Corpus) -> str | None:
-        """Files are read only if their sizes or times have changed."""
-        try:
-            if self.is_of(corpus) and corpus.stamps() == self.stamps:
-                return None
-            return None if _digest(corpus.stream()) == self.text_digest else self._describe(corpus)
-        except InputError as error:
-            return f"The {self.split} text can no longer be read: {error}"
+    def _is_same(self, corpus: Corpus) -> bool:
+        """Files are parsed only if their bytes or their names have changed."""
+        if self.is_of(corpus) and corpus.stamps() == self.stamps:
+            return True
+        return _digest(corpus.stream()) == self.text_digest
 
-    def _describe(self, corpus: Corpus) -> str:
+    def _changed(self, corpus: Corpus) -> InputError:
         now = corpus.stamps()
         files = [name for name in self.stamps | now if self.stamps.get(name) != now.get(name)]
         where = f" (see {listed(files)})" if files else ""
-        return f"The {self.split} text has changed since the run was started{where}."
+        problem = f"The {self.split} text has changed since the run was started{where}"
+        return InputError(f"{problem}. Put the text back, {START_ANEW}.")
 
 
 def in_memory(stream: Stream, tokenizer: Any) -> np.ndarray:

@@ -14,15 +14,15 @@ from pydantic import BaseModel, BeforeValidator, Field, NonNegativeFloat, Positi
 from torch import Tensor, nn
 
 from raywake import InputError, InputPath, Loss, ModelName, Task
-from raywake.recipes.common import hub
+from raywake.recipes.common import holdout, hub, released_holdout
 from raywake.recipes.common.assets import read_asset
-from raywake.recipes.common.holdout import hold_out_shards
+from raywake.recipes.common.changes import START_ANEW
 from raywake.recipes.language_model.corpus import Corpus
 from raywake.recipes.language_model.documents import TABLES, suffix_of
 from raywake.recipes.language_model.model import BYTES, Transformer
-from raywake.recipes.language_model.prepared import START_ANEW, Prepared, in_memory
+from raywake.recipes.language_model.prepared import Prepared, in_memory
 from raywake.recipes.language_model.shards import TokenShards
-from raywake.recipes.language_model.text import IGNORED, Tokens, Windows, split_chunks, text_bytes
+from raywake.recipes.language_model.text import IGNORED, Tokens, Windows, released_chunks, text_bytes
 from raywake.recipes.language_model.tokens import SampleReader, fold_samples
 from raywake.streaming import StreamingDataset
 
@@ -80,6 +80,7 @@ class LanguageModel(Task):
     sample_context: int | None = None
     prepared: Mapping[str, Prepared] = {}  # by split
     asset_version = ASSET_VERSION  # with 1, all files are plain text, tokenized in one call
+    by_identity = True
 
     @property
     def window(self) -> int:
@@ -134,6 +135,7 @@ class LanguageModel(Task):
             "context": self.sample_context,
             "tokenizer": self.tokenizer is not None,
             "splits": [asdict(item) for item in self.prepared.values()],
+            **holdout.RULE,
         }
         (directory / ASSET).write_text(json.dumps({"version": ASSET_VERSION, **fields}))
         for part in (self.hub_config, self.tokenizer):
@@ -142,10 +144,10 @@ class LanguageModel(Task):
 
     def load_assets(self, directory: Path) -> None:
         if not (directory / ASSET).exists():
-            self.asset_version = 1
+            self.asset_version, self.by_identity = 1, False
             return
         fields = read_asset(directory / ASSET, ASSET_VERSION)
-        self.asset_version = fields["version"]
+        self.asset_version, self.by_identity = fields["version"], holdout.follows_rule(fields)
         self.prepared = {item["split"]: Prepared(**item) for item in fields.get("splits", ())}
         self.vocabulary = fields["vocabulary"]
         self.sample_context = fields["context"]
@@ -172,10 +174,7 @@ class LanguageModel(Task):
         weights = config.weights if split == "train" or corpus.held_out else None
         is_text = split in self.prepared and self.prepared[split].is_of(corpus)
         if not is_text and (shards := self._shards.open(corpus.patterns, weights)) is not None:
-            fraction = corpus.fraction
-            if "val_fraction" not in config.model_fields_set and fraction * len(shards) > MOST_HELD_OUT:
-                fraction = max(MOST_HELD_OUT / len(shards), 1e-6)
-            return hold_out_shards(shards, fraction, corpus.held_out, "task.val_files")
+            return self._side(shards, corpus) if corpus.fraction else shards
         tokens = self._tokens(split, corpus)
         if len(tokens) < 2:
             unit = "bytes" if self.tokenizer is None else "tokens"
@@ -222,6 +221,14 @@ class LanguageModel(Task):
             return Corpus(config.files, config.column, fraction, held_out=split == "val")
         return None
 
+    def _side(self, shards: StreamingDataset, corpus: Corpus) -> StreamingDataset:
+        most = None if "val_fraction" in self.config.model_fields_set else MOST_HELD_OUT
+        if self.by_identity:
+            sides = holdout.split_shards(shards, corpus.fraction, "task.files", "task.val_files", most)
+        else:
+            sides = released_holdout.split_shards(shards, corpus.fraction, "task.val_files", most)
+        return sides[corpus.held_out]
+
     @cached_property
     def _shards(self) -> TokenShards:
         return TokenShards(self.config.column, self.config.label_column)
@@ -239,7 +246,7 @@ class LanguageModel(Task):
         if table := next((file for file in corpus.files if suffix_of(file) in TABLES), None):
             problem = f"This run reads {table} as plain text, JSON and all, as when it was started"
             self.context.note(f"{problem}. To learn its documents, {START_ANEW}.", warning=True)
-        return self._encode(b"".join(split_chunks(corpus.files, corpus.fraction, corpus.held_out)))
+        return self._encode(b"".join(released_chunks(corpus.files, corpus.fraction, corpus.held_out)))
 
     @property
     def _text_tokenizer(self) -> Any:

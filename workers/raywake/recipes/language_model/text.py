@@ -10,6 +10,7 @@ import numpy as np
 
 from raywake import InputError
 from raywake.files import StoragePath, find_files, read_pieces
+from raywake.recipes.common import released_holdout
 
 IGNORED = -100  # the target after the end of the text
 File = Path | StoragePath
@@ -28,7 +29,7 @@ def text_files(patterns: Sequence[str]) -> list[File]:
         found = find_files(pattern)
         if not found:
             raise InputError(f"{pattern} holds no files.")
-        for file in sorted(found, key=lambda file: Path(file.path)):  # by folder, which hold-outs depend on
+        for file in sorted(found, key=lambda file: Path(file.path)):  # by folder, which stored runs rely on
             files.setdefault(str(file), Path(file.path) if file.is_local else file)
     return list(files.values())
 
@@ -46,16 +47,16 @@ def text_bytes(file: File) -> bytes:
     return b"".join(text_chunks(file))
 
 
-def split_chunks(files: Sequence[File], fraction: float, held_out: bool) -> Iterator[bytes]:
-    """The held-out text, or the rest. Whole files are held out if there are enough; else the end of each."""
-    for index, file in enumerate(files):
+def released_chunks(files: Sequence[File], fraction: float, held_out: bool) -> Iterator[bytes]:
+    """A split of a run that Raywake 0.1 started: whole files if there are enough, else the end of each."""
+    for file, is_held in zip(files, released_holdout.every_nth(len(files), fraction), strict=True):
         if fraction and len(files) * fraction < 1:
-            yield from _start_or_end(file, fraction, held_out)
-        elif (math.floor((index + 1) * fraction) > math.floor(index * fraction)) == held_out:
+            yield from start_or_end(file, fraction, held_out)
+        elif is_held == held_out:
             yield from text_chunks(file)
 
 
-def _start_or_end(file: File, fraction: float, end: bool) -> Iterator[bytes]:
+def start_or_end(file: File, fraction: float, end: bool) -> Iterator[bytes]:
     size = sum(map(len, text_chunks(file)))
     before_cut = size - math.ceil(size * fraction)
     for chunk in text_chunks(file):

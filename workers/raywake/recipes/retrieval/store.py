@@ -1,16 +1,18 @@
 """A file of region features as shards, from which any image is read at once."""
 
+import os
 from typing import NamedTuple
 
 import numpy as np
 import xxhash
 from pyarrow import fs
 
-from raywake.files import StoragePath
+from raywake.files import StoragePath, open_bytes
 from raywake.recipes.retrieval.regions import Regions, read_regions
 from raywake.streaming import ShardWriter, StreamingDataset
 
 COLUMNS = {"features": "ndarray:float32", "locations": "ndarray:float32"}
+GLANCES, GLANCE_BYTES = 16, 2**20
 
 
 class Converted(NamedTuple):
@@ -28,6 +30,17 @@ def stamp(location: str, max_regions: int) -> str | None:
     """A text that changes when the file does, made without reading it. None if the file has gone."""
     info = StoragePath.at(location).info()
     return None if info.type == fs.FileType.NotFound else f"{info.size} {info.mtime_ns} {max_regions}"
+
+
+def glance(location: str) -> str:
+    """A digest of the file's size and of 16 MB spread over it, since features may be many gigabytes."""
+    with open_bytes(location) as file:
+        size = file.seek(0, os.SEEK_END)
+        digest = xxhash.xxh3_128(b"%d" % size)
+        for number in range(GLANCES):
+            file.seek(size * number // GLANCES)
+            digest.update(file.read(min(GLANCE_BYTES, size // GLANCES + 1)))
+    return digest.hexdigest()
 
 
 def convert(location: str, parent: str, folder: str, max_regions: int, width: int | None) -> Converted:

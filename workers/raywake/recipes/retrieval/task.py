@@ -1,9 +1,9 @@
 """The `retrieval` recipe."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cached_property
-from itertools import chain, islice
+from itertools import chain, compress, islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -13,12 +13,13 @@ import torch
 from torch import Tensor
 
 from raywake import Context, InputError, Task
+from raywake.recipes.common import holdout, released_holdout
 from raywake.recipes.common.assets import read_asset
+from raywake.recipes.common.changes import Parts, digest_of, require_same
 from raywake.recipes.common.encoders import load_encoder, longest_input, open_encoder
-from raywake.recipes.common.holdout import evenly
 from raywake.recipes.retrieval import batches, ranking
 from raywake.recipes.retrieval.batches import PairBatch
-from raywake.recipes.retrieval.captions import CaptionReader
+from raywake.recipes.retrieval.captions import Caption, CaptionReader
 from raywake.recipes.retrieval.loss import circle_loss
 from raywake.recipes.retrieval.model import CrossEncoder, count_text_layers
 from raywake.recipes.retrieval.pairs import (
@@ -32,13 +33,13 @@ from raywake.recipes.retrieval.pairs import (
 )
 from raywake.recipes.retrieval.regions import looks_like_features, read_regions
 from raywake.recipes.retrieval.settings import SPLITS, Settings
-from raywake.recipes.retrieval.store import Converted, RegionStore, convert, stamp
+from raywake.recipes.retrieval.store import Converted, RegionStore, convert, glance, stamp
 from raywake.streaming import has_index
 
-ASSET, ASSET_VERSION = "retrieval.json", 1
+ASSET, ASSET_VERSION = "retrieval.json", 2
 ENCODER = "encoder"  # the assets' folder for its config and tokenizer
 ENCODER_DROPOUTS = "hidden_dropout_prob", "attention_probs_dropout_prob", "dropout", "attention_dropout"
-MOST_HELD_OUT = 1000  # images, since scoring takes time by their square
+FEWEST_HELD_OUT, MOST_HELD_OUT = 2, 1000  # images, since scoring takes time by their square
 PREDICT_TEXTS = 8  # in a batch, each against a block of images
 
 
@@ -51,6 +52,8 @@ class Retrieval(Task):
         super().__init__(config, context)
         self._splits: dict[str, Split | None] = {}
         self._converted: dict[str, Converted] = {}  # by the file's location
+        self._by_identity = True
+        self._digests: dict[str, Parts] | None = None
 
     def prepare(self) -> None:
         config = self.config
@@ -60,8 +63,11 @@ class Retrieval(Task):
         self.hub.update({key: config.dropout for key in ENCODER_DROPOUTS if hasattr(self.hub, key)})
         files = {split: location for split in SPLITS if (location := config.captions_of(split))}
         captions = {split: self._reader.read(location) for split, location in files.items()}
+        self._digests = {}
         for split in files:
             source = config.features_of(split)
+            self._digests[f"{split} captions"] = _parts(captions[split])
+            self._digests[f"{split} features"] = {"": glance(source)}
             if source not in self._converted:
                 self._converted[source] = convert(
                     source, self.context.work_dir, f"{split}-regions", config.max_regions, width
@@ -71,12 +77,13 @@ class Retrieval(Task):
             images = len({caption.image for caption in captions[split]})
             size = f"The {split} split has {len(captions[split]):,} captions of {images:,} images"
             if split == "train" and self._holds_out:
-                size += f", of which {self._count_held_out(images):,} images are held out for validation"
+                held = len(self._held_out(captions[split], files[split]))
+                size += f", of which {held:,} images are held out for validation"
             self.context.note(f"{size}.")
 
     def save_assets(self, directory: Path) -> None:
         converted = {location: item._asdict() for location, item in self._converted.items()}
-        fields = {"version": ASSET_VERSION, "converted": converted}
+        fields = {"version": ASSET_VERSION, "converted": converted, "digests": self._digests, **holdout.RULE}
         (directory / ASSET).write_text(json.dumps(fields))
         self.hub.save_pretrained(directory / ENCODER)
         self.tokenizer.save_pretrained(directory / ENCODER)
@@ -84,6 +91,7 @@ class Retrieval(Task):
     def load_assets(self, directory: Path) -> None:
         fields = read_asset(directory / ASSET, ASSET_VERSION)
         self._converted = {location: Converted(**item) for location, item in fields["converted"].items()}
+        self._by_identity, self._digests = holdout.follows_rule(fields), fields.get("digests")
         self.hub, self.tokenizer = open_encoder(str(directory / ENCODER), None)
 
     def build_model(self) -> CrossEncoder:
@@ -185,15 +193,24 @@ class Retrieval(Task):
         config = self.config
         holds_out = name in ("train", "val") and self._holds_out
         origin = "train" if holds_out else name
-        if (location := config.captions_of(origin)) is None:
+        location = config.captions_of(origin)
+        captions = self._reader.read(location) if location else []
+        if not self.context.restoring:
+            require_same(
+                self._digests,
+                f"{name} captions",
+                config.captions_of(name),
+                _parts(captions) if origin == name else {},
+            )
+        if location is None:
             return None
-        captions = self._reader.read(location)
         features = config.features_of(origin)
+        if self._digests and not self.context.restoring and stamp(features, config.max_regions):
+            require_same(self._digests, f"{origin} features", features, {"": glance(features)})
         store = self._store(features)
         captions = match_images(captions, store.rows, features)
         if holds_out:
-            images = list(dict.fromkeys(caption.image for caption in captions))
-            held = {images[index] for index in evenly(len(images), self._count_held_out(len(images)))}
+            held = self._held_out(captions, location)
             captions = [caption for caption in captions if (caption.image in held) == (name == "val")]
         return Split(captions, store)
 
@@ -201,8 +218,12 @@ class Retrieval(Task):
     def _holds_out(self) -> bool:
         return bool(self.config.val_fraction) and not self.config.captions_of("val")
 
-    def _count_held_out(self, images: int) -> int:
-        return min(max(2, round(images * self.config.val_fraction)), MOST_HELD_OUT)
+    def _held_out(self, captions: Sequence[Caption], location: str) -> set[str]:
+        images = list(dict.fromkeys(str(caption.image) for caption in captions))
+        fraction, bounds = self.config.val_fraction, (FEWEST_HELD_OUT, MOST_HELD_OUT)
+        if self._by_identity:
+            return set(compress(images, holdout.are_held_out(images, fraction, location, *bounds)))
+        return set(compress(images, released_holdout.evenly(len(images), fraction, *bounds)))
 
     def _store(self, location: str) -> RegionStore:
         """The regions in a file. Training keeps to the run's shards, and `eval` may convert others."""
@@ -245,3 +266,7 @@ class Retrieval(Task):
     @property
     def _pad(self) -> int:
         return self.tokenizer.pad_token_id or 0
+
+
+def _parts(captions: Sequence[Caption]) -> Parts:
+    return {"": digest_of((item.image, item.number, item.words) for item in captions)} if captions else {}

@@ -13,9 +13,10 @@ from torch import Tensor
 
 from raywake import Context, InputError, InputPath, ModelName, Task
 from raywake.files import StoragePath, cache_directory, open_bytes
+from raywake.recipes.common import holdout, released_holdout
 from raywake.recipes.common.assets import read_asset
+from raywake.recipes.common.changes import Parts, digest_of, require_same
 from raywake.recipes.common.encoders import PLAIN_BERTS, load_encoder, longest_input, open_encoder
-from raywake.recipes.common.holdout import evenly
 from raywake.recipes.tagging import results
 from raywake.recipes.tagging.batches import Batcher, Sample, SentenceBatch
 from raywake.recipes.tagging.corpus import CorpusReader, Format, Unit, unit_of
@@ -25,7 +26,7 @@ from raywake.recipes.tagging.sentences import Sentence
 from raywake.recipes.tagging.tags import TagSet
 from raywake.recipes.tagging.trie import Trie
 
-ASSET, ASSET_VERSION = "tagging.json", 1
+ASSET, ASSET_VERSION = "tagging.json", 2
 ENCODER = "encoder"  # the assets' folder for its config and tokenizer
 LEXICON = "lexicon.npz"  # in the run's work_dir: an export has the trained vectors, and needs no others
 PREDICT_TOKENS = 4096  # in a batch, with padding
@@ -75,17 +76,19 @@ class Tagging(Task):
         super().__init__(config, context)
         self._reader = CorpusReader(self.config.token_column, self.config.tag_column)
         self._files: dict[str, list[Sentence]] = {}
+        self._by_identity = True
+        self._digests: dict[str, Parts] | None = None
 
     def prepare(self) -> None:
         config = self.config
-        files = {path: self._read(path) for path in (config.train, config.val, config.test) if path}
+        files = {path: self._read(path) for path in self._locations.values()}
         self.tags = TagSet.of(config.train, files[config.train], config.labels)
         self.unit = unit_of(files[config.train])
         for location, sentences in files.items():
             self.tags.check(location, sentences)
+        self._digests = {f"{split} sentences": _parts(files[path]) for split, path in self._locations.items()}
         if self._holds_out:
-            total = len(files[config.train])
-            held = self._count_held_out(total)
+            total, held = len(files[config.train]), sum(self._are_held_out(files[config.train]))
             self.context.note(
                 f"Without task.val, {held:,} of the {total:,} sentences are held out for validation."
             )
@@ -118,6 +121,7 @@ class Tagging(Task):
     def save_assets(self, directory: Path) -> None:
         fields = {"version": ASSET_VERSION, "tags": self.tags.names, "starts_inside": self.tags.starts_inside}
         fields |= {"unit": self.unit, "word_width": self.word_width, "words": self.words}
+        fields |= {"digests": self._digests, **holdout.RULE}
         (directory / ASSET).write_text(json.dumps(fields))
         self.hub.save_pretrained(directory / ENCODER)
         self.tokenizer.save_pretrained(directory / ENCODER)
@@ -128,6 +132,7 @@ class Tagging(Task):
         self.tags = TagSet(fields["tags"], fields["starts_inside"])
         self.unit = config.unit or fields["unit"]
         self.words, self.word_width = fields["words"], fields["word_width"]
+        self._by_identity, self._digests = holdout.follows_rule(fields), fields.get("digests")
         self.hub, self.tokenizer = open_encoder(str(directory / ENCODER), None)
         length = min(config.max_length, longest_input(self.hub, self.tokenizer))
         trie = Trie(self.words, config.word_joiner)
@@ -161,6 +166,8 @@ class Tagging(Task):
         return table
 
     def dataset(self, split: str) -> "_Samples | None":
+        if not self.context.restoring and (location := self._locations.get(split)):
+            require_same(self._digests, f"{split} sentences", location, _parts(self._read(location)))
         sentences = self._sentences(split)
         return None if sentences is None else _Samples(self, sentences)
 
@@ -220,25 +227,34 @@ class Tagging(Task):
         return zip(sentences, merged["predicted"], strict=False)  # eval.limit_batches leaves the last out
 
     def _sentences(self, split: str) -> list[Sentence] | None:
-        config = self.config
         holds_out = split in ("train", "val") and self._holds_out
-        locations = {"train": config.train, "val": config.val, "test": config.test}
-        location = config.train if holds_out else locations.get(split)
+        location = self._locations.get("train" if holds_out else split)
         if location is None:
             return None
         sentences = self._read(location)
         self.tags.check(location, sentences)
         if not holds_out:
             return sentences
-        held = evenly(len(sentences), self._count_held_out(len(sentences)))
-        return [item for index, item in enumerate(sentences) if (index in held) == (split == "val")]
+        pairs = zip(sentences, self._are_held_out(sentences), strict=True)
+        return [item for item, is_held in pairs if is_held == (split == "val")]
+
+    @property
+    def _locations(self) -> dict[str, str]:
+        given = {"train": self.config.train, "val": self.config.val, "test": self.config.test}
+        return {split: location for split, location in given.items() if location}
 
     @property
     def _holds_out(self) -> bool:
         return self.config.val is None and bool(self.config.val_fraction)
 
-    def _count_held_out(self, sentences: int) -> int:
-        return max(1, round(sentences * self.config.val_fraction))
+    def _are_held_out(self, sentences: Sequence[Sentence]) -> list[bool]:
+        """By the tokens alone, so that correcting a tag moves nothing."""
+        config = self.config
+        if not self._by_identity:
+            return released_holdout.evenly(len(sentences), config.val_fraction)
+        return holdout.are_held_out(
+            (" ".join(item.tokens) for item in sentences), config.val_fraction, config.train
+        )
 
     def _read(self, location: str) -> list[Sentence]:
         if location not in self._files:
@@ -264,6 +280,10 @@ class _Samples:
 
     def __getitem__(self, index: int) -> Sample:
         return self.task.sample(self.sentences[index])
+
+
+def _parts(sentences: Sequence[Sentence]) -> Parts:
+    return {"": digest_of((item.tokens, item.tags) for item in sentences)}
 
 
 def _groups(sentences: Sequence[Sentence]) -> Iterator[Sequence[Sentence]]:
