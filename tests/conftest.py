@@ -57,7 +57,8 @@ def cluster():
     from raywake_service.cluster.session import Cluster
 
     # As on a real cluster, the nodes have the tasks' module installed.
-    with environment({"PYTHONPATH": str(Path(__file__).with_name("support"))}), Cluster(workers=3) as shared:
+    path = os.pathsep.join(filter(None, [str(Path(__file__).with_name("support")), os.getenv("PYTHONPATH")]))
+    with environment({"PYTHONPATH": path}), Cluster(workers=3) as shared:
         shared.start()
         yield shared
 

@@ -11,7 +11,7 @@ import pytest
 
 from harness import assert_same_weights, train
 from image_files import saved, turned
-from raywake import InputError
+from raywake import BadSampleError, InputError
 from raywake.recipes.classification.task import Classification
 
 PIXELS = np.random.default_rng(0).integers(256, size=(12, 8, 8, 3), dtype=np.uint8)
@@ -62,11 +62,13 @@ def test_a_tars_columns_can_be_chosen_and_what_is_wrong_is_named(tmp_path):
         ({"image_column": "image"}, r"no column image\. Set task\.image_column to one of: .*left\.png"),
         ({"label_column": "label"}, r"no column label\. Set task\.label_column to one of: .*txt"),
         ({"val": write_tar(tmp_path / "b.tar", [samples[0] | {"txt": b"c"}])}, r"b\.tar has the class c"),
-        ({"train": write_tar(tmp_path / "c.tar", [*samples, {"txt": b"b"}])}, "sample s12 of .* is missing"),
         ({"train": write_tar(tmp_path / "d.tar", [*samples, {"left.png": b""}])}, "s12 of .* the label None"),
     ):
         with pytest.raises(InputError, match=problem):
             prepared(**keys | wrong)
+    task = prepared(**keys | {"train": write_tar(tmp_path / "c.tar", [*samples, {"txt": b"b"}])})
+    with pytest.raises(BadSampleError, match=r"sample s12 of .* is missing"):
+        task.dataset("train")[12]
 
 
 def test_an_archive_beside_folders_of_images_is_passed_over(tmp_path):
@@ -98,7 +100,7 @@ def test_tars_and_parquet_train_alike_resume_exactly_and_predict_alike(cli, tmp_
     labels = [0] * 6 + [1] * 6
     write_tar(tmp_path / "a.tar", [{"png": FILES[at], "cls": b"%d" % labels[at]} for at in range(12)])
     pq.write_table(pa.table({"image": FILES, "label": labels}), tmp_path / "a.parquet")
-    settings = "classification", *BRIEF, "task.val_fraction=0.25"
+    settings = "classification", *BRIEF, "task.val=a.tar"
     run = train(tmp_path / "tar", *settings, "task.train=a.tar", directory=tmp_path)
     train(tmp_path / "cut", *settings, "task.train=a.parquet", directory=tmp_path, stop_at=2)
     assert_same_weights(run, train(tmp_path / "cut", *settings, "task.train=a.parquet", directory=tmp_path))

@@ -37,7 +37,7 @@ def hold_out(files, fraction, split):
     return b"".join(released_chunks(files, fraction, split == "val"))
 
 
-def test_files_are_held_out_whole_if_there_are_enough(tmp_path):
+def test_a_released_run_holds_files_out_whole_if_there_are_enough(tmp_path):
     for index in range(20):
         (tmp_path / f"{index:02}.txt").write_bytes(bytes([65 + index]) * 10)
     (tmp_path / ".hidden").write_bytes(b"\0")

@@ -183,7 +183,7 @@ def test_a_run_has_the_windows_of_one_call_and_a_resume_tokenizes_nothing(
 
 
 @pytest.mark.slow
-def test_changed_text_is_named_and_the_stored_tokens_stay(cli, tmp_path, keys):
+def test_changed_text_is_refused_by_a_resume_and_scored_by_eval(cli, tmp_path, keys):
     def score():
         status, out, err = cli("eval", tmp_path / "run", "--json")
         assert status == 0, err
@@ -191,10 +191,14 @@ def test_changed_text_is_named_and_the_stored_tokens_stay(cli, tmp_path, keys):
 
     whole = train(tmp_path / "whole", "language_model", *keys)
     train(tmp_path / "run", "language_model", *keys, stop_at=3)
+    status = (tmp_path / "text.txt").stat()
     (tmp_path / "text.txt").write_text(LICENSE.swapcase())
-    run = train(tmp_path / "run", "language_model", *keys)
-    assert f"The train text has changed since the run was started (see {tmp_path / 'text.txt'})" in run.notes
-    assert_same_weights(run, whole)
+    os.utime(tmp_path / "text.txt", ns=(status.st_atime_ns, status.st_mtime_ns))
+    with pytest.raises(InputError, match=r"The train text has changed .*text\.txt\)\. Put the text back"):
+        train(tmp_path / "run", "language_model", *keys)
+    (tmp_path / "text.txt").write_text(LICENSE, newline="\r\n")
+    assert_same_weights(train(tmp_path / "run", "language_model", *keys), whole)
+    (tmp_path / "text.txt").write_text(LICENSE.swapcase())
     changed = score()
     (tmp_path / "text.txt").unlink()
     gone = score()

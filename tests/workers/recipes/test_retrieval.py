@@ -234,10 +234,10 @@ def test_it_says_how_many_images_it_holds_out(tmp_path, files):
     (tmp_path / "data/dev.captions.tsv").unlink()
     task = by_hand(tmp_path, **files, val_fraction=0.25)
     assert (
-        "24 captions of 12 images, of which 3 images are held out"
+        "24 captions of 12 images, of which 2 images are held out"
         in recorded(task.context).take_messages()[0][0]
     )
-    assert len(task.dataset("val").split.images) == 3
+    assert len(task.dataset("val").split.images) == 2
 
 
 @pytest.mark.parametrize("name", ["absent/", "/no/such/folder"])

@@ -152,7 +152,7 @@ def test_classification_trains_from_image_shards_that_are_sorted_by_class(cli, t
     settings = f"task.train={tmp_path / 's'}", "task.width=4", "train.max_steps=30", "eval.every=30"
     run = train(tmp_path / "run", "classification", *settings, "checkpoint.every=null")
     assert column(run, "val/base/accuracy")[30] == 1
-    assert column(run, "train/epoch")[11] == 1  # of 81 images
+    assert column(run, "train/epoch")[10] == 1  # of the images that are not held out
     (tmp_path / "new.png").write_bytes(picture("red"))
     assert cli("predict", run.path, tmp_path / "new.png", "-o", tmp_path / "out.jsonl")[0] == 0
     assert json.loads((tmp_path / "out.jsonl").read_text())["label"] == ("red" if named else 2)
