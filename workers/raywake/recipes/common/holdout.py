@@ -50,7 +50,8 @@ def limit_for(
 
     An error names `where`, and advises to set `key`, for separate validation data.
     """
-    distinct = np.unique(hashes)
+    ordered = np.sort(hashes)  # `np.unique` takes many times as long
+    distinct = np.delete(ordered, np.flatnonzero(ordered[1:] == ordered[:-1]))
     if len(distinct) < 2 * fewest:
         raise InputError(
             f"{where} has too few different samples to hold some out: {len(distinct)}, where it takes "
