@@ -14,6 +14,7 @@ import numpy as np
 
 from raywake.errors import InputError
 from raywake.files import cache_directory
+from raywake.files.class_labels import shared_classes
 from raywake.sizes import parse_size
 from raywake.storage.path import StoragePath
 from raywake.streaming.cache.disk import Cache, CacheTooSmallError
@@ -95,16 +96,22 @@ class StreamingDataset:
         streams: list[range] = []
         self.columns: dict[str, str] = {}
         self.metadata: dict[str, Any] = {}
+        classes: dict[str, list[str]] = {}
         for item in locations:
             catalog = open_catalog(item, reading, cache, not cache_dir, verify, retry_seconds, timeout)
             if not streams:
                 self.metadata = catalog.metadata
+            names = catalog.metadata.get("classes")
+            if isinstance(names, list) and "label" in (catalog.columns if wanted is None else wanted):
+                classes[str(item)] = names
             streams.append(range(len(shards), len(shards) + len(catalog.shards)))
             shards += catalog.shards
             fetchers += [catalog.fetcher] * len(catalog.shards)
             shard_decoders += catalog.decoders
             self.columns.update(catalog.columns)
 
+        if len(classes) > 1:
+            self.metadata = self.metadata | {"classes": shared_classes("label", classes)}
         self.nbytes = sum(shard.size for shard in shards)
         unknown = overrides.keys() - self.columns.keys()
         if self.columns and unknown:
