@@ -128,7 +128,7 @@ def test_shards(home):
     (home / "docs").mkdir()
     (home / "docs/a.jsonl.gz").write_bytes(gzip.compress(json.dumps({"text": "a"}).encode()))
     pq.write_table(pa.table({"input_ids": [[1, 2]], "url": ["x"]}), home / "tokens.parquet")
-    assert "ndarray:uint16" in follow("docs/shards.md", home)
+    assert "ndarray:uint16" in follow("docs/files.md", home)
 
 
 def test_recipes(home):

@@ -28,8 +28,14 @@ Bytes = bytes | memoryview
 COPY_BYTES = 8 * 2**20
 UNSENT_BYTES = 64 * 2**20  # the most that an upload holds in memory
 REQUESTS_AT_ONCE = 16
-_URI_SYNTAX = "%/:?&=@+,;!$*()[]"  # the rest, such as a space, is part of a name
+_URI_SYNTAX = "%/:?&=@+,;!$*()"  # the rest, such as a space or a bracket, is part of a name
 _PARTIAL = re.compile(r"\..+\.[0-9a-f]{8}\.partial")
+
+
+def _escaped(uri: str) -> str:
+    scheme, _, rest = uri.partition("://")
+    host, slash, path = rest.partition("/")  # an IPv6 address is in brackets
+    return f"{scheme}://{quote(host, safe=_URI_SYNTAX + '[]')}{slash}{quote(path, safe=_URI_SYNTAX)}"
 
 
 @dataclass(frozen=True)
@@ -51,7 +57,7 @@ class StoragePath:
         if "://" in text:
             uri = text
             try:
-                filesystem, text = fs.FileSystem.from_uri(quote(uri, safe=_URI_SYNTAX))
+                filesystem, text = fs.FileSystem.from_uri(_escaped(uri))
             except (pa.ArrowException, OSError) as error:
                 raise InputError(f"Cannot open {uri}: {error}") from None
             if isinstance(filesystem, fs.S3FileSystem):
