@@ -157,6 +157,22 @@ def test_sigterm_to_the_whole_group_in_a_long_validation_saves_the_step_without_
     assert (list(column(run, "train/loss")), column(run, "val/base/loss")) == ([1, 2, 3], {})
 
 
+def test_a_frozen_rank_is_named_and_sigterm_then_ends_the_run(tmp_path):
+    for name in ("tasks.py", "fault_tasks.py"):
+        shutil.copy(SUPPORT / name, tmp_path)
+    (tmp_path / "job.yaml").write_text(json.dumps(config_for("run", "fault_tasks:Freezes")))
+    with Command(tmp_path, "train", "job.yaml", "task.at=5", "workers.count=2") as command:
+        command.watch(until=lambda: "has waited" in command.errors.read_text())
+        command.process.terminate()
+        status, _, err = command.finish()
+        assert status == 143, err
+        assert not command.left_behind()
+    assert re.search(
+        r"Warning: A collective has waited for 20 s: rank 1 on \S+ is stuck, and its process", err
+    )
+    assert Run(tmp_path / "run").status == "stopped"
+
+
 def test_sigterm_during_start_up_leaves_nothing_behind(tmp_path):
     with Command(tmp_path, "train", "lm-tiny") as command:
         command.watch(until=lambda: len(command.family) > 4)

@@ -72,11 +72,14 @@ def train(
 
 def launch_and_print(keys: "Config", address: str | None, overwrite: bool = False) -> None:
     from raywake_service.cli.summary import print_run
+    from raywake_service.console.lost_output import output_expendable
     from raywake_service.launch.train import launch
     from raywake_service.runs.run import StoredRun
 
     launch(keys, address, overwrite=overwrite)
-    print_run(StoredRun.at(keys.run.dir))
+    with output_expendable():
+        print_run(StoredRun.at(keys.run.dir))
+        print(end="", flush=True)
 
 
 @app.command()

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TextIO
 
 from raywake_service.config.redaction import RedactingStream
+from raywake_service.console.lost_output import expendable
 
 
 def _flush() -> None:
@@ -50,7 +51,7 @@ def output_to(log: Path) -> Iterator[TextIO]:
         undo.enter_context(redirect_stdout(stream))
         undo.enter_context(redirect_stderr(stream))
         undo.callback(_drain)
-        yield terminal
+        yield expendable(terminal)
 
 
 @contextmanager

@@ -13,7 +13,7 @@ from raywake_service.console.signals import Interrupted
 
 
 def run_command(command: Callable[[], object]) -> None:
-    """Exit status: 0 done, 1 the job failed, 2 bad input, 130 or 143 stopped by a signal."""
+    """Exit status: 0 done, 1 the job failed, 2 bad input, 128 + N stopped by signal N."""
     gc.set_threshold(20_000)  # at Python's 700, collections take a seventh of the imports' time
     atexit.register(gc.freeze)  # with torch imported, Python's last collections take over a second
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":

@@ -1,4 +1,4 @@
-"""Ctrl-C and SIGTERM: ask for a checkpoint first, and end at once when asked again."""
+"""Ctrl-C, SIGTERM and SIGHUP: ask for a checkpoint first, and end at once when asked again."""
 
 import signal
 import threading
@@ -24,9 +24,10 @@ class StopSignals:
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
-            self._before = {
-                number: signal.signal(number, self._handle) for number in (signal.SIGINT, signal.SIGTERM)
-            }
+            numbers = [signal.SIGINT, signal.SIGTERM]
+            if signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:  # `nohup` has it ignored
+                numbers.append(signal.SIGHUP)
+            self._before = {number: signal.signal(number, self._handle) for number in numbers}
         return self
 
     def __exit__(self, *error: object) -> None:
@@ -38,6 +39,8 @@ class StopSignals:
         self._raised = True
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
+        if number == signal.SIGHUP and self.received:
+            return  # a terminal that closes sends it twice, and nobody is waiting there
         first, self.received = self.received is None, self.received or number
         if not (self._raised or (first and self.patient)):
             self._raised = True

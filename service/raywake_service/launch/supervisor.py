@@ -32,7 +32,7 @@ from raywake_service.console.signals import Interrupted
 from raywake_service.launch.backend import Driver
 from raywake_service.launch.ray_trainer import new_trainer
 from raywake_service.launch.setup_check import find_setup_failure
-from raywake_service.launch.watchdog import SILENT_SECONDS, find_stall
+from raywake_service.launch.watchdog import SILENT_SECONDS, WARNING_SECONDS, find_stall, stuck_ranks
 from raywake_service.ray_internals.trainer import (
     HEALTH_CHECK_ERRORS,
     STARTUP_FAILED,
@@ -71,6 +71,9 @@ class Attempt:
     nodes: list[str] = field(default_factory=list)  # of each worker that has been heard from
     is_training: bool = False
     is_pausing: bool = False
+    is_stalled: bool = False
+    stalled_at: set[tuple[int, str]] = field(default_factory=set)  # each rank and line that has been stuck
+    step: int = 0  # the last that was logged
     starved: float = 0  # seconds for which Ray Data has had no CPU
 
 
@@ -87,7 +90,7 @@ class Supervisor:
         self.display, self.signals = self.driver.display, self.driver.signals
 
     def fit(self) -> Outcome:
-        failures = unplaced = 0
+        failures = unplaced = furthest = 0
         limit = self.job.config.workers.max_failures
         while True:
             self._check()
@@ -106,12 +109,14 @@ class Supervisor:
                 continue
             except WorkersLost as loss:
                 self.scaling_policy.lost(attempt.nodes)
+                if attempt.step > furthest:  # a fault that comes back at the same step is no progress
+                    failures, furthest = 0, attempt.step
                 if not attempt.is_pausing:  # a node may go before its workers have saved
                     failures += 1
                 if 0 <= limit < failures:
                     raise RaywakeError(
-                        f"{loss} That is more failures than workers.max_failures ({limit}) allows. "
-                        f"{loss.advice}The same command resumes."
+                        f"{loss} That is more failures without progress than workers.max_failures ({limit}) "
+                        f"allows. {loss.advice}The same command resumes."
                     ) from None
                 self.display.show(Message(f"{loss} Restarting from the last checkpoint.", warning=True))
             unplaced = 0
@@ -159,6 +164,7 @@ class Supervisor:
             for event in self._ask(attempt.channel.collect, stop):
                 if isinstance(event, Progress):
                     attempt.is_training = self.signals.patient = True  # from here on there are steps to lose
+                    attempt.step = event.step
                 if isinstance(event, RaywakeError):
                     attempt.errors.append(event)
                 elif isinstance(event, Fault):
@@ -175,10 +181,7 @@ class Supervisor:
         if self.scaling_policy.lost([rank.heartbeat.node for rank in ranks if rank.silent >= SILENT_SECONDS]):
             raise WorkersLost("A worker was lost, since its node does not answer.")
         self._check_setup(attempt, ranks)
-        if stall := find_stall(ranks, self.job.config.workers.timeout_seconds):
-            if self.job.config.workers.strategy == "fsdp":
-                stall += " Under fsdp, all ranks must run the same blocks in each pass."
-            raise WorkersLost(stall)
+        self._check_stall(attempt, ranks)
         if not attempt.is_training or len(ranks) < attempt.plan.count:
             return
         attempt.starved = (
@@ -194,6 +197,25 @@ class Supervisor:
         if reason:
             attempt.is_pausing = True
             self.display.show(Message(f"{reason}: saving a checkpoint, and starting the workers anew."))
+
+    def _check_stall(self, attempt: Attempt, ranks: Sequence[WorkerStatus]) -> None:
+        workers = self.job.config.workers
+        if stall := find_stall(ranks, workers.timeout_seconds, " (workers.timeout_seconds)"):
+            if workers.strategy == "fsdp":
+                stall += " Under fsdp, all ranks must run the same blocks in each pass."
+            raise WorkersLost(stall)
+        stuck = stuck_ranks(ranks, WARNING_SECONDS) if attempt.is_training else []
+        # A rank that is slow at the same line in each validation is named once.
+        places = {(rank.heartbeat.rank, rank.heartbeat.where) for rank in stuck}
+        if stuck and not (attempt.is_stalled or places <= attempt.stalled_at):
+            then = f"If it waits for {workers.timeout_seconds:g} s, all workers restart."
+            self.display.show(Message(f"{find_stall(ranks, WARNING_SECONDS)} {then}", warning=True))
+        attempt.is_stalled = bool(stuck)
+        attempt.stalled_at |= places
+        # A rank that still answers may be writing the very checkpoint that the signal has asked for.
+        if self.signals.received and any(rank.silent >= WARNING_SECONDS for rank in stuck):
+            self.display.show(Message("No checkpoint can be saved while a rank is frozen.", warning=True))
+            raise Interrupted(self.signals.received)
 
     def _check_setup(self, attempt: Attempt, ranks: Sequence[WorkerStatus]) -> None:
         """Workers that cannot connect are not restarted, since the next ones would fail alike."""

@@ -21,6 +21,7 @@ from raywake.tracebacks import as_raywake_error, is_from_users_code, task_errors
 from raywake.training import preflight
 from raywake_service.config.compose import ConfigSource, load_config
 from raywake_service.config.redaction import redact, redacted_config
+from raywake_service.console.lost_output import output_expendable
 from raywake_service.console.progress import Display, print_message
 from raywake_service.console.signals import Interrupted, StopSignals
 from raywake_service.launch import task_code
@@ -56,7 +57,7 @@ def train(
     Raises:
         raywake.InputError: the config or the data is wrong.
         raywake.RaywakeError: the job failed. With `workers.count=0`, the task's own error is raised instead.
-        KeyboardInterrupt: Ctrl-C or SIGTERM stopped the run, after a checkpoint.
+        KeyboardInterrupt: Ctrl-C, SIGTERM or SIGHUP stopped the run, after a checkpoint.
     """
     overrides, task = task_code.with_task(overrides, task)
     keys = load_config(config, overrides)
@@ -79,7 +80,7 @@ def launch(
         with _storage_errors(run):
             job = with_stored_settings(job)
     backend = backend or _choose_backend(job.config, address)
-    with StopSignals() as signals, backend.scope():
+    with StopSignals() as signals, output_expendable(), backend.scope():
         job = _checked(job, backend)
         with _storage_errors(run):
             plan = plan_resume(job, overwrite)  # a refusal, or a run with nothing to do, leaves no trace

@@ -135,6 +135,13 @@ class TestOnRay:
             capfd.readouterr().err,
         )
 
+    def test_only_failures_without_progress_count(self, tmp_path):
+        settings = [f"task.file={tmp_path}/died", "workers.max_failures=1"]
+        assert train(config_for(tmp_path / "a", "fault_tasks:DiesOften"), settings).status == "finished"
+        assert len(list(tmp_path.glob("died-*"))) == 2
+        with pytest.raises(RaywakeError, match=r"without progress than workers.max_failures \(1\)"):
+            train(config_for(tmp_path / "b", "fault_tasks:DiesOften"), [*settings, "task.at=2"])
+
     def test_the_first_error_of_a_lost_connection_is_shown(self, tmp_path):
         with pytest.raises(
             RaywakeError, match=r"^A worker was lost\. The error of worker 1 on \S+: No route"
