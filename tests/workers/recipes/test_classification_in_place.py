@@ -79,7 +79,7 @@ def test_an_archive_beside_folders_of_images_is_passed_over(tmp_path):
     assert_reads(prepared(train=str(tmp_path)), ["a"] * 6 + ["b"] * 6)
 
 
-def test_hugging_faces_parquet_keeps_its_numbers_and_may_name_files(tmp_path):
+def test_hugging_faces_parquet_keeps_its_order_and_may_name_files(tmp_path):
     features = {"image": {"_type": "Image"}, "label": {"_type": "ClassLabel", "names": ["z", "a"]}}
 
     def write(images):
@@ -88,10 +88,10 @@ def test_hugging_faces_parquet_keeps_its_numbers_and_may_name_files(tmp_path):
         return str(tmp_path / "a.pq")
 
     location = write([{"bytes": data, "path": "gone.png"} for data in FILES])
-    assert_reads(prepared(train=location), [0, 1] * 6)
-    assert_reads(prepared(train=location, classes=2), [0, 1] * 6)
-    with pytest.raises(InputError, match=r"has the class 0, which task\.classes lacks"):
-        prepared(train=location, classes=[1, 2])
+    assert_reads(prepared(train=location), ["z", "a"] * 6)
+    assert_reads(prepared(train=location, classes=2), ["z", "a"] * 6)
+    with pytest.raises(InputError, match=r"has the class z, which task\.classes lacks"):
+        prepared(train=location, classes=["a", "b"])
     (tmp_path / "a.png").write_bytes(FILES[0])
     assert prepared(train=write([{"bytes": None, "path": str(tmp_path / "a.png")}] * 12)).image.size == 8
 

@@ -1,12 +1,32 @@
 """What Hugging Face notes about the columns of a Parquet file, such as the names of a label's classes."""
 
 import json
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import pyarrow as pa
 
 from raywake.errors import InputError
+from raywake.files.parquet_rows import open_parquet
+from raywake.files.streams import Location, as_storage_path
+
+FOOTERS_AT_ONCE = 16
+
+
+def read_class_names(files: Iterable[Location], column: str) -> list[str]:
+    """The names that a `ClassLabel` column's numbers stand for in these Parquet files; else an empty list.
+
+    Raises:
+        InputError: a file is not Parquet, or two files number the classes differently.
+    """
+    with ThreadPoolExecutor(FOOTERS_AT_ONCE) as pool:
+        return class_names(dict(pool.map(_named_schema, files)), [column]).get(column, [])
+
+
+def _named_schema(location: Location) -> tuple[str, pa.Schema]:
+    with open_parquet(as_storage_path(location)) as file:
+        return str(location), file.schema_arrow
 
 
 def features_of(schema: pa.Schema) -> dict[str, dict[str, Any]]:

@@ -1,16 +1,18 @@
 """Labelled images in MDS shards, Parquet files or WebDataset tars, read where they lie."""
 
+import copy
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
 from raywake import InputError
-from raywake.files import IMAGE_SUFFIXES
+from raywake.files import IMAGE_SUFFIXES, find_files, read_class_names
 from raywake.recipes.classification.images import CONVNET_LARGEST
-from raywake.recipes.classification.sources import Label, SplitSpec, as_label
+from raywake.recipes.classification.labels import Label, as_label
+from raywake.recipes.classification.sources import SplitSpec
 from raywake.recipes.common import holdout, released_holdout
 from raywake.recipes.common.changes import Parts
 from raywake.recipes.common.images import readable
@@ -33,11 +35,31 @@ class ImageShards:
             if label_column == "label" and label_column not in self._stored and "cls" in self._stored:
                 self._label = "cls"
         has_names = self.format == "mds" and label_column == "label"
-        self._names = dataset.metadata.get("classes") if has_names else None
+        self.index_names: Sequence[Label] = (dataset.metadata.get("classes") or ()) if has_names else ()
+        self.names: Sequence[Label] = ()  # what the labels' numbers must stand for
+
+    def class_label_names(self) -> list[str] | None:
+        """Those in Parquet files. None if the files cannot be listed to look."""
+        if self.format != "parquet" or "int" not in self._stored.get(self._label, ""):
+            return []
+        dataset = self._open([self._label])
+        if self._label == "label":
+            return dataset.metadata.get("classes", [])
+        try:
+            files = find_files(self.name)
+        except InputError:  # a URL, a range, or a glob in an object store
+            return None
+        read = {file.name for file in dataset.files()}
+        return read_class_names([file for file in files if file.name in read], self._label)
+
+    def with_names(self, names: Sequence[Label]) -> Self:
+        named = copy.copy(self)
+        named.names = names
+        return named
 
     def listed_labels(self) -> set[Label]:
         """The labels that can be told without reading the samples."""
-        return set(self._names or ())
+        return set(self.index_names)
 
     def labels(self) -> set[Label]:
         samples = self._open([self._label])
@@ -95,9 +117,15 @@ class ImageShards:
             value = value.strip("\ufeff \t\r\n") or None
             if value and re.fullmatch("0|-?[1-9][0-9]*", value):
                 value = int(value)
-        label = as_label(value.item() if isinstance(value, np.generic) else value, self._where(sample))
-        names: Sequence[Label] = self._names or ()
-        return names[label] if isinstance(label, int) and 0 <= label < len(names) else label
+        value = value.item() if isinstance(value, np.generic) else value
+        if self.names:
+            return as_label(value, self._where(sample), self.names)
+        label = as_label(value, self._where(sample))
+        return (
+            self.index_names[label]
+            if isinstance(label, int) and 0 <= label < len(self.index_names)
+            else label
+        )
 
     def _sample(self, spec: SplitSpec, numbers: Mapping[str, int], sample: Mapping[str, Any]) -> Any:
         if (label := str(self._label_of(sample))) not in numbers:

@@ -2,19 +2,20 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from itertools import groupby, islice
+from itertools import chain, groupby, islice
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from raywake import InputError
-from raywake.files import StoragePath, find_files
+from raywake.files import StoragePath, find_files, read_class_names
 from raywake.recipes.classification.images import ImageFormat
+from raywake.recipes.classification.labels import Label, as_label
 from raywake.recipes.common import holdout, released_holdout
 from raywake.recipes.common.changes import Parts, digest_of
 from raywake.recipes.common.images import image_files
@@ -22,7 +23,6 @@ from raywake.recipes.common.images import image_files
 SPLIT_FOLDERS = {"train", "val", "valid", "validation", "test"}
 _BY_PAGES = {"buffer_size": 2**20, "pre_buffer": False}  # a row group of photos can be gigabytes
 BATCH_ROWS = 16  # of images
-Label = str | int
 
 
 @dataclass(frozen=True)
@@ -102,6 +102,13 @@ class ParquetFiles:
     files: Sequence[StoragePath]
     image_column: str
     label_column: str
+    names: Sequence[Label] = ()  # what the labels' numbers stand for
+
+    def class_label_names(self) -> list[str]:
+        return read_class_names(self.files, self.label_column)
+
+    def with_names(self, names: Sequence[Label]) -> Self:
+        return replace(self, names=names)
 
     def column(self, name: str, key: str, rows: int = 1024) -> Iterator[tuple[pa.Array, str]]:
         """A column in batches of `rows`, each with its file."""
@@ -121,14 +128,14 @@ class ParquetFiles:
     def labels(self) -> set[Label]:
         found: set[Label] = set()
         for values, path in self.column(self.label_column, "task.label_column"):
-            found.update(as_label(value, path) for value in values.unique().to_pylist())
+            found.update(as_label(value, path, self.names) for value in values.unique().to_pylist())
         return found
 
     def digests(self) -> Parts:
         """Of each file's name and labels. No image is read, so a corrupt one can be replaced."""
         batches = self.column(self.label_column, "task.label_column")
         labels = ((Path(path).name, str(label)) for values, path in batches for label in values.to_pylist())
-        return {"": digest_of(labels)}
+        return {"": digest_of(chain(self.names, labels))}
 
     def some_images(self, count: int) -> Iterator[tuple[Any, str]]:
         return islice(self.images(), count)
@@ -148,7 +155,7 @@ class ParquetFiles:
             partitioning=None,
             override_num_blocks=len(self.files),  # Ray would cut a small file into many tasks
         ).select_columns([self.image_column, self.label_column])
-        arguments = self.name, self.image_column, self.label_column, spec
+        arguments = self.name, replace(self, files=()), spec
         return rows.map_batches(_decode, fn_args=arguments, batch_format="pyarrow", batch_size=256)
 
 
@@ -178,7 +185,7 @@ def _read_side(
             for batch in file.iter_batches(BATCH_ROWS, columns=columns):
                 rows, wanted = batch.filter(wanted[: len(batch)]), wanted[len(batch) :]
                 if len(rows):
-                    yield _decode(rows, stored.path, *columns, spec)
+                    yield _decode(rows, stored.path, source, spec)
 
 
 def _image_values(column: pa.Array | pa.ChunkedArray) -> Any:
@@ -189,21 +196,14 @@ def _image_values(column: pa.Array | pa.ChunkedArray) -> Any:
     return column.to_numpy(zero_copy_only=False)
 
 
-def as_label(value: Any, where: str) -> Label:
-    if isinstance(value, float) and value.is_integer():
-        return int(value)
-    if not isinstance(value, str | int):
-        raise InputError(f"{where} has the label {value!r}. Each row needs a whole number or a name.")
-    return value
-
-
 def _decode(
-    table: pa.Table | pa.RecordBatch, name: str, image_column: str, label_column: str, spec: SplitSpec
+    table: pa.Table | pa.RecordBatch, name: str, source: ParquetFiles, spec: SplitSpec
 ) -> dict[str, np.ndarray]:
     numbers = spec.numbers()
-    values = _image_values(table[image_column])
+    values = _image_values(table[source.image_column])
     images = np.stack([spec.image(value, name) for value in values])
-    labels = np.array([numbers[str(as_label(value, name))] for value in table[label_column].to_pylist()])
+    stored = table[source.label_column].to_pylist()
+    labels = np.array([numbers[str(as_label(value, name, source.names))] for value in stored])
     if spec.fraction and not spec.by_identity:
         pixels_of = partial(spec.image, where=name)
         wanted = [

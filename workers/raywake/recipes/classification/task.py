@@ -2,7 +2,7 @@
 
 import inspect
 import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
 from itertools import islice
 from pathlib import Path
@@ -15,12 +15,13 @@ from torch import Tensor, nn
 
 from raywake import InputError, InputPath, ModelName, Task
 from raywake.files import IMAGE_SUFFIXES
-from raywake.recipes.classification import models
+from raywake.recipes.classification import models, naming
 from raywake.recipes.classification.digits import write_digits
 from raywake.recipes.classification.images import CONVNET_LARGEST, ImageFormat, guess_format
+from raywake.recipes.classification.labels import Label, by_name, ordered
 from raywake.recipes.classification.locations import Source, holds_tars, needs_ray_data, open_source
 from raywake.recipes.classification.shards import ImageShards
-from raywake.recipes.classification.sources import Label, ParquetFiles, SplitSpec, find_parquet
+from raywake.recipes.classification.sources import ImageFolder, ParquetFiles, SplitSpec, find_parquet
 from raywake.recipes.common import holdout
 from raywake.recipes.common.assets import read_asset
 from raywake.recipes.common.changes import Parts, require_same
@@ -56,23 +57,29 @@ class Classification(Task):
     metric_names = ("accuracy",)
     _by_identity = True
     _digests: Mapping[str, Parts] | None = None
+    # Of the training data's `ClassLabel`. A run that Raywake 0.1 started has None, and reads no such names.
+    _names: Sequence[Label] | None = None
 
     def prepare(self) -> None:
         config = self.config
         if config.train is None:
             write_digits(self.context.work_dir)
         self._in_place = config.train is not None  # the digits show the way through Ray Data
-        train = self._source("train")
+        train = self._open("train")
         assert train is not None
         if needs_ray_data(train, config.image_column, self._holds_out):
             self._in_place, train = False, open_source(train.name, *self._columns, in_place=False)
         given = range(config.classes) if isinstance(config.classes, int) else config.classes
-        self.classes = sorted(set(given or train.labels()), key=lambda label: (isinstance(label, str), label))
+        self._names = naming.class_label_names(train, self._warn)
+        names = self._names or naming.index_names(train)
+        if not isinstance(train, ImageFolder):
+            train = train.with_names(names)
+        self.classes = ordered(by_name(given, names) if given else names or train.labels(), self._names)
         if len(self.classes) < 2:
             raise InputError(f"{train.name} has {len(self.classes)} classes, and needs at least 2.")
-        sources = {"train": train, "val": self._source("val"), "test": self._source("test")}
+        sources = {split: self._source(split) for split in ("train", "val", "test")}
         self._digests = {f"{split} images": source.digests() for split, source in sources.items() if source}
-        for source in (train if given else None, sources["val"], sources["test"]):
+        for source in (train if given or self._names else None, sources["val"], sources["test"]):
             # MDS shards and tars may be terabytes, and `task.classes` is there to spare reading them.
             if isinstance(source, ImageShards) and (source.format == "parquet" or not given):
                 self._check_labels(
@@ -94,6 +101,7 @@ class Classification(Task):
             "version": ASSET_VERSION,
             **fields,
             "in_place": self._in_place,
+            "names": self._names,
             "digests": self._digests,
             **holdout.RULE,
         }
@@ -107,6 +115,7 @@ class Classification(Task):
         self.image = ImageFormat(**fields["image"])
         self.mean, self.std = fields["mean"], fields["std"]
         self._in_place = fields.get("in_place", False)
+        self._names = fields.get("names")
         self._by_identity, self._digests = holdout.follows_rule(fields), fields.get("digests")
         self._assets = directory
 
@@ -188,9 +197,18 @@ class Classification(Task):
             return f"{self.context.work_dir}/{split}.parquet"
         return own
 
-    def _source(self, split: str) -> Source | None:
+    def _open(self, split: str) -> Source | None:
         location = self._location(split)
         return open_source(location, *self._columns, self._in_place) if location else None
+
+    def _source(self, split: str) -> Source | None:
+        source = self._open(split)
+        if source is None or self._names is None:
+            return source
+        return naming.named(source, self._names, self.classes, self._warn)
+
+    def _warn(self, text: str) -> None:
+        self.context.note(text, warning=True)
 
     @property
     def _columns(self) -> tuple[str, str]:
