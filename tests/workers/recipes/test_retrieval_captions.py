@@ -1,7 +1,9 @@
 """Tables of captions, as Flickr's sets, spreadsheets and pandas have them."""
 
 import csv
+import json
 
+import numpy as np
 import pytest
 
 from raywake import InputError
@@ -95,3 +97,18 @@ def test_a_folder_may_hold_flickr8ks_file(tmp_path):
     for name in ("captions.txt", "captions.tsv"):
         (tmp_path / name).touch()
         assert Settings(data=str(tmp_path)).captions_of("train") == f"{tmp_path}/{name}"
+
+
+@pytest.mark.parametrize("printed", [json.dumps, repr, lambda texts: str(np.array(texts))])
+def test_a_list_in_a_cell_is_several_captions(read, tmp_path, printed):
+    texts = [*(text for _, text in PAIRS), "it's a \\ and a 😀", "both ' and \" [1]"]
+    with open(tmp_path / "captions.txt", "w", encoding="utf-8", newline="") as file:
+        csv.writer(file).writerows([["raw", "sentids", "filename"], [printed(texts), [0, 1], "a.jpg"]])
+    assert pairs(read()) == [("a.jpg", text) for text in texts]
+
+
+def test_other_brackets_are_text_and_an_empty_list_is_no_caption(read):
+    cells = ["[sic] a dog", "[1, 2]", "['a'] or ['b']", "[a dog]"]
+    assert [item.words for item in read("".join(f"a.jpg\t{cell}\n" for cell in cells))] == cells
+    with pytest.raises(InputError, match="line 1: it has no caption"):
+        read("a.jpg\t[]\n")

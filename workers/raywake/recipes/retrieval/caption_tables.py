@@ -12,7 +12,7 @@ Line = tuple[int, str]
 Row = tuple[str, str, str]  # the file and line, an image, and its caption
 # The first of these that a header has is taken. They are written without spaces and underscores.
 _IMAGE_NAMES = "image", "imageid", "imagename", "filename", "id"
-_TEXT_NAMES = "caption", "text", "comment", "sentence"
+_TEXT_NAMES = "caption", "text", "comment", "sentence", "captions", "sentences", "raw"
 _TWO_COLUMNS = (
     "it does not have two columns. Give an image id, a tab and a caption, or start the file with a line "
     "that names its columns, such as image,caption"

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from raywake import InputError
 from raywake.files import read_lines
 from raywake.recipes.common.parsing import is_json_object, is_text, json_object, line_error
+from raywake.recipes.retrieval.caption_lists import captions_in
 from raywake.recipes.retrieval.caption_tables import header_of, table_rows
 
 # Rows of one length: token ids and, where the file gives them, sentence ids and position ids.
@@ -31,6 +32,7 @@ class CaptionReader:
     encoder: Any  # its config
     tokenizer: Any
     max_length: int
+    reads_lists: bool = True  # in a table's cells. To a run that Raywake 0.1 started, a cell is one caption
 
     def read(self, location: str, needs_images: bool = True) -> list[Caption]:
         entries = []
@@ -71,7 +73,11 @@ class CaptionReader:
                     raise line_error(location, number, str(error)) from None
                 yield from ((f"{location}, line {number}", *entry) for entry in entries)
         elif needs_images or header_of(lines) or all("\t" in line.strip() for _, line in lines):
-            yield from table_rows(location, lines)
+            for where, image, cell in table_rows(location, lines):
+                texts = captions_in(cell) if self.reads_lists else [cell]
+                if not all(map(is_text, texts)):
+                    raise InputError(f"{where}: a caption has an escape that is not text. Correct it.")
+                yield from ((where, image, text) for text in texts)
         else:
             yield from ((f"{location}, line {number}", None, line.strip()) for number, line in lines)
 

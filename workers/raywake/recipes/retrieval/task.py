@@ -52,7 +52,7 @@ class Retrieval(Task):
         super().__init__(config, context)
         self._splits: dict[str, Split | None] = {}
         self._converted: dict[str, Converted] = {}  # by the file's location
-        self._by_identity = True
+        self._by_identity = self._reads_lists = True
         self._digests: dict[str, Parts] | None = None
 
     def prepare(self) -> None:
@@ -92,6 +92,7 @@ class Retrieval(Task):
         fields = read_asset(directory / ASSET, ASSET_VERSION)
         self._converted = {location: Converted(**item) for location, item in fields["converted"].items()}
         self._by_identity, self._digests = holdout.follows_rule(fields), fields.get("digests")
+        self._reads_lists = fields["version"] > 1
         self.hub, self.tokenizer = open_encoder(str(directory / ENCODER), None)
 
     def build_model(self) -> CrossEncoder:
@@ -261,7 +262,7 @@ class Retrieval(Task):
     @property
     def _reader(self) -> CaptionReader:
         longest = min(self.config.max_length, longest_input(self.hub, self.tokenizer))
-        return CaptionReader(self.hub, self.tokenizer, longest)
+        return CaptionReader(self.hub, self.tokenizer, longest, self._reads_lists)
 
     @property
     def _pad(self) -> int:
