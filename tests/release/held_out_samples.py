@@ -34,7 +34,11 @@ CASES = {
         {"train": "tags.conll", "model": "bert", "encoder": "encoder"},
         lambda rows: [item.tokens for item in rows.sentences],
     ),
-    "retrieval": (Retrieval, {"data": "pairs", "encoder": "encoder"}, lambda rows: rows.split.images),
+    "retrieval": (
+        Retrieval,
+        {"data": "pairs", "encoder": "encoder"},
+        lambda rows: [[item.image, item.words] for item in rows.split.captions],
+    ),
 }
 
 
@@ -49,6 +53,7 @@ def make_inputs():
             (image := Image.new("L", (2, 2), number)).save(f"pictures/{number % 2}/{number}.png")
             writer.write({"image": image, "label": number % 2})
             Path(f"texts/{number}.txt").write_text(f"This is text {number}.\n" * 5)
+    Path("texts/_SUCCESS").write_text("A release reads this too.\n")
     with ShardWriter("tokens", {"tokens": "ndarray:uint8"}) as writer:
         for number in range(11000):  # so many that less than a tenth is held out
             writer.write({"tokens": np.array(divmod(number, 256), np.uint8)})
@@ -57,7 +62,7 @@ def make_inputs():
     Path("pairs/features.tsv").write_text(
         "".join(f"{at}\t9\t9\t1\t{box}\t{box}\t{one}\n" for at in range(37))
     )
-    Path("pairs/captions.tsv").write_text("".join(f"{at}\ta\n" for at in range(37)))
+    Path("pairs/captions.tsv").write_text("".join(f"{at}\t['a', 'b']\n" for at in range(37)))
 
 
 def new_task(name, restoring=False):

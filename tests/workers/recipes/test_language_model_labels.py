@@ -161,3 +161,29 @@ def test_samples_with_nothing_to_learn_do_no_harm_unless_all_are_so(tmp_path):
     assert all(tensor.isfinite().all() for tensor in weights(run).values())
     with pytest.raises(InputError, match="labels leave no token to learn"):
         train(tmp_path / "none", "language_model", f"task.files={write(tmp_path / 'b', samples[1:])}", *keys)
+
+
+@pytest.mark.parametrize("name", ["completion_mask", "assistant_masks"])
+@pytest.mark.parametrize("suffix", ["", ".parquet", ".tar"])
+def test_trls_masks_say_what_to_learn(tmp_path, gpt2, name, suffix):
+    labelled = [padded(row, left=True) for row in ROWS]
+    masked = [dict(sample) for sample in labelled]
+    for sample in masked:
+        sample[name] = (sample.pop("labels") >= 0).astype(np.int64)
+    task = LanguageModel(LanguageModel.Config(files=write(tmp_path / f"a{suffix}", masked), val_fraction=0))
+    samples = list(task.dataset("train"))
+    assert loss_of(gpt2, samples) == pytest.approx(reference(gpt2, labelled), rel=1e-5)
+    whole = reference(gpt2, [padded(row, prompt=0) for row in ROWS])
+    assert loss_of(gpt2, samples, label_column=None) == pytest.approx(whole, rel=1e-5)
+    task.load_assets(tmp_path)  # without any, it is a released run
+    assert isinstance(task.collate(samples), torch.Tensor)
+
+
+def test_a_token_is_learned_only_if_labels_and_masks_all_allow_it(gpt2):
+    places = np.arange(LENGTH)
+    masks = {"completion_mask": places != 5, "assistant_masks": places != 7}
+    sample = padded(ROWS[0])
+    wanted = reference(gpt2, [sample | {"labels": np.where(np.isin(places, [5, 7]), -100, sample["labels"])}])
+    assert loss_of(gpt2, [sample | masks]) == pytest.approx(wanted, rel=1e-5)
+    with pytest.raises(InputError, match="completion_mask must have a 0 or a 1 for each of a sample's 12"):
+        loss_of(gpt2, [sample | {"completion_mask": [1]}])

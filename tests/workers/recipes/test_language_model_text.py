@@ -8,6 +8,7 @@ import os
 import shutil
 import tarfile
 
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -242,3 +243,34 @@ def test_workers_read_a_runs_tokens_from_s3(tmp_path, s3, keys):
     assert "The train text can no longer be read" in run.notes
     for name in ("train/loss", "val/ema/loss"):
         assert column(run, name) == pytest.approx(column(local, name), rel=1e-4)
+
+
+@pytest.mark.parametrize("indent", [0, 2])
+@pytest.mark.parametrize("orient", ["columns", "index", "split", "table"])
+def test_a_whole_table_in_one_object_is_refused(tmp_path, orient, indent):
+    pd.DataFrame({"text": DOCUMENTS}).to_json(tmp_path / "a.json", orient=orient, indent=indent)
+    with pytest.raises(InputError, match=r"a\.json holds a whole table in one object.*records"):
+        list(Corpus([str(tmp_path)]).stream())
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [("a.csv", "id,Text\n1,a\n"), ("a.tsv", "body\n"), ("a.json", '[{"Text": "a"}]'), ("a.json", "{\n}")],
+)
+def test_a_table_that_is_read_as_plain_text_is_warned_of(tmp_path, name, text):
+    (tmp_path / name).write_text(text)
+    notes = []
+    assert b"".join(Corpus([str(tmp_path)]).stream(notes.append)).decode() == text
+    (note,) = notes
+    assert name in note
+    assert "task.column" in note
+
+
+def test_sparks_files_are_skipped_and_source_code_is_not(tmp_path):
+    kept, left = ["__init__.py", "_posts/a.md", "_version.py"], ["_SUCCESS", "_committed_1", "_temporary/0/a"]
+    for name in kept + left:
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text("x")
+    for pattern in (tmp_path, tmp_path / "*"):
+        assert Corpus([str(pattern)]).files == [tmp_path / name for name in kept]
+    assert len(Corpus([str(tmp_path / "_SUCCESS"), str(tmp_path / "_temporary")]).files) == 2

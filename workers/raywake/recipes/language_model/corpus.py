@@ -12,7 +12,13 @@ import xxhash
 from raywake.files import open_bytes
 from raywake.recipes.common import holdout
 from raywake.recipes.common.changes import listed
-from raywake.recipes.language_model.documents import documents, holds_documents
+from raywake.recipes.language_model.documents import (
+    COLUMNS,
+    MAYBE_TABLES,
+    documents,
+    holds_documents,
+    suffix_of,
+)
 from raywake.recipes.language_model.passages import passages
 from raywake.recipes.language_model.text import File, standard_library, start_or_end, text_chunks, text_files
 
@@ -34,6 +40,11 @@ class Corpus:
     def files(self) -> Sequence[File]:
         return standard_library() if self.patterns is None else text_files(self.patterns)
 
+    @property
+    def released_files(self) -> Sequence[File]:
+        """Those of a run that Raywake 0.1 started."""
+        return self.files if self.patterns is None else text_files(self.patterns, with_job_files=True)
+
     def stamps(self) -> dict[str, str]:
         """For each file, a hash of its bytes, which is much quicker to make than one of its text."""
         return {str(file): _stamp(file) for file in self.files}
@@ -43,6 +54,12 @@ class Corpus:
         is_table = [holds_documents(file, self.column) for file in self.files]
         tables = [file for file, found in zip(self.files, is_table, strict=True) if found]
         plain = [file for file, found in zip(self.files, is_table, strict=True) if not found]
+        raw = [str(file) for file in plain if suffix_of(file) in MAYBE_TABLES]
+        if raw and not self.held_out:
+            note(
+                f"These have no rows with the column {self.column or COLUMNS[0]}, so they are read as plain "
+                f"text, syntax and all: {listed(raw)}. For documents, set task.column to the column of text."
+            )
         limit = self._limit(plain, tables) if self.fraction else 0
         for file in plain:
             if limit is None:

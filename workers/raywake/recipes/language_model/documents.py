@@ -1,18 +1,20 @@
 """Reads documents from tables and WebDataset tars: the text in one column of each row."""
 
+import json
 import re
 from collections.abc import Collection, Iterator
 from pathlib import PurePath
 from typing import Any
 
 from raywake import InputError
-from raywake.files import read_pieces, read_rows
+from raywake.files import read_pieces, read_rows, read_text
 from raywake.recipes.language_model.text import File
 from raywake.recipes.language_model.tokens import COLUMNS as TOKEN_COLUMNS
 from raywake.streaming import StreamingDataset
 
 COLUMNS = ("text", "content", "txt")  # the usual names
 TABLES = (".jsonl", ".ndjson", ".parquet", ".pq")
+MAYBE_TABLES = (".json", ".csv", ".tsv")
 TARS = (".tar", ".tgz")
 
 
@@ -29,10 +31,35 @@ def holds_documents(file: File, column: str | None) -> bool:
     if suffix == ".json":
         try:
             _, first = next(read_rows(file), ("", {}))
-        except InputError:  # it is no table
+        except InputError:  # it has no rows
+            if any(name in wanted for name in map(str, _whole_table_columns(file))):
+                fix = 'Save it with a row for each document, as pandas\' to_json(orient="records") does'
+                raise InputError(f"{file} holds a whole table in one object. {fix}.") from None
             return False
         return any(isinstance(first.get(name), str) for name in wanted)
     return suffix in TABLES + TARS
+
+
+def _whole_table_columns(file: File) -> Collection[Any]:
+    """The columns, if the file is one object, as pandas' `to_json` writes with most values of `orient`."""
+    try:
+        table = json.loads(read_text(file, errors="replace"))
+    except (ValueError, RecursionError):
+        return ()
+    match table:
+        case {"columns": list(names), "data": list()}:
+            return names
+        case {"schema": dict(), "data": [dict(row), *_]}:
+            return row
+        case dict() if _is_numbered(table):
+            return next((row for row in table.values() if isinstance(row, dict)), ())
+        case dict():
+            return [name for name, cells in table.items() if _is_numbered(cells)]
+    return ()
+
+
+def _is_numbered(value: Any) -> bool:
+    return isinstance(value, dict) and bool(value) and all(map(str.isdigit, value))
 
 
 def documents(file: File, column: str | None) -> Iterator[tuple[str, str]]:

@@ -58,12 +58,13 @@ class Prepared:
             context.note(f"{problem} The run keeps to its stored tokens.", warning=True)
             return stored
         if context.restoring:
-            return in_memory(corpus.stream(), tokenizer)
+            return in_memory(corpus.stream(partial(context.note, warning=True)), tokenizer)
         raise self._changed(corpus)
 
     def _made_again(self, corpus: Corpus, tokenizer: Any, context: Context) -> np.ndarray:
         digest = xxhash.xxh3_128()
-        tokens = in_memory(_hashed(corpus.stream(), digest), tokenizer)
+        stream = corpus.stream() if self.is_of(corpus) else corpus.stream(partial(context.note, warning=True))
+        tokens = in_memory(_hashed(stream, digest), tokenizer)
         if context.restoring:
             return tokens
         if digest.hexdigest() != self.text_digest:

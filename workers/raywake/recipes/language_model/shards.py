@@ -12,8 +12,8 @@ from raywake.streaming import StreamingDataset, format_of
 class TokenShards:
     """MDS always holds tokens. Parquet files and tars do if they have such a column, and else documents."""
 
-    def __init__(self, column: str | None, label_column: str | None) -> None:
-        self._column, self._label_column = column, label_column
+    def __init__(self, column: str | None, target_columns: Sequence[str]) -> None:
+        self._column, self._target_columns = column, target_columns
         self._known: dict[str, Mapping[str, str] | None] = {}  # each location's columns; None for text
 
     def are_in(self, files: Sequence[str] | None) -> bool:
@@ -55,7 +55,7 @@ class TokenShards:
             raise InputError(
                 f"task.column: name the column of token ids. {location} has: {', '.join(columns)}."
             )
-        extras = (find_column(columns, [name]) for name in (self._label_column, MASK) if name)
+        extras = (find_column(columns, [name]) for name in (*self._target_columns, MASK))
         return list(dict.fromkeys([tokens, *filter(None, extras)]))
 
 

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Annotated, Any, Final, Literal, NamedTuple, Self
 
@@ -23,7 +23,7 @@ from raywake.recipes.language_model.model import BYTES, Transformer
 from raywake.recipes.language_model.prepared import Prepared, in_memory
 from raywake.recipes.language_model.shards import TokenShards
 from raywake.recipes.language_model.text import IGNORED, Tokens, Windows, released_chunks, text_bytes
-from raywake.recipes.language_model.tokens import SampleReader, fold_samples
+from raywake.recipes.language_model.tokens import LOSS_MASKS, SampleReader, find_column, fold_samples
 from raywake.streaming import StreamingDataset
 
 ASSET, ASSET_VERSION = "language_model.json", 2
@@ -124,8 +124,10 @@ class LanguageModel(Task):
         """A token that is out of range shows now, and so do labels that do not fit."""
         _, labels = fold_samples([*map(self._reader.read, samples)], self.window, self.vocabulary)
         if labels is not None and (labels[:, 1:] == IGNORED).all():
+            stored = {name for sample in samples for name in sample}
+            columns = " and ".join(name for name in self._target_columns if find_column(stored, [name]))
             raise InputError(
-                f"The first {len(samples)} samples' {self.config.label_column} leave no token to learn. "
+                f"The first {len(samples)} samples' {columns} leave no token to learn. "
                 "If they were cut before their answers, make them longer; or set task.label_column=null."
             )
 
@@ -231,22 +233,29 @@ class LanguageModel(Task):
 
     @cached_property
     def _shards(self) -> TokenShards:
-        return TokenShards(self.config.column, self.config.label_column)
+        return TokenShards(self.config.column, self._target_columns)
+
+    @property
+    def _target_columns(self) -> list[str]:
+        """The columns that say which tokens to learn."""
+        return [self.config.label_column, *self._reader.loss_masks] if self.config.label_column else []
 
     @property
     def _reader(self) -> SampleReader:
-        config = self.config
-        return SampleReader(config.column, config.label_column, config.token_dtype, self.asset_version > 1)
+        config, is_new = self.config, self.asset_version > 1
+        masks = LOSS_MASKS if is_new and config.label_column else ()
+        return SampleReader(config.column, config.label_column, config.token_dtype, is_new, masks)
 
     def _tokens(self, split: str, corpus: Corpus) -> Tokens:
         if split in self.prepared:
             return self.prepared[split].tokens(corpus, self._text_tokenizer, self.context)
         if self.asset_version > 1:
-            return in_memory(corpus.stream(), self._text_tokenizer)
-        if table := next((file for file in corpus.files if suffix_of(file) in TABLES), None):
+            return in_memory(corpus.stream(partial(self.context.note, warning=True)), self._text_tokenizer)
+        files = corpus.released_files
+        if table := next((file for file in files if suffix_of(file) in TABLES), None):
             problem = f"This run reads {table} as plain text, JSON and all, as when it was started"
             self.context.note(f"{problem}. To learn its documents, {START_ANEW}.", warning=True)
-        return self._encode(b"".join(released_chunks(corpus.files, corpus.fraction, corpus.held_out)))
+        return self._encode(b"".join(released_chunks(files, corpus.fraction, corpus.held_out)))
 
     @property
     def _text_tokenizer(self) -> Any:

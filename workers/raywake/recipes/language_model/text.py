@@ -1,6 +1,7 @@
 """Finds text files, reads them as bytes, and serves them as windows."""
 
 import math
+import re
 import sysconfig
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -14,24 +15,36 @@ from raywake.recipes.common import released_holdout
 
 IGNORED = -100  # the target after the end of the text
 File = Path | StoragePath
+# What Spark, Hadoop and their like leave beside their output. Other names with `_` may be source code.
+_JOB_FILE = re.compile(r"_(SUCCESS|FAILURE|(common_)?metadata|(committed|started)_(vacuum)?\d+)")
+_JOB_FOLDERS = {"_temporary", "_delta_log", "_spark_metadata", "_change_data"}
 
 
 def standard_library() -> list[Path]:
     return sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
 
 
-def text_files(patterns: Sequence[str]) -> list[File]:
+def text_files(patterns: Sequence[str], with_job_files: bool = False) -> list[File]:
     """The files that each file name, glob, folder or URI stands for, in turn. None is given twice."""
     files: dict[str, File] = {}
     for pattern in patterns:
         if pattern.startswith(("http://", "https://")):
             raise InputError(f"{pattern}: text is not read over HTTP. Download it, or make shards of tokens.")
         found = find_files(pattern)
+        if not with_job_files:
+            named = StoragePath.at(pattern).path
+            found = [file for file in found if not _is_job_file(file, named)]
         if not found:
             raise InputError(f"{pattern} holds no files.")
         for file in sorted(found, key=lambda file: Path(file.path)):  # by folder, which stored runs rely on
             files.setdefault(str(file), Path(file.path) if file.is_local else file)
     return list(files.values())
+
+
+def _is_job_file(file: StoragePath, named: str) -> bool:
+    """The file or folder that the user `named` is taken, whatever it is called."""
+    *folders, name = file.path.removeprefix(named).split("/")
+    return bool(_JOB_FILE.fullmatch(name) or _JOB_FOLDERS.intersection(folders) - set(named.split("/")))
 
 
 def text_chunks(file: File) -> Iterator[bytes]:

@@ -11,6 +11,7 @@ from raywake.recipes.language_model.text import IGNORED
 
 COLUMNS = ("tokens", "input_ids", "npy")  # the usual names
 MASK = "attention_mask"
+LOSS_MASKS = ("completion_mask", "assistant_masks")  # TRL's, with 1 for each token that is a target
 
 
 def find_column(names: Collection[str], wanted: Sequence[str | None]) -> str | None:
@@ -38,6 +39,7 @@ class SampleReader:
     label_column: str | None
     dtype: str | None
     is_strict: bool = True
+    loss_masks: Sequence[str] = ()
 
     def tokens(self, sample: Mapping[str, Any]) -> np.ndarray:
         """The token ids as they are stored: an array, a list, or bytes that hold numbers of `dtype`."""
@@ -60,7 +62,11 @@ class SampleReader:
         tokens = self.tokens(sample)
         mask, labels = (sample.get(find_column(sample, [name]) or "") for name in (MASK, self.label_column))
         kept = _kept(mask, tokens)
-        learned = self._learned(labels, tokens, kept)
+        learned = None if self.label_column in self.loss_masks else self._learned(labels, tokens, kept)
+        for name in self.loss_masks:
+            if (value := sample.get(find_column(sample, [name]) or "")) is not None:
+                flags = _flags(name, value, tokens)
+                learned = flags if learned is None else learned & flags
         return Sample(
             [tokens[part] for part in kept], None if learned is None else [learned[part] for part in kept]
         )
@@ -91,6 +97,16 @@ def _numbers(value: Any, tokens: np.ndarray) -> np.ndarray:
         width = len(value) // len(tokens)
         return np.frombuffer(value, tokens.dtype if width == tokens.itemsize else f"i{width}")
     return np.asarray(value)
+
+
+def _flags(name: str, value: Any, tokens: np.ndarray) -> np.ndarray:
+    mask = _numbers(value, tokens)
+    if mask.shape != tokens.shape or mask.dtype.kind not in "biuf" or not ((mask == 0) | (mask == 1)).all():
+        raise InputError(
+            f"The shards' column {name} must have a 0 or a 1 for each of a sample's {len(tokens)} tokens; "
+            f"got {value!r:.60}. To learn all tokens, set task.label_column=null."
+        )
+    return mask == 1
 
 
 def _kept(value: Any, tokens: np.ndarray) -> list[Any]:
