@@ -77,7 +77,7 @@ class Classification(Task):
         self.classes = ordered(by_name(given, names) if given else names or train.labels(), self._names)
         if len(self.classes) < 2:
             raise InputError(f"{train.name} has {len(self.classes)} classes, and needs at least 2.")
-        sources = {split: self._source(split) for split in ("train", "val", "test")}
+        sources = {split: self._source(split, warns=split != "train") for split in ("train", "val", "test")}
         self._digests = {f"{split} images": source.digests() for split, source in sources.items() if source}
         for source in (train if given or self._names else None, sources["val"], sources["test"]):
             # MDS shards and tars may be terabytes, and `task.classes` is there to spare reading them.
@@ -140,7 +140,7 @@ class Classification(Task):
         if split in ("train", "val") and self._holds_out:
             spec = replace(spec, fraction=self.config.val_fraction, held_out=split == "val")
             split = "train"
-        if (source := self._source(split)) is None:
+        if (source := self._source(split, warns=self.context.restoring)) is None:  # or else `prepare` has
             return None
         if not self.context.restoring:
             require_same(self._digests, f"{split} images", source.name, source.digests(), REPLACING)
@@ -201,11 +201,11 @@ class Classification(Task):
         location = self._location(split)
         return open_source(location, *self._columns, self._in_place) if location else None
 
-    def _source(self, split: str) -> Source | None:
+    def _source(self, split: str, warns: bool) -> Source | None:
         source = self._open(split)
         if source is None or self._names is None:
             return source
-        return naming.named(source, self._names, self.classes, self._warn)
+        return naming.named(source, self._names, self.classes, self._warn if warns else lambda text: None)
 
     def _warn(self, text: str) -> None:
         self.context.note(text, warning=True)
