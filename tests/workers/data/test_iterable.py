@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import os
 import random
 from pathlib import Path
 
@@ -54,6 +55,7 @@ class Streamed(Counted):
             for row in random.sample(rows, len(rows)):
                 yield row | {"x": row["x"] + torch.randn(4) / 10}
 
+        own_order, generator = np.random.default_rng().permutation(37), np.random.default_rng(0)
         return {
             "augmented": Stream(augmented),
             "sized": Sized(augmented),
@@ -61,6 +63,11 @@ class Streamed(Counted):
             "too long": Sized(lambda: [*rows, rows[0]]),
             "endless": Stream(lambda: (rows[at % 37] | {"id": at} for at in itertools.count())),
             "unseeded": Stream(lambda: (rows[at] for at in np.random.default_rng().permutation(37))),
+            "unseeded by rank": Stream(lambda: (rows[at] for at in own_order[self.context.rank :: 2])),
+            "unseeded once": Stream(lambda: (rows[at] for at in own_order)),
+            "own generator": Stream(lambda: (rows[at] for at in generator.permutation(37))),
+            "own noise": Stream(lambda: (row | {"x": row["x"] + os.urandom(1)[0] / 2560} for row in rows)),
+            "one buffer": Stream(lambda: (rows[0] | {"x": rows[0]["x"].copy_(row["x"])} for row in rows)),
             "by rank": Stream(lambda: rows[self.context.rank :: self.context.world_size]),
         }[self.config.kind]
 
@@ -89,7 +96,7 @@ def test_each_row_comes_once_an_epoch_and_a_resume_is_exact(tmp_path, kind):
     straight, rows = run(tmp_path / "straight", kind, *length)
     assert sorted(rows[:37]) == sorted(rows[37:]) == list(range(37))
     assert set(rows[:16]) != set(rows[37:53])  # the dataset's own shuffle is new in each epoch
-    assert "Two passes" not in straight.notes
+    assert "Stream" not in straight.notes
     assert_exact(straight, straight.metrics[-1], "val", 11)
     for stop in (3, 7):
         run(tmp_path / "resumed", kind, *length, stop_at=stop)
@@ -126,14 +133,37 @@ def test_a_wrong_length_is_an_error(tmp_path, kind, found):
         run(tmp_path, kind)
 
 
-def test_an_order_that_cannot_be_repeated_is_warned_of(tmp_path):
-    assert "Two passes over Stream began with different rows" in run(tmp_path, "unseeded")[0].notes
+@pytest.mark.parametrize(
+    ("kind", "warns"), [("unseeded", True), ("unseeded once", True), ("own noise", False)]
+)
+def test_an_order_that_cannot_be_repeated_is_warned_of(tmp_path, kind, warns):
+    assert ("Stream begins with other rows each time" in run(tmp_path, kind)[0].notes) == warns
+
+
+def test_a_stream_that_remembers_its_passes_resumes_exactly(tmp_path):
+    straight, rows = run(tmp_path / "straight", "own generator", "train.max_steps=10")
+    run(tmp_path / "resumed", "own generator", "train.max_steps=10", stop_at=7)
+    assert run(tmp_path / "resumed", "own generator", "train.max_steps=10")[1] == rows
+    assert sorted(rows[37:]) == list(range(37))
+    assert "it is made anew for each" in straight.notes
+
+
+def test_rows_that_share_one_buffer_are_refused(tmp_path):
+    with pytest.raises(InputError, match="Stream overwrites a row after yielding it"):
+        run(tmp_path, "one buffer")
 
 
 @pytest.mark.slow
-def test_a_stream_that_splits_itself_by_rank_is_refused(tmp_path):
-    with pytest.raises(InputError, match="Stream gives other rows on other workers"):
-        run(tmp_path, "by rank", workers=2)
+@pytest.mark.parametrize(
+    ("kind", "message"),
+    [
+        ("by rank", "gives other rows on other workers"),
+        ("unseeded by rank", "split by rank would go unnoticed"),
+    ],
+)
+def test_a_stream_that_splits_itself_by_rank_is_refused(tmp_path, kind, message):
+    with pytest.raises(InputError, match=message):
+        run(tmp_path, kind, workers=2)
 
 
 def test_the_loader_refuses_one_even_if_it_has_a_length():

@@ -144,3 +144,17 @@ def test_a_stream_with_another_number_of_rows_than_counted_is_an_error(counted):
     source = RayDataSource(stream, collate, 4, Ranks(torch.device("cpu")), keep=False)
     with pytest.raises(InputError, match=f"had {counted} rows when counted"):
         list(source.read(source.order(2), even_partition(1), [0], 0))
+
+
+def test_nulls_in_pandas_blocks_leave_the_other_values_exact():
+    import pandas as pd
+    import ray.data
+
+    columns = {"id": [2**60 + 1, None, 2**60 + 3], "text": ["a", "b", None]}
+    frame = pd.DataFrame(
+        {"id": pd.array(columns["id"], "Int64"), "text": pd.array(columns["text"], "string")}
+    )
+    stream = RowStream.of(ray.data.from_pandas(frame))
+    source = RayDataSource(stream, list, 4, Ranks(torch.device("cpu")), keep=False)
+    [[micro_batch]] = source.read(source.stored_order(3, 0), even_partition(1), [0], 0)
+    assert {name: [row[name] for row in micro_batch.batch] for name in columns} == columns

@@ -13,7 +13,10 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 from PIL import Image
+from pydantic import BaseModel
 
+import raywake
+from harness import train
 from raywake import InputError
 from raywake.data import Loader
 from raywake.data.ingest.discovery import Inputs
@@ -238,3 +241,38 @@ def test_a_column_may_be_categorical_in_some_files_only(tmp_path):
     pq.write_table(pa.table({"kind": pa.array(["a", "b"]).dictionary_encode()}), tmp_path / "0.parquet")
     pq.write_table(pa.table({"kind": ["c"]}), tmp_path / "1.parquet")
     assert [row["kind"] for row in StreamingDataset(tmp_path)] == ["a", "b", "c"]
+
+
+class FromLabels(raywake.Task):
+    class Config(BaseModel):
+        file: str
+
+    def build_model(self):
+        return torch.nn.Linear(1, 1)
+
+    def dataset(self, split):
+        return StreamingDataset(self.config.file, columns=["label"]) if split == "train" else None
+
+    def loss(self, model, batch):
+        return model(batch["label"][:, None].float()).square().mean()
+
+
+@pytest.mark.parametrize("padding", [0, 2**17])
+def test_a_resume_notices_a_rewrite_that_keeps_the_footer(tmp_path, padding):
+    def write(labels):
+        table = pa.table({"label": labels, "padding": [b"x" * padding] * 4})
+        pq.write_table(table, tmp_path / "a.parquet", compression="none")
+
+    def resume(steps):
+        keys = f"task.file={tmp_path}/a.parquet", f"train.max_steps={steps}"
+        return train(tmp_path / "run", "test_parquet:FromLabels", *keys)
+
+    write([0, 1, 0, 1])
+    resume(1)
+    assert "rewritten" not in resume(2).notes
+    write([0, 1, 1, 0])
+    if padding:  # the labels are not among the last bytes
+        assert "have been copied or rewritten" in resume(3).notes
+    else:
+        with pytest.raises(InputError, match="files have other contents"):
+            resume(3)

@@ -54,7 +54,7 @@ def test_other_shards_or_lanes_do_not_resume_and_a_small_cache_fails_before_work
         preflight.ray_datasets(job, tmp_path / "assets", 1, print)
     index = tmp_path / "data/train/index.json"
     index.write_text(json.dumps({"version": 2, "shards": json.loads(index.read_text())["shards"][::-1]}))
-    with pytest.raises(InputError, match=r"training data has changed.*shards was"):
+    with pytest.raises(InputError, match=r"training data has changed.*files have other contents"):
         train(tmp_path / "run", "FromShards", data)
 
 

@@ -108,6 +108,11 @@ class ShardReader:
         facts = [(shard.samples, shard.size, shard.digest) for shard in self.open_shards.shards]
         return hashlib.sha256(repr((facts, self.subset.facts)).encode()).hexdigest()[:16]
 
+    def stamps(self) -> str | None:
+        """A hash of the times of change of the files whose digests leave out most of their contents."""
+        found = [getattr(shard, "stamp_beyond_digest", None) for shard in self.open_shards.shards]
+        return hashlib.sha256(repr(found).encode()).hexdigest()[:16] if any(found) else None
+
     def locate(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Each sample's shard, and its row there."""
         stored = self.subset.stored(indices)

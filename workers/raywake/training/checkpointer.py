@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
 import torch
 
@@ -97,16 +98,26 @@ class Checkpointer:
         seen = self._ranks.gather(damage)
         if damage := self._ranks.broadcast_from_rank0(lambda: next(filter(None, seen), None)):
             return damage
-        if changes := self._order.changes(contents.components["data"]):
-            name, (before, now) = next(iter(changes.items()))
-            raise InputError(
-                f"The training data has changed since {checkpoint.path} was saved: {name} was {before} "
-                f"and is {now}. Bring that data back, or start a new run with another run.dir."
-            )
+        self._check_data(contents.components["data"], checkpoint)
         self._bad_samples.load_state_dict(contents.components["data"])
         for note in self._train_state.restore(checkpoint.step, contents, checkpoint.path):
             self._runtime.emit(note)
         return None
+
+    def _check_data(self, stored: Mapping[str, Any], checkpoint: Checkpoint) -> None:
+        if changes := self._order.changes(stored):
+            name, (before, now) = next(iter(changes.items()))
+            what = f"{name} was {before} and is {now}"
+            if "shards" in changes:
+                what = "the train split's files have other contents, or its held-out samples are others"
+            raise InputError(
+                f"The training data has changed since {checkpoint.path} was saved: {what}. "
+                "Bring that data back, or start a new run with another run.dir."
+            )
+        if stored.get("stamps") != self._order.stamps:
+            problem = f"The train split's Parquet files have been copied or rewritten since {checkpoint.path}"
+            advice = "Their layout is the same, so the run goes on. If their rows differ, start a new run."
+            self._runtime.emit(Message(f"{problem} was saved. {advice}", warning=True))
 
     def status(self) -> tuple[bool, bool]:
         """Whether a save has ended, and whether the clock calls for one. Only rank 0's answer counts."""
@@ -194,7 +205,8 @@ class Checkpointer:
 
     def _save_plan(self) -> SavePlan:
         contents = self._train_state.contents()
-        contents.components["data"] = self._order.settings() | self._bad_samples.state_dict()
+        stamps = {"stamps": self._order.stamps} if self._order.stamps else {}
+        contents.components["data"] = self._order.settings() | stamps | self._bad_samples.state_dict()
         return SavePlan.of(contents)
 
     def _start(self, scores: Mapping[str, float], flush_metrics: Callable[[], None]) -> None:

@@ -231,8 +231,10 @@ class Splits:
             return RayDataSource(dataset, collate, data.shuffle_rows, self._ranks, keep=split != "train")
         if is_iterable_dataset(dataset):
             most = (_most_rows(self._config) if split == "train" else None) if counts else 0
-            seed = self._config.run.seed
-            return IterableSource(dataset, collate, data.shuffle_rows, self._ranks, seed, most, self._warn)
+            remake, seed = partial(self._make, split), self._config.run.seed
+            return IterableSource(
+                dataset, remake, collate, data.shuffle_rows, self._ranks, seed, most, self._warn
+            )
         if dataset is None:
             return None
         source = open_source(dataset, collate, self._ranks.rank, data.loader_workers)

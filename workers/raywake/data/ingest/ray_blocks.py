@@ -21,10 +21,10 @@ def block_columns(block: Any, as_python: set[str] | None = None) -> dict[str, Se
     from ray.data.block import BlockAccessor
 
     accessor = BlockAccessor.for_block(block)
-    if not isinstance(block, pa.Table):
-        return accessor.to_numpy()
-    columns: dict[str, Sequence[Any]] = {}
     as_python = python_columns(block) if as_python is None else as_python
+    if not isinstance(block, pa.Table):
+        return accessor.to_numpy() | {name: _with_none(block[name]) for name in as_python}
+    columns: dict[str, Sequence[Any]] = {}
     for name, column in zip(block.column_names, block.columns, strict=True):
         if _has_extension(column.type):
             values = accessor.to_numpy(name)
@@ -39,9 +39,18 @@ def block_columns(block: Any, as_python: set[str] | None = None) -> dict[str, Se
 def python_columns(block: Any) -> set[str]:
     """The columns that numpy would change, whose values are given as Python's."""
     if not isinstance(block, pa.Table):
-        return set()
+        return {name for name in block.columns if _is_nullable(block[name].dtype) and block[name].hasnans}
     columns = zip(block.column_names, block.columns, strict=True)
     return {name for name, column in columns if not all(map(_survives_numpy, column.chunks))}
+
+
+def _is_nullable(dtype: Any) -> bool:
+    """Whether it is one of pandas' own types, such as `Int64`, and not numpy's or Ray's tensors."""
+    return type(dtype).__module__.startswith("pandas")
+
+
+def _with_none(column: Any) -> list[Any]:
+    return [None if is_null else value for value, is_null in zip(column.tolist(), column.isna(), strict=True)]
 
 
 def _has_extension(kind: pa.DataType) -> bool:

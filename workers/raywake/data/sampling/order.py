@@ -40,6 +40,7 @@ class SampleOrder:
     window: int | None = None
     limit: int | None = None  # batches in an epoch
     fingerprint: str | None = None  # of stored shards, whose layout the order depends on
+    stamps: str | None = None  # of Parquet files' times of change. A copy has others, so it is no setting
     sampler: "Sampler | None" = None
     is_open_ended: bool = False  # a stream has more than `samples` rows, and the run will not need them
 

@@ -69,7 +69,7 @@ class ShufflePlanner:
 
     def __init__(self, reader: ShardReader) -> None:
         self._limit = reader.cache_limit
-        self._fingerprint = reader.fingerprint()
+        self._identity: dict[str, Any] = {"fingerprint": reader.fingerprint(), "stamps": reader.stamps()}
         self._is_mixture = reader.weights is not None or reader.epoch_size is not None
         arrays = reader.shard_samples(), reader.shard_bytes(), reader.cached_bytes()
         parts = reader.streams if self._is_mixture else [range(len(reader.open_shards.shards))]
@@ -100,7 +100,7 @@ class ShufflePlanner:
             )
 
         if not self._is_mixture:
-            return order_of(self._streams[0], 1, fingerprint=self._fingerprint)
+            return order_of(self._streams[0], 1, **self._identity)
         for number, (count, stream) in enumerate(zip(self._counts, self._streams, strict=True), 1):
             if count and not stream.samples.any():
                 raise InputError(f"weights: location {number} has no samples. Give it the weight 0.")
@@ -108,7 +108,7 @@ class ShufflePlanner:
             order_of(*pair, seed=derive(plain.seed, SeedDomain.MIXTURE, number))
             for number, pair in enumerate(zip(self._streams, self._fractions, strict=True))
         )
-        own: dict[str, Any] = {"lanes": lanes, "window": window, "fingerprint": self._fingerprint} | settings
+        own: dict[str, Any] = {"lanes": lanes, "window": window} | self._identity | settings
         return MixedOrder((sum(self._counts),), batch_size, streams=streams, counts=self._counts, **own)
 
     def batches_ahead(self, order: SampleOrder) -> int:

@@ -55,6 +55,10 @@ class RowGroup(NamedTuple):
     def digest(self) -> str:
         return f"{self.file.digest} {self.number} {self.file.partition}"
 
+    @property
+    def stamp_beyond_digest(self) -> str:
+        return self.file.stamp
+
 
 def parquet_catalog(access: Access, names: list[str], reading: Reading) -> Catalog:
     def index_of(name: str) -> tuple[str, dict[str, Any]]:

@@ -52,7 +52,7 @@ class RangeFile(io.RawIOBase):
 
 
 def read_footer(file: RangeFile) -> tuple[pq.FileMetaData, str]:
-    """The parsed footer, and a hash of its bytes. Raises ValueError."""
+    """The parsed footer, and a hash of it and of the file's last 64 KB. Raises ValueError."""
     tail = file.tail(TAIL_BYTES)
     length = int.from_bytes(tail[-8:-4], "little") + 8
     if not tail.endswith(MAGIC) or length > file.size:
@@ -61,7 +61,7 @@ def read_footer(file: RangeFile) -> tuple[pq.FileMetaData, str]:
         )
     footer = tail[-length:] if length <= len(tail) else file.tail(length)
     with as_damage():
-        return pq.read_metadata(pa.BufferReader(MAGIC + footer)), xxhash.xxh3_64_hexdigest(footer)
+        return pq.read_metadata(pa.BufferReader(MAGIC + footer)), xxhash.xxh3_64_hexdigest(footer + tail)
 
 
 def summarise(access: Access, name: str) -> dict[str, Any]:
