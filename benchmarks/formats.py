@@ -182,11 +182,15 @@ def photo_folder(scratch: Path, rounds: int) -> None:
         command = [sys.executable, "-m", "raywake_service", "train", "digits", *keys]
         started = time.perf_counter()
         with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
-            _, status, usage = os.wait4(process.pid, 0)
-        if status:
+            peak = 0
+            while process.poll() is None:  # the kernel's own figure at exit would count this process too
+                status = Path(f"/proc/{process.pid}/status").read_text()
+                peak = max(peak, int(status.partition("VmHWM:")[2].partition("kB")[0] or 0))
+                time.sleep(0.1)
+        if process.returncode:
             raise SystemExit(f"This failed: {shlex.join(command)}")
         print(
-            f"| {size[0]} x {size[1]} | {time.perf_counter() - started:.0f} | {usage.ru_maxrss / 1024:.0f} |"
+            f"| {size[0]} x {size[1]} | {time.perf_counter() - started:.0f} | {peak / 1024:.0f} |"
         )
     print()
 

@@ -20,7 +20,8 @@ from raywake.streaming.parquet.schema import image_columns
 from raywake.streaming.values import UNDECODABLE, Reading, undecodable
 
 Getter = Callable[[int], Any]  # from a row to a column's value. An array is a view of the mapped file.
-Record = tuple[Sequence[Getter], int]
+Flat = tuple[memoryview, Sequence[int]]  # a column's lists of numbers, end to end, and where each starts
+Record = tuple[Sequence[Getter], Sequence[Flat], int]
 
 
 class MappedRowGroup:
@@ -29,15 +30,36 @@ class MappedRowGroup:
     def __init__(self, path: str, batches: Sequence[pa.RecordBatch]) -> None:
         self.path = path
         self._getters = [list(map(_getter, batch.columns)) for batch in batches] or [[]]
+        self._flats = [list(map(_flat, batch.columns)) for batch in batches] or [[]]
         self._starts = list(accumulate(map(len, batches[:-1]), initial=0))
 
     def record(self, row: int) -> Record:
         number = bisect_right(self._starts, row) - 1
-        return self._getters[number], row - self._starts[number]
+        return self._getters[number], self._flats[number], row - self._starts[number]
 
 
 def _is_number(kind: pa.DataType) -> bool:
     return pa.types.is_integer(kind) or pa.types.is_floating(kind)
+
+
+def _item_type(kind: pa.DataType) -> np.dtype[Any] | None:
+    """For a list of numbers, their type."""
+    is_list = pa.types.is_fixed_size_list(kind) or pa.types.is_list(kind) or pa.types.is_large_list(kind)
+    return np.dtype(kind.value_type.to_pandas_dtype()) if is_list and _is_number(kind.value_type) else None
+
+
+def _is_plain_lists(column: pa.Array) -> bool:
+    return _item_type(column.type) is not None and not column.null_count and not column.values.null_count
+
+
+def _flat(column: pa.Array) -> Flat:
+    """For any other column, or one with nulls, each row is empty."""
+    if not _is_plain_lists(column):
+        return memoryview(b""), bytes(len(column) + 1)
+    if pa.types.is_fixed_size_list(column.type):
+        size = column.type.list_size or 1
+        return memoryview(column.flatten().to_numpy()), range(0, (len(column) + 1) * size, size)
+    return memoryview(column.values.to_numpy()), memoryview(column.offsets.to_numpy())
 
 
 def _getter(column: pa.Array) -> Getter:
@@ -48,11 +70,9 @@ def _getter(column: pa.Array) -> Getter:
         return column.to_numpy().__getitem__
     if kind in (pa.string(), pa.large_string(), pa.binary(), pa.large_binary()):
         return _text_getter(column)
-    is_fixed = pa.types.is_fixed_size_list(kind)
-    is_list = is_fixed or pa.types.is_list(kind) or pa.types.is_large_list(kind)
-    if not (is_list and _is_number(kind.value_type)) or column.values.null_count:
+    if not _is_plain_lists(column):
         return partial(_any_value, column)
-    if is_fixed:
+    if pa.types.is_fixed_size_list(kind):
         return column.flatten().to_numpy().reshape(len(column), kind.list_size).__getitem__
     values, offsets = column.values.to_numpy(), memoryview(column.offsets.to_numpy())
     return lambda row: values[offsets[row] : offsets[row + 1]]
@@ -78,6 +98,7 @@ class RowDecoder:
     def __init__(self, schema: pa.Schema, reading: Reading) -> None:
         self._schema, self._reading = schema, reading
         self._names: list[str] = schema.names
+        self._item_types = list(map(_item_type, schema.types))
         noted_images = image_columns(schema)
         self._decoders: dict[str, Callable[[Any], Any]] = {}
         self._images = set()
@@ -96,7 +117,7 @@ class RowDecoder:
         return RowDecoder, (self._schema, self._reading)
 
     def sample(self, record: Record) -> dict[str, Any]:
-        getters, row = record
+        getters, _, row = record
         sample = {}
         for name, get in zip(self._names, getters, strict=True):
             try:
@@ -108,7 +129,10 @@ class RowDecoder:
     def batch(self, records: Sequence[Record], map_images: Map = map) -> dict[str, Any]:
         batch = {}
         for place, name in enumerate(self._names):
-            values = [getters[place](row) for getters, row in records]
+            if (joined := _joined(records, place, self._item_types[place])) is not None:
+                batch[name] = joined
+                continue
+            values = [getters[place](row) for getters, _, row in records]
             if decode := self._decoders.get(name):
                 batch[name] = list((map_images if name in self._images else map)(decode, values))
             else:
@@ -139,6 +163,19 @@ def _decode(decode: Callable[[memoryview], Any], value: Any) -> Any:
 
 def _owned(value: Any) -> Any:
     return value.copy() if isinstance(value, np.ndarray) else value
+
+
+def _joined(records: Sequence[Record], place: int, item_type: np.dtype[Any] | None) -> np.ndarray | None:
+    """What `_stacked` gives for lists of numbers of one length, without an array for each. Else None."""
+    if item_type is None:
+        return None
+    rows = []
+    for _, flats, row in records:
+        items, starts = flats[place]
+        rows.append(items[starts[row] : starts[row + 1]])
+    if not len(rows[0]) or len(set(map(len, rows))) > 1:
+        return None
+    return np.frombuffer(bytearray().join(rows), item_type).reshape(len(rows), -1)
 
 
 def _stacked(values: list[Any]) -> Any:
