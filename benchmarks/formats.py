@@ -66,9 +66,10 @@ def parquet(scratch: Path, rounds: int) -> None:
     files[0].parent.mkdir()
     for file, part in zip(files, np.split(tokens, len(files)), strict=True):
         pq.write_table(pa.table({"tokens": list(part)}), file, row_group_size=1000)
-    with ShardWriter(scratch / "mds", {"tokens": f"ndarray:int32:{LENGTH}"}) as writer:
-        for row in tokens:
-            writer.write({"tokens": row})
+    for size in ("4MB", "64MB"):
+        with ShardWriter(scratch / size, {"tokens": f"ndarray:int32:{LENGTH}"}, size_limit=size) as writer:
+            for row in tokens:
+                writer.write({"tokens": row})
 
     def ours(cache: str | Path) -> Loader:
         return Loader(StreamingDataset(scratch / "tokens", cache), BATCH)
@@ -95,7 +96,8 @@ def parquet(scratch: Path, rounds: int) -> None:
     show("Token Parquet, empty cache", best_rates(cold, ROWS, rounds))
     warm = {
         "Raywake": lambda: ours(scratch / "warm"),
-        "MDS": lambda: Loader(StreamingDataset(scratch / "mds"), BATCH),
+        "MDS, in shards of a row group's 4 MB": lambda: Loader(StreamingDataset(scratch / "4MB"), BATCH),
+        "MDS, in shards of 64 MB": lambda: Loader(StreamingDataset(scratch / "64MB"), BATCH),
     }
     show("Token Parquet, warm cache", best_rates(warm, ROWS, 5 * rounds))
 
@@ -189,9 +191,7 @@ def photo_folder(scratch: Path, rounds: int) -> None:
                 time.sleep(0.1)
         if process.returncode:
             raise SystemExit(f"This failed: {shlex.join(command)}")
-        print(
-            f"| {size[0]} x {size[1]} | {time.perf_counter() - started:.0f} | {peak / 1024:.0f} |"
-        )
+        print(f"| {size[0]} x {size[1]} | {time.perf_counter() - started:.0f} | {peak / 1024:.0f} |")
     print()
 
 

@@ -156,7 +156,7 @@ def test_classification_trains_from_image_shards_that_are_sorted_by_class(cli, t
     (tmp_path / "new.png").write_bytes(picture("red"))
     assert cli("predict", run.path, tmp_path / "new.png", "-o", tmp_path / "out.jsonl")[0] == 0
     assert json.loads((tmp_path / "out.jsonl").read_text())["label"] == ("red" if named else 2)
-    with pytest.raises(InputError, match=r"has the class (blue|2), which"):
+    with pytest.raises(InputError, match=r"has the class (red|2), which"):
         train(tmp_path / "other", "classification", *settings, "task.classes=2")
 
 

@@ -29,13 +29,22 @@ class MappedRowGroup:
 
     def __init__(self, path: str, batches: Sequence[pa.RecordBatch]) -> None:
         self.path = path
-        self._getters = [list(map(_getter, batch.columns)) for batch in batches] or [[]]
-        self._flats = [list(map(_flat, batch.columns)) for batch in batches] or [[]]
-        self._starts = list(accumulate(map(len, batches[:-1]), initial=0))
+        self.record = _record_maker(batches)
 
-    def record(self, row: int) -> Record:
-        number = bisect_right(self._starts, row) - 1
-        return self._getters[number], self._flats[number], row - self._starts[number]
+
+def _record_maker(batches: Sequence[pa.RecordBatch]) -> Callable[[int], Record]:
+    getters = [list(map(_getter, batch.columns)) for batch in batches] or [[]]
+    flats = [list(map(_flat, batch.columns)) for batch in batches] or [[]]
+    starts = list(accumulate(map(len, batches[:-1]), initial=0))
+
+    def record(row: int) -> Record:
+        number = bisect_right(starts, row) - 1
+        return getters[number], flats[number], row - starts[number]
+
+    if len(batches) > 1:
+        return record
+    own_getters, own_flats = getters[0], flats[0]
+    return lambda row: (own_getters, own_flats, row)
 
 
 def _is_number(kind: pa.DataType) -> bool:
@@ -59,7 +68,11 @@ def _flat(column: pa.Array) -> Flat:
     if pa.types.is_fixed_size_list(column.type):
         size = column.type.list_size or 1
         return memoryview(column.flatten().to_numpy()), range(0, (len(column) + 1) * size, size)
-    return memoryview(column.values.to_numpy()), memoryview(column.offsets.to_numpy())
+    offsets = column.offsets.to_numpy()
+    size = int(offsets[-1] - offsets[0]) // max(1, len(column))
+    if size and (np.diff(offsets) == size).all():  # then no row needs its offsets read
+        return memoryview(column.values.to_numpy()), range(offsets[0], offsets[-1] + 1, size)
+    return memoryview(column.values.to_numpy()), memoryview(offsets)
 
 
 def _getter(column: pa.Array) -> Getter:
@@ -127,7 +140,7 @@ class RowDecoder:
         return sample
 
     def batch(self, records: Sequence[Record], map_images: Map = map) -> dict[str, Any]:
-        batch = {}
+        batch: dict[str, Any] = {}
         for place, name in enumerate(self._names):
             if (joined := _joined(records, place, self._item_types[place])) is not None:
                 batch[name] = joined
@@ -169,10 +182,9 @@ def _joined(records: Sequence[Record], place: int, item_type: np.dtype[Any] | No
     """What `_stacked` gives for lists of numbers of one length, without an array for each. Else None."""
     if item_type is None:
         return None
-    rows = []
-    for _, flats, row in records:
-        items, starts = flats[place]
-        rows.append(items[starts[row] : starts[row + 1]])
+    rows = [
+        items[starts[row] : starts[row + 1]] for _, flats, row in records for items, starts in [flats[place]]
+    ]
     if not len(rows[0]) or len(set(map(len, rows))) > 1:
         return None
     return np.frombuffer(bytearray().join(rows), item_type).reshape(len(rows), -1)
