@@ -21,6 +21,7 @@ from raywake.data.ingest import discovery
 from raywake.data.ingest.column_type import ColumnType
 from raywake.data.ingest.parquet_tables import ParquetTables
 from raywake.data.ingest.ray_materialize import StoredRows, write_rows
+from raywake.data.ingest.readers import RowReader
 from raywake.data.ingest.schema import Conversion
 from raywake.data.sampling.partition import even_partition
 from raywake.data.sources.ray_data import RayDataSource, RowStream
@@ -244,3 +245,11 @@ class TestOnRay:
         with pytest.raises(InputError, match="the column thing is pickled"):
             read_files(tmp_path)
         assert isinstance(converted(tmp_path)[1][0]["thing"], bytes)
+
+
+@pytest.mark.parametrize("zone", [None, "UTC", "Asia/Tokyo"])
+def test_a_time_that_text_cannot_hold_is_refused_in_any_zone(tmp_path, zone):
+    times = pa.array([None, 0, 1_608_822_900 * 10**9], pa.timestamp("us", zone))  # in 52951
+    pq.write_table(pa.table({"when": pa.StructArray.from_arrays([times], ["at"])}), tmp_path / "a.parquet")
+    with pytest.raises(InputError, match=r"column when of .*a\.parquet: it has a time past the year 32767"):
+        list(RowReader("parquet").read(discovery.Inputs.find([tmp_path]).sources))

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from raywake.data.ingest.discovery import InputFile
 from raywake.files.cell_types import Parsers, parse_row
@@ -14,6 +14,8 @@ from raywake.files.json_rows import json_rows
 from raywake.files.lines import Row, Where, text_rows
 from raywake.files.parquet_rows import open_parquet, parquet_rows
 from raywake.files.streams import open_bytes
+
+LAST_YEAR = 32767
 
 
 @dataclass(frozen=True)
@@ -73,8 +75,15 @@ def _as_text(column: pa.Array) -> list[Any]:
         return [value and str(value) for value in column.to_pylist()]
     if not (pa.types.is_decimal(kind) or (pa.types.is_temporal(kind) and not pa.types.is_interval(kind))):
         return column.to_pylist()
-    texts = column.cast(pa.string())
-    if pc.any(pc.starts_with(texts, "<")).as_py():  # Arrow writes <value out of range>
+    if _outlasts_text(column):
         fix = "Correct its unit, or leave it out with --column NAME=skip"
         raise ValueError(f"it has a time past the year 32767, or as long before the year 0. {fix}")
-    return texts.to_pylist()
+    return column.cast(pa.string()).to_pylist()
+
+
+def _outlasts_text(column: pa.Array) -> bool:
+    """Whether it has a year that Arrow would write as `<value out of range>`, or wrap around in silence."""
+    if not (pa.types.is_timestamp(column.type) or pa.types.is_date(column.type)):
+        return False
+    years = column.drop_null().to_numpy(zero_copy_only=False).astype("datetime64[Y]").astype(np.int64) + 1970
+    return bool((abs(years) > LAST_YEAR).any())
