@@ -15,8 +15,6 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.parquet as pq
 from PIL import Image
 
 from raywake.streaming import ShardWriter
@@ -41,6 +39,9 @@ def write(location, count, per_shard=10, first=0, **options):
 
 def write_parquet(folder, count, per_shard=10, first=0, per_file=30):
     """The samples that `write` writes."""
+    import pyarrow as pa  # late: the peers' Python imports this module, and has no pyarrow
+    import pyarrow.parquet as pq
+
     folder.mkdir(parents=True, exist_ok=True)
     for start in range(0, count, per_file):
         rows = [sample(first + number) for number in range(start, min(start + per_file, count))]
