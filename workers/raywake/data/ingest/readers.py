@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from raywake.data.ingest.discovery import InputFile
 from raywake.files.cell_types import Parsers, parse_row
@@ -75,10 +76,11 @@ def _as_text(column: pa.Array) -> list[Any]:
         return [value and str(value) for value in column.to_pylist()]
     if not (pa.types.is_decimal(kind) or (pa.types.is_temporal(kind) and not pa.types.is_interval(kind))):
         return column.to_pylist()
-    if _outlasts_text(column):
+    texts = column.cast(pa.string())
+    if _outlasts_text(column) or pc.any(pc.starts_with(texts, "<")).as_py():  # <value out of range>
         fix = "Correct its unit, or leave it out with --column NAME=skip"
         raise ValueError(f"it has a time past the year 32767, or as long before the year 0. {fix}")
-    return column.cast(pa.string()).to_pylist()
+    return texts.to_pylist()
 
 
 def _outlasts_text(column: pa.Array) -> bool:
