@@ -20,8 +20,13 @@ def read_class_names(files: Iterable[Location], column: str) -> list[str]:
     Raises:
         InputError: a file is not Parquet, or two files number the classes differently.
     """
+    return class_names(read_schemas(files), [column]).get(column, [])
+
+
+def read_schemas(files: Iterable[Location]) -> dict[str, pa.Schema]:
+    """The schema of each Parquet file, by the file's name."""
     with ThreadPoolExecutor(FOOTERS_AT_ONCE) as pool:
-        return class_names(dict(pool.map(_named_schema, files)), [column]).get(column, [])
+        return dict(pool.map(_named_schema, files))
 
 
 def _named_schema(location: Location) -> tuple[str, pa.Schema]:

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import chain, takewhile
@@ -13,18 +12,16 @@ import pyarrow.parquet as pq
 from pyarrow import fs
 
 from raywake.errors import InputError, suggest
-from raywake.files.class_labels import class_names
+from raywake.files.class_labels import class_names, read_schemas
 from raywake.files.finding import glob_matches, kind_of, list_folder
 from raywake.files.formats import FORMATS, format_of, is_compressed
 from raywake.files.json_rows import is_array
-from raywake.files.parquet_rows import open_parquet
 from raywake.files.partitions import partition_values
 from raywake.files.text import is_utf8
 from raywake.storage.path import StoragePath
 
 PART_BYTES = 32 * 2**20
 PART_FILES = 1024
-FOOTERS_AT_ONCE = 16
 
 
 @dataclass(frozen=True)
@@ -78,8 +75,7 @@ class Inputs:
     def classes(self) -> list[str]:
         """The names that `label` stands for: of images' folders, sorted, or of Parquet's `ClassLabel`."""
         if self.format == "parquet":
-            with ThreadPoolExecutor(FOOTERS_AT_ONCE) as pool:
-                return class_names(dict(pool.map(_named_schema, self.sources))).get("label", [])
+            return class_names(read_schemas(source.file for source in self.sources)).get("label", [])
         labels = {source.label for source in self.sources} if self.format == "images" else set()
         if None in labels and len(labels) > 1:
             loose = next(source for source in self.sources if source.label is None)
@@ -123,11 +119,6 @@ class Inputs:
         for start in range(0, count, step):
             span = range(start, min(start + step, count))
             yield replace(source, size=source.size * len(span) // count, span=span)
-
-
-def _named_schema(source: InputFile) -> tuple[str, pa.Schema]:
-    with open_parquet(source.file) as file:
-        return str(source.file), file.schema_arrow
 
 
 def _partitioned_path(source: InputFile) -> str:

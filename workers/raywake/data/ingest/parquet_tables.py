@@ -6,8 +6,9 @@ from dataclasses import dataclass
 
 import pyarrow as pa
 
-from raywake.data.ingest.discovery import FOOTERS_AT_ONCE, InputFile
+from raywake.data.ingest.discovery import InputFile
 from raywake.errors import InputError
+from raywake.files.class_labels import FOOTERS_AT_ONCE
 from raywake.files.parquet_rows import BATCH_ROWS, int96_columns, open_parquet
 
 _PICKLED = "ray.data.arrow_pickled_object"
