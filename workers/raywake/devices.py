@@ -1,6 +1,7 @@
 """Which device a process uses, what that can do, and torch's process-wide settings for it."""
 
 import ctypes
+import gc
 import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -88,6 +89,13 @@ def pin_in_place(pages: Tensor, gpu: torch.device) -> bool:
 
 def unpin(pages: Tensor) -> None:
     torch.cuda.cudart().cudaHostUnregister(pages.data_ptr())
+
+
+def release_memory() -> None:
+    """Between two runs of the loop in one process: free the first one's model, which is in cycles."""
+    gc.collect()
+    with suppress(RuntimeError):  # a GPU that has failed fails here too, and its worker is about to be ended
+        torch.cuda.empty_cache()  # does nothing if CUDA was never used
 
 
 def keep_freed_memory() -> None:

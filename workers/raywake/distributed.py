@@ -2,7 +2,9 @@
 
 import copy
 import os
+import weakref
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -15,6 +17,8 @@ from raywake.torch_versions import all_gather_single
 
 T = TypeVar("T")
 UNCOUNTED = "uncounted"  # describes a group in which the ranks do not keep in step
+_UNUSED_TAG = 0x7A11
+_aborted: weakref.WeakSet[Any] = weakref.WeakSet()  # NCCL's groups
 
 
 def init_process_group(
@@ -42,6 +46,27 @@ def collectives_begun() -> int:
     return sum(group._get_sequence_number_for_group() for group in counted_groups())
 
 
+def hang_up(group: Any) -> None:
+    """End this rank's collectives in a group, and so those of the ranks that wait for it. Any thread may."""
+    if group.name() == "nccl":
+        _aborted.add(group)  # first, so that whoever is woken by the abort finds it
+        group.abort()
+        return
+    # Gloo cannot abort a collective, but it closes a group's connections when a receive times out. A
+    # receive from a peer that has gone fails before that.
+    for peer in range(group.size()):
+        if peer != group.rank():
+            with suppress(RuntimeError):
+                group.recv([torch.zeros(1, device="cpu")], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
+
+
+def hang_up_all() -> None:
+    """Gloo's groups come first, since an abort of NCCL's can take a while."""
+    groups = list(dist.distributed_c10d._world.pg_map)
+    for group in sorted(groups, key=lambda group: group.name() == "nccl"):
+        hang_up(group)
+
+
 class Ranks:
     """Every method is a collective: all ranks call it, in the same order."""
 
@@ -51,9 +76,9 @@ class Ranks:
         self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if joined else (0, 1)
         # Messages between CPUs go over gloo, so that reading one never waits for a GPU.
         self.cpu_group: dist.ProcessGroup | None = None
+        self._world, self._is_on_nccl = dist.group.WORLD, self.size > 1 and dist.get_backend() == "nccl"
         if self.size > 1:
-            on_gloo = dist.get_backend() == "gloo"
-            self.cpu_group = dist.group.WORLD if on_gloo else self.new_cpu_group()
+            self.cpu_group = self.new_cpu_group() if self._is_on_nccl else self._world
 
     def new_cpu_group(self) -> Any:
         return dist.new_group(backend="gloo", timeout=self._timeout)
@@ -90,13 +115,40 @@ class Ranks:
             dist.scatter_object_list(box, items, src=0, group=self.cpu_group)
         return box[0]
 
-    def gather(self, item: T) -> list[T]:
-        """Every rank's item on rank 0; nothing on the others."""
+    def gather(self, item: T, to: int = 0) -> list[T]:
+        """Every rank's item on one rank; nothing on the others."""
         if self.size == 1:
             return [item]
-        items: list[Any] = [None] * self.size if self.rank == 0 else []
-        dist.gather_object(item, items or None, dst=0, group=self.cpu_group)
+        items: list[Any] = [None] * self.size if self.rank == to else []
+        dist.gather_object(item, items or None, dst=to, group=self.cpu_group)
         return items
+
+    def exchange_bytes(self, data: bytes, receivers: Sequence[int], senders: Sequence[int]) -> list[bytes]:
+        """Send `data` to some ranks. Returns what the ranks that send to this one have sent."""
+
+        def exchange(own: Tensor, others: list[Tensor]) -> None:
+            works: list[Any] = [dist.isend(own, rank, self.cpu_group) for rank in receivers]
+            works += [
+                dist.irecv(box, rank, self.cpu_group) for box, rank in zip(others, senders, strict=True)
+            ]
+            for work in works:
+                work.wait()
+
+        lengths = [torch.zeros(1, dtype=torch.int64, device="cpu") for _ in senders]
+        exchange(torch.tensor([len(data)], device="cpu"), lengths)
+        boxes = [torch.empty(int(length), dtype=torch.uint8, device="cpu") for length in lengths]
+        exchange(torch.frombuffer(bytearray(data), dtype=torch.uint8), boxes)
+        return [box.numpy().tobytes() for box in boxes]
+
+    def confirm_collectives(self) -> None:
+        """Raises unless the collectives so far have ended well. It waits for the GPU, if they run on NCCL.
+
+        An aborted collective of NCCL's just ends, and what is queued behind it would run on half a sum.
+        """
+        if self._is_on_nccl:
+            torch.cuda.current_stream().synchronize()
+            if self._world in _aborted:
+                raise dist.DistNetworkError("The NCCL communicator was aborted, since a worker was lost")
 
     def all_gather_object(self, make: Callable[[], T]) -> list[T]:
         """What `make` returns on each rank. An error of ours or of storage on one is raised on all."""

@@ -1,6 +1,5 @@
 """Messages between the workers and the driver. It imports little, since a Ray actor holds the channel."""
 
-import time
 from collections.abc import Callable
 from typing import Literal, NamedTuple
 
@@ -36,11 +35,16 @@ class LogLine(NamedTuple):
 
 # How far a worker has come. It is "building" from when it has reached the others until its loop begins.
 Stage = Literal["starting", "connecting", "building", "training"]
-FaultKind = Literal["setup", "peer", "gpu"]
+FaultKind = Literal["setup", "peer", "gpu", "memory", "stale"]
 
 
 class Fault(NamedTuple):
-    """An error that is not the job's: of setting up NCCL or gloo, of a lost process, or of a GPU."""
+    """An error that the run can go on from, or that is not the job's.
+
+    Its kind is "setup" for one in setting up NCCL or gloo, "peer" for a lost process, "gpu" for a failing
+    GPU, "memory" for a step that is to be taken in smaller parts, and "stale" for a task that fails when it
+    is set up again in the same process.
+    """
 
     kind: FaultKind
     where: str  # the worker and its host
@@ -62,10 +66,6 @@ class Outcome(NamedTuple):
     stop_reason: str | None = None  # if patience or the task has ended the run
 
 
-class PeerLost(Exception):
-    """A worker cannot go on, because another process or its GPU has gone. A restart may mend that."""
-
-
 class Heartbeat(NamedTuple):
     """A worker's sign of life, from a thread beside its loop."""
 
@@ -75,39 +75,11 @@ class Heartbeat(NamedTuple):
     collectives: int  # how many it has begun
     where: str  # the line that its loop is on
     stage: Stage = "starting"
+    is_saving: bool = False  # whether its loop is writing a checkpoint, or waiting for one
+    generation: int = -1  # of the group that it is in
 
 
 class WorkerStatus(NamedTuple):
     heartbeat: Heartbeat
     silent: float  # seconds since it came
     still: float  # seconds since its stage or its count of collectives changed
-
-
-class EventChannel:
-    """An actor beside the driver. Workers post their events and heartbeats, and the driver collects them."""
-
-    def __init__(self) -> None:
-        self._events: list[Event | Fault] = []
-        self._stop = False
-        self._heartbeats: dict[int, tuple[Heartbeat, float, float]] = {}
-
-    def post(self, events: list[Event | Fault], heartbeat: Heartbeat) -> bool:
-        """Returns whether the worker should stop."""
-        self._events += events
-        now = time.monotonic()
-        before, _, moved = self._heartbeats.get(heartbeat.rank, (heartbeat, now, now))
-        is_still = (before.stage, before.collectives) == (heartbeat.stage, heartbeat.collectives)
-        self._heartbeats[heartbeat.rank] = heartbeat, now, moved if is_still else now
-        return self._stop
-
-    def collect(self, stop: bool) -> list[Event | Fault]:
-        """Returns the new events, and passes on whether the workers should stop."""
-        events, self._events, self._stop = self._events, [], stop
-        return events
-
-    def statuses(self) -> list[WorkerStatus]:
-        now = time.monotonic()
-        return [
-            WorkerStatus(heartbeat, now - came, now - moved)
-            for heartbeat, came, moved in sorted(self._heartbeats.values())
-        ]

@@ -1,4 +1,4 @@
-"""All that the worker side knows of Ray's private parts: its errors' text, its blocks and its snapshot file.
+"""All that the worker side knows of Ray's private parts: errors' text, blocks, the controller, its snapshot.
 
 Ray keeps its list of checkpoints in a snapshot, and fails for good if that is stale, cut off or cannot be
 written. So the snapshot is deleted before each start, and the workers report the checkpoints again.
@@ -45,6 +45,13 @@ def block_references(iterator: Any) -> Generator[tuple[Any, int], None, None]:
     finally:
         if executor is not None:
             executor.shutdown(force=True)
+
+
+def controller() -> Any:
+    """In a Ray Train worker: the actor that holds the checkpoint store."""
+    from ray.train.v2._internal.execution.context import get_train_context
+
+    return get_train_context().controller_actor
 
 
 def forget_checkpoints(run: "StoragePath") -> None:

@@ -8,7 +8,7 @@ from typing import Protocol
 from raywake.events import Message, Outcome
 from raywake.job import Job
 from raywake_service.console.progress import Display
-from raywake_service.console.signals import StopSignals
+from raywake_service.console.signals import Interrupted, StopSignals
 from raywake_service.runs.lock import RunLock
 
 
@@ -21,6 +21,12 @@ class Driver:
     lock: RunLock
     nonce: str  # it is in the run's record, where a worker looks for it
     _has_announced_stop: bool = False
+
+    def check(self) -> None:
+        """Raise if the run is to end now. This is for times when there are no steps to lose."""
+        self.lock.check()
+        if self.signals.received:
+            raise Interrupted(self.signals.received)
 
     def stop_requested(self) -> bool:
         """Whether a signal asks for a checkpoint and the end. The user is told so once."""

@@ -1,6 +1,7 @@
 """The `TorchTrainer` for one set of workers."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import ray.train
@@ -13,6 +14,7 @@ from raywake.training.ray import checkpoint_fs
 from raywake.training.ray.backend import NoProcessGroupConfig
 from raywake_service.cluster.nodes import beside_driver
 from raywake_service.cluster.scaling_policy import WorkerPlan
+from raywake_service.ray_internals.controller import controller_class
 from raywake_service.ray_internals.trainer import AbortableTrainer
 
 
@@ -23,12 +25,15 @@ def new_trainer(
     plan: WorkerPlan,
     datasets: Mapping[str, Any],
     is_private: bool,
+    channel: Any,
 ) -> AbortableTrainer:
-    """The trainer never restarts its workers: the driver does, with a count that fits the nodes left."""
+    """Under `ddp` it replaces a dead worker. Restarts are left to the driver, which knows the nodes."""
+    replaces = config.workers.strategy == "ddp"
+    controller = controller_class(lambda ranks: ray.get(channel.lose.remote(ranks)), replaces)
     # `work` is not in `train_loop_config`, which the controller would load and the dashboard would show.
     return AbortableTrainer(
         lambda: work(),
-        as_actor=beside_driver,
+        as_actor=partial(beside_driver, controller),
         has_autoscaler=not is_private,
         torch_config=NoProcessGroupConfig(),
         scaling_config=ray.train.ScalingConfig(

@@ -10,14 +10,10 @@ from ray.train.v2._internal.constants import get_env_vars_to_propagate
 from ray.train.v2._internal.exceptions import (
     WorkerGroupStartupFailedError,
     WorkerGroupStartupTimeoutError,
-    WorkerHealthCheckFailedError,
-    WorkerHealthCheckTimeoutError,
 )
-from ray.train.v2._internal.execution.controller import TrainController
 from ray.util.placement_group import PlacementGroup, placement_group_table, remove_placement_group
 
 ABORT_SECONDS = 5
-HEALTH_CHECK_ERRORS = WorkerHealthCheckFailedError, WorkerHealthCheckTimeoutError
 STARTUP_FAILED, STARTUP_TIMED_OUT = WorkerGroupStartupFailedError, WorkerGroupStartupTimeoutError
 
 
@@ -25,7 +21,7 @@ class AbortableTrainer(TorchTrainer):
     """Unlike Ray's own, it leaves Ctrl-C to its caller, and its workers in the job's directory.
 
     Args:
-        as_actor: makes the actor class of the controller, and takes the options of `ray.remote`.
+        as_actor: gives the actor class of the controller, and takes the options of `ray.remote`.
         has_autoscaler: whether the cluster may have one.
     """
 
@@ -60,7 +56,7 @@ class AbortableTrainer(TorchTrainer):
         if not self._has_autoscaler:
             arguments["scaling_policy"] = _without_autoscaler(arguments["scaling_policy"])
         variables = {"RAY_WARN_BLOCKING_GET_INSIDE_ASYNC": "0", **get_env_vars_to_propagate()}
-        controller = self._as_actor(TrainController, runtime_env={"env_vars": variables}).remote(**arguments)
+        controller = self._as_actor(runtime_env={"env_vars": variables}).remote(**arguments)
         self._controller = controller
         if self._is_aborted:  # while the controller was being made
             self.abort()

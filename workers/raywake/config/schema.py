@@ -96,6 +96,7 @@ class WorkersConfig(Section):
     placement: Literal["pack", "spread", "strict_pack", "strict_spread"] = "pack"
     wait_seconds: NonNegativeFloat | None = None
     max_failures: Annotated[int, Field(ge=-1)] = 3
+    recovery: bool = True
     strategy: Literal["ddp", "zero", "fsdp"] = "ddp"
     backend: Literal["auto", "gloo"] = "auto"
     nccl: dict[str, str] = {}
@@ -196,7 +197,7 @@ class LossScaleConfig(Section):
 
 class TrainConfig(Section):
     batch_size: PositiveInt = 64
-    micro_batch_size: PositiveInt | None = None
+    micro_batch_size: Literal["auto"] | PositiveInt | None = None
     max_steps: NonNegativeInt | None = None
     epochs: PositiveFloat | None = None
     patience: PositiveInt | None = None
@@ -217,6 +218,11 @@ class TrainConfig(Section):
                 "train.cudnn_benchmark to false"
             )
         return self
+
+    @property
+    def micro_batch_limit(self) -> int | None:
+        """`auto` sets none, until the loop puts a size in its place."""
+        return None if self.micro_batch_size == "auto" else self.micro_batch_size
 
     def total_steps(self, epoch_steps: int) -> int:
         """Whichever of `max_steps` and `epochs` comes first."""
@@ -241,7 +247,7 @@ class CheckpointConfig(Section):
     every: (
         Annotated[int | str, PlainValidator(_save_interval), PlainSerializer(lambda value: value)] | None
     ) = "auto"
-    every_seconds: PositiveFloat | None = None
+    every_seconds: Literal["auto"] | PositiveFloat | None = "auto"
     keep: PositiveInt | None = 3
     monitor: str | None = "loss"
     mode: Literal["min", "max"] | None = None
@@ -302,7 +308,7 @@ class Config(Section):
 
     @property
     def eval_batch_size(self) -> int:
-        return self.eval.batch_size or self.train.micro_batch_size or self.train.batch_size
+        return self.eval.batch_size or self.train.micro_batch_limit or self.train.batch_size
 
     @property
     def monitor(self) -> str | None:

@@ -124,5 +124,5 @@ def _as_one_worker(trained_with: Config) -> Config:
     config = trained_with.model_copy(deep=True)
     config.eval.batch_size = config.eval_batch_size
     per_worker = math.ceil(config.train.batch_size / config.workers.fewest)
-    config.train.micro_batch_size = min(per_worker, config.train.micro_batch_size or per_worker)
+    config.train.micro_batch_size = min(per_worker, config.train.micro_batch_limit or per_worker)
     return config

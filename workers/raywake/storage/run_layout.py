@@ -17,6 +17,7 @@ POSTHOC_SCORES = "sweeps"
 LOGS = "logs"
 TRACES = "traces"
 MODEL_CONFIG = "model-config"
+MICRO_BATCHES = "micro-batches.json"
 LOCK = ".raywake-claim"
 EXPORT = "export.json"  # in an exported folder, in place of RECORD
 EXPORT_FORMAT, EXPORT_VERSION = "raywake.export", 1

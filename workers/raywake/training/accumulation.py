@@ -13,7 +13,7 @@ from raywake.distributed import Ranks
 from raywake.seeds import SeedDomain, derive, seed_all
 from raywake.task import Context, recorded
 from raywake.training.losses import autocast
-from raywake.training.metrics.accumulator import MetricAccumulator
+from raywake.training.metrics.logged_values import LoggedValues
 from raywake.training.metrics.step_timer import StepTimer
 from raywake.training.optimization.scaler import LossScaler
 from raywake.training.parallel.base import Strategy
@@ -45,12 +45,12 @@ class GradientAccumulator:
         self,
         micro_batches: list[MicroBatch],
         scaler: LossScaler | None,
-        logged: MetricAccumulator,
-        flags: Sequence[bool],
+        logged: LoggedValues,
+        flags: Callable[[], Sequence[bool]],
     ) -> Accumulated:
-        """For the context's step and phase. To `flags` it adds whether the task has called `context.stop`."""
+        """For the context's step and phase. `flags` is called after the last forward pass."""
         strategy, device, record = self._strategy, self._ranks.device, recorded(self._context)
-        tally = torch.zeros(2, dtype=torch.float64, device=device)
+        tally = torch.zeros(2 + logged.room, dtype=torch.float64, device=device)
         self._teachers.catch_up()
         for number, micro_batch in enumerate(micro_batches):
             last = number == len(micro_batches) - 1
@@ -65,16 +65,21 @@ class GradientAccumulator:
                 tally[0] += total.detach()
                 tally[1] += count
                 scaled = total * scale
+                logged.add(record.take_values(), micro_batch.samples)
                 if last:
-                    wait_for_flags = strategy.start_flags([*flags, record.stop_reason is not None])
+                    if logged.room:
+                        logged.move_into(tally[2:])
+                    wait_for_flags = strategy.start_flags(flags())
                     wait_for_tally = strategy.start_sum(tally)
                     if self._ranks.size > 1:
                         self._timer.end_after_backward(scaled, "forward_backward")
                 strategy.backward(scaled)
-            for name, value in record.take_values():
-                if micro_batch.samples:
-                    logged.add(name, value, micro_batch.samples)
+            if late := record.take_values():
+                logged.add(late, micro_batch.samples)
+                logged.come_late = True
         wait_for_tally()
+        if logged.room:
+            logged.take_from(tally[2:])
         strategy.end_backward()
         return Accumulated(tally[0], tally[1], scale, wait_for_flags)
 

@@ -1,6 +1,6 @@
 """Counts the samples that could not be read, over all ranks and restarts, against `data.max_bad_samples`."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from typing import Any
 
 from raywake.data.sampling.partition import MicroBatch
@@ -29,7 +29,9 @@ class BadSamples:
     def has_new(self) -> bool:
         return bool(self._new)
 
-    def watching(self, split: str, steps: Iterator[list[MicroBatch]]) -> Iterator[list[MicroBatch]]:
+    def watching(
+        self, split: str, steps: Iterator[list[MicroBatch]]
+    ) -> Generator[list[MicroBatch], None, None]:
         """Yield the same micro-batches, and note what was left out of them."""
         try:
             for micro_batches in steps:

@@ -44,6 +44,13 @@ class Cadence:
         every = self.config.checkpoint.every
         return self.is_last(step) or self.due(SAVE_EVERY if every == "auto" else every, step)
 
+    def ranks_by_scores(self, step: int) -> bool:
+        """Whether a checkpoint of this step gets its validation's scores.
+
+        One that only a failure or the clock has caused gets none, so that neither decides which is the best.
+        """
+        return self.config.checkpoint.every in ("auto", None) or self.saves(step)
+
     def share_of_validations_saved(self) -> float:
         """Of the first thousand before the last step, which is always both validated and saved."""
         length = in_steps(self.config.eval.every or self.steps, self.epoch_steps)

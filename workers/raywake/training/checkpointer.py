@@ -1,7 +1,6 @@
 """A run's checkpoints as the loop sees them: the one to resume from, saves, and the final model."""
 
 import bisect
-import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -12,8 +11,8 @@ import torch
 from raywake.checkpoint import atomic, retention, save_load
 from raywake.checkpoint.async_saver import AsyncSaver
 from raywake.checkpoint.final import write_final
-from raywake.checkpoint.manifest import Checkpoint, weights_file
-from raywake.checkpoint.save_load import SavePlan
+from raywake.checkpoint.manifest import Checkpoint, list_checkpoints, weights_file
+from raywake.checkpoint.save_load import CheckpointState, SavePlan
 from raywake.checkpoint.scan import CheckpointScan, clear_leftovers, require_averages
 from raywake.config import name_template
 from raywake.config.schema import Config
@@ -25,7 +24,16 @@ from raywake.storage.path import StoragePath
 from raywake.storage.run_layout import CHECKPOINTS
 from raywake.training.bad_samples import BadSamples
 from raywake.training.runtime import Runtime
+from raywake.training.save_clock import SaveClock
 from raywake.training.train_state import TrainState
+
+
+class Diverged(RaywakeError):
+    """The loss or the weights are not finite, so the present state is not worth saving."""
+
+
+class SaveFailed(StorageError):
+    """A checkpoint could not be written, so there is no use in trying another."""
 
 
 class Checkpointer:
@@ -33,6 +41,7 @@ class Checkpointer:
 
     Attributes:
         step: that of the newest checkpoint, which may still be in flight.
+        stored_step: that of the newest one that is known to be stored.
     """
 
     def __init__(
@@ -52,14 +61,14 @@ class Checkpointer:
         sliced = train_state.strategy.model_state.is_sliced
         self._writers = ranks.for_another_thread() if sliced else Ranks(ranks.device, alone=True)
         self._writes = sliced or ranks.rank == 0
-        self._saved_at = time.monotonic()
+        self.clock = SaveClock(config)
         self._top_scores: list[float] = []  # of the saved checkpoints, signed so that the best is least
-        self._stored_step: int | None = None
+        self.stored_step: int | None = None
         self.step: int | None = None
 
     @property
     def _in_flight(self) -> bool:
-        return self.step != self._stored_step
+        return self.step != self.stored_step
 
     def resume(self) -> list[Checkpoint]:
         """Restore the newest valid checkpoint, if there is one. Returns the valid ones, oldest first."""
@@ -70,7 +79,7 @@ class Checkpointer:
             if not damage:
                 break
             scan.mark_corrupt(latest, damage)
-        self.step = self._stored_step = latest.step if latest else None
+        self.step = self.stored_step = latest.step if latest else None
 
         def tidy() -> list[Checkpoint]:
             clear_leftovers(run, config)
@@ -121,9 +130,7 @@ class Checkpointer:
 
     def status(self) -> tuple[bool, bool]:
         """Whether a save has ended, and whether the clock calls for one. Only rank 0's answer counts."""
-        limit = self._config.checkpoint.every_seconds
-        overdue = limit is not None and not self._in_flight and time.monotonic() - self._saved_at >= limit
-        return self._saver.has_ended, overdue
+        return self._saver.has_ended, not self._in_flight and self.clock.is_due()
 
     def would_keep(self, scores: Mapping[str, float]) -> bool:
         """Whether a checkpoint with these scores would be among the best. If all are kept: the very best."""
@@ -149,18 +156,23 @@ class Checkpointer:
     def save(self, scores: Mapping[str, float], flush_metrics: Callable[[], None]) -> None:
         """Returns once the state is copied. `flush_metrics` runs in the background, before the write."""
         self.commit_pending()
-        if self._writes:
-            self._start(scores, flush_metrics)
+        with self.clock.saving():
+            if self._writes:
+                self._start(self._save_plan(), self._train_state.step, scores, flush_metrics)
         self._note_score(scores)
-        self.step, self._saved_at = self._train_state.step, time.monotonic()
+        self.step = self._train_state.step
 
-    def emergency_save(self, flush_metrics: Callable[[], None]) -> None:
-        """Save what can be saved on the way out of an error. The other ranks may be gone: no collective."""
-        if self._writes and self._writers.size == 1:
-            with suppress(RaywakeError):  # the error that led here says more
-                self._saver.collect()
-                self._start({}, flush_metrics)
-                self._saver.collect()
+    def let_save_end(self) -> None:
+        """After a failure, on any rank: wait for the save in flight, whether it succeeds or not."""
+        with suppress(RuntimeError):  # the error that led here says more
+            self._saver.collect()
+
+    def save_alone(self, contents: CheckpointState, step: int, scores: Mapping[str, float]) -> None:
+        """After a failure, on any one rank: store this step, unless it is stored."""
+        if all(checkpoint.step != step for checkpoint in list_checkpoints(self._run)):
+            atomic.clear_leftovers(self._run / CHECKPOINTS / self._name(step, scores))  # of a lost rank 0
+            self._start(SavePlan.of(contents), step, scores, lambda: None)
+            self._saver.collect()
 
     def commit_pending(self) -> None:
         """Wait for the save in flight and hand it to the store. If it has failed, so does the run."""
@@ -168,7 +180,7 @@ class Checkpointer:
             own = self._saver.collect()
             saved = self._ranks.broadcast_from_rank0(lambda: own)
             assert saved is not None
-            self._stored_step = saved.step
+            self.stored_step = saved.step
             self._runtime.register([saved])
 
     def wait(self) -> None:
@@ -184,9 +196,9 @@ class Checkpointer:
         self._note_score(scores)
         return replace(checkpoint, metrics=scores)
 
-    def diverged(self, what: str) -> RaywakeError:
+    def diverged(self, what: str) -> Diverged:
         """The error for a run that has diverged. This is no collective."""
-        return RaywakeError(
+        return Diverged(
             f"{what}. {self._kept()} Check the data, or lower optim.lr and run the command again."
         )
 
@@ -199,21 +211,31 @@ class Checkpointer:
         self._saver.close()
 
     def _kept(self) -> str:
-        if self._stored_step is None:
+        if self.stored_step is None:
             return "No checkpoint was saved before that."
-        return f"The last good checkpoint, of step {self._stored_step}, is kept."
+        return f"The last good checkpoint, of step {self.stored_step}, is kept."
 
-    def _save_plan(self) -> SavePlan:
+    def contents(self) -> CheckpointState:
+        """The live state, as a checkpoint has it. This is no collective."""
         contents = self._train_state.contents()
         stamps = {"stamps": self._order.stamps} if self._order.stamps else {}
         contents.components["data"] = self._order.settings() | stamps | self._bad_samples.state_dict()
-        return SavePlan.of(contents)
+        return contents
 
-    def _start(self, scores: Mapping[str, float], flush_metrics: Callable[[], None]) -> None:
-        config, step, trained = self._config, self._train_state.step, self._train_state.structure.trained
-        template = config.checkpoint.name
-        named = {name: scores.get(config.full_name(name)) for name in name_template.metrics_in(template)}
-        name = name_template.render(template, step, step / self._order.batches, named)
+    def _save_plan(self) -> SavePlan:
+        return SavePlan.of(self.contents())
+
+    def _name(self, step: int, scores: Mapping[str, float]) -> str:
+        template = self._config.checkpoint.name
+        named = {
+            name: scores.get(self._config.full_name(name)) for name in name_template.metrics_in(template)
+        }
+        return name_template.render(template, step, step / self._order.batches, named)
+
+    def _start(
+        self, plan: SavePlan, step: int, scores: Mapping[str, float], flush_metrics: Callable[[], None]
+    ) -> None:
+        name, trained = self._name(step, scores), self._train_state.structure.trained
 
         def write(plan: SavePlan) -> Checkpoint:
             base = plan.tensors[weights_file("base")]
@@ -230,12 +252,12 @@ class Checkpointer:
                     self._writers, parent, lambda: atomic.unused(parent, name).name, step, scores
                 )
             except (RaywakeError, OSError) as error:
-                raise StorageError(
+                raise SaveFailed(
                     f"Step {step} could not be saved. {str(error).rstrip('.')}. {self._kept()} "
                     "When the storage works, the same command resumes."
                 ) from None
 
-        self._saver.start(self._save_plan(), write)
+        self._saver.start(plan, write)
 
     def _finish(self) -> Checkpoint:
         config, scan = self._config, CheckpointScan(self._run, self._config)

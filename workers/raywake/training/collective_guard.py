@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 import torch.distributed as dist
 
-from raywake.distributed import Ranks, counted_groups
+from raywake.distributed import Ranks, counted_groups, hang_up
 from raywake.errors import InputError
 from raywake.tracebacks import position
 
@@ -21,7 +21,6 @@ ON_ALL_WORKERS = (
     "and under fsdp a call of the model may be one."
 )
 _FURTHEST, _VERDICT = "furthest", "verdict"  # keys in the ranks' store
-_UNUSED_TAG = 0x7A11
 
 
 class _Block(NamedTuple):
@@ -125,7 +124,7 @@ class CollectiveGuard:
         )
         self._store.set(_VERDICT, verdict)
         for group in (*self._watched_groups(), self._group):
-            _hang_up(group, (self._rank + 1) % self._size)
+            hang_up(group)  # frees the ranks that wait for this one
         raise InputError(verdict)
 
     def _keep_reporting(self) -> None:
@@ -161,13 +160,3 @@ def _ends_soon(work: Any) -> bool:
             return False
         work.wait()  # raises if it has failed, and has not merely ended just now
     return True
-
-
-def _hang_up(group: Any, peer: int) -> None:
-    """Frees the ranks that wait for this one in a gloo group, so that rank 0 can still save a checkpoint.
-
-    Gloo cannot abort a collective, but it closes a group's connections when a receive times out.
-    """
-    if dist.get_backend(group) == "gloo":
-        with suppress(RuntimeError):
-            group.recv([torch.zeros(1, device="cpu")], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))

@@ -33,14 +33,17 @@ class Hooks:
             with torch.no_grad(), self._guarded("after_step()"):
                 self._task.after_step(train_state.model)
             train_state.teachers.weights_changed()
-            for name, value in self._recorded.take_values():
-                train_state.logged.add(name, value, 1)
-            wants_stop = self._ranks.any(self._recorded.stop_reason is not None)
+            train_state.logged.add(self._recorded.take_values(), 1)
+            flags = self._recorded.stop_reason is not None, train_state.logged.has_unshared
+            wants_stop, has_logged = self._ranks.start_any(*flags)()
+            if has_logged:
+                train_state.logged.share_the_rest()
+                train_state.logged.keep()
         if wants_stop:
             self.agree_on_stop()
 
     def after_validation(self, scores: Mapping[str, float]) -> dict[str, float]:
-        """Returns what the hook has logged, on rank 0."""
+        """Returns what the hook has logged."""
         if not overrides(type(self._task), "after_validation"):
             return {}
         train_state, logged = self._train_state, MetricAccumulator()
@@ -59,7 +62,7 @@ class Hooks:
         train_state.teachers.weights_changed()
         for name, value in self._recorded.take_values():
             logged.add(f"val/{name}", value, 1)
-        return merge(self._ranks.gather(logged.on_host()))
+        return merge(self._ranks.all_gather_object(logged.on_host))
 
     def agree_on_stop(self) -> None:
         """Take the reason of the first rank that has called `context.stop`, if one has."""

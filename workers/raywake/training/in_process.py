@@ -11,14 +11,16 @@ from raywake.checkpoint.manifest import Checkpoint
 from raywake.checkpoint.retention import to_prune
 from raywake.checkpoint.store import remove_pruned
 from raywake.data.sources.ray_data import RowStream
-from raywake.devices import keep_freed_memory, select_device
+from raywake.devices import keep_freed_memory, release_memory, select_device
 from raywake.distributed import init_process_group
 from raywake.environment import LOOPBACK, environment
 from raywake.errors import InputError
-from raywake.events import Emit, Event, Outcome
+from raywake.events import Emit, Event, Message, Outcome
 from raywake.job import Job
 from raywake.seeds import host_generators_kept
 from raywake.training import loop
+from raywake.training.micro_batch_size import MicroBatchHalved
+from raywake.training.recovery.offers import Offer, Rescue, newest_rescue
 
 
 class InProcessRuntime:
@@ -44,6 +46,17 @@ class InProcessRuntime:
     def wait_for_pruning(self) -> None:
         """`register` has done it already."""
 
+    def leave(self, error: BaseException) -> None:
+        pass
+
+    def rescue(self, offer: Offer, save: Callable[[Rescue], int | Message | None]) -> None:
+        rescue = newest_rescue({0: offer}, offer.own_states, dist.get_world_size())
+        if rescue is None or not self._is_rank0:
+            return
+        self._stop_requested()  # raises if another process has taken the run
+        if (result := save(rescue)) is not None:
+            self._emit(result if isinstance(result, Message) else Message(f"Step {result} is saved."))
+
     def emit(self, event: Event) -> None:
         if self._is_rank0:
             self._emit(event)
@@ -62,7 +75,12 @@ def train_in_process(
             "Install a driver that fits this build of torch, or set workers.gpu=false."
         )
     with _as_only_worker(job, device, threads):
-        return loop.train(job, InProcessRuntime(job, device, emit, stop_requested))
+        while True:
+            try:
+                return loop.train(job, InProcessRuntime(job, device, emit, stop_requested))
+            except MicroBatchHalved as halved:
+                emit(Message(str(halved), warning=True))
+            release_memory()
 
 
 @contextmanager

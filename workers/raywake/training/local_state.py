@@ -92,6 +92,11 @@ class LocalState:
             map_tensors(state, lambda path, item: item.to(device if path in moved else "cpu", copy=True))
         )
 
+    def extra_state_keys(self) -> list[str]:
+        """The keys in the model's `state_dict` of what `get_extra_state` gives."""
+        modules = plain_modules(self._model).items()
+        return [f"{prefix}_extra_state" for prefix, module in modules if _has_extra(module)]
+
     def _transient(self) -> dict[str, Tensor]:
         return {
             prefix + name: buffer

@@ -1,13 +1,16 @@
 """The training loop: step, log, validate, save. Every rank runs it, and takes each branch together."""
 
 import time
+from collections.abc import Generator
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from raywake.checkpoint import save_load
 from raywake.checkpoint.huggingface import weight_names
 from raywake.checkpoint.manifest import Checkpoint
+from raywake.data.sampling.partition import MicroBatch
 from raywake.devices import peak_memory
 from raywake.distributed import Ranks
 from raywake.events import Message, Outcome, Progress
@@ -25,11 +28,13 @@ from raywake.training.diagnostics import (
 )
 from raywake.training.evaluation import Evaluator, Stopped
 from raywake.training.hooks import Hooks
-from raywake.training.metrics.accumulator import MetricAccumulator, merge
 from raywake.training.metrics.logger import MetricsLogger, Throughput
 from raywake.training.metrics.profiler import StepProfiler
+from raywake.training.micro_batch_size import MicroBatchSize, is_out_of_memory
 from raywake.training.optimization.optimizer_classes import optimizer_classes
 from raywake.training.posthoc import SnapshotWriter
+from raywake.training.recovery.replica import Replica
+from raywake.training.recovery.rescuer import Rescuer
 from raywake.training.rehearsal import write_attributes
 from raywake.training.runtime import Runtime
 from raywake.training.splits import Splits, check_sizes, ray_shards_folder, split_names
@@ -40,6 +45,7 @@ CHECK_FINITE_EVERY = 100  # steps, however seldom the run logs
 
 
 def train(job: Job, runtime: Runtime) -> Outcome:
+    job = replace(job, config=job.config.model_copy(deep=True))  # `MicroBatchSize` writes into it
     ranks = Ranks(runtime.device, timeout=job.config.workers.backstop_seconds)
     job.run.retry.warn = lambda text: runtime.emit(Message(text, warning=True))
     context = Context(rank=ranks.rank, world_size=ranks.size, device=ranks.device)
@@ -53,6 +59,7 @@ class Loop:
     def __init__(self, job: Job, task: Task, ranks: Ranks, runtime: Runtime, cleanup: ExitStack) -> None:
         self.job, self.config, self.context = job, job.config, task.context
         self.task, self.ranks, self.runtime = task, ranks, runtime
+        self.micro_batch_size = MicroBatchSize(job.config, job.run, ranks)
         self.splits = Splits(job.config, task, ranks, runtime.streams, ray_shards_folder(job.config, job.run))
         check_sizes(self.config, {split: self.splits.size(split) for split in split_names(self.config)})
         self.order = self.splits.train_order()
@@ -84,6 +91,11 @@ class Loop:
             for note in warm_start(job.init_source, self.train_state, self.config, self.order):
                 runtime.emit(note)
         self.first_step = self.train_state.step
+        self.micro_batch_size.set_for(self.first_step)
+        self.replica = Replica(job.config, task, self.train_state, ranks, self.checkpointer.contents)
+        self.rescuer = Rescuer(job, self.train_state, self.replica, self.checkpointer, runtime)
+        self.batches: Generator[list[MicroBatch], None, None] | None = None
+        cleanup.callback(self.close_batches)
         self.is_validating = False
         self.owes_save = self.owes_scores = False  # of a step that was not finite
         self.average_check = AverageQualityCheck(self.cadence, self.train_state.averages)
@@ -96,17 +108,27 @@ class Loop:
         cleanup.callback(self.checkpointer.close)
 
     def run(self) -> Outcome:
+        try:
+            return self.run_until_stopped()
+        except Exception as error:
+            if is_out_of_memory(error):
+                advice = self.after_out_of_memory()
+                if isinstance(advice, Exception):
+                    self.rescuer.rescue(advice, self.logger)
+                    raise advice from None
+                error.add_note(advice)
+            self.rescuer.rescue(error, self.logger)
+            raise
+
+    def run_until_stopped(self) -> Outcome:
         train_state, cadence, checkpointer = self.train_state, self.cadence, self.checkpointer
         throughput, timer = Throughput(), train_state.timer
         try:
             self.begin()
-            batches = self.splits.train_batches(
-                train_state.step, train_state.strategy.training_needs_lockstep
-            )
             while not cadence.is_last(train_state.step):
                 self.before_step()
                 started = time.perf_counter()
-                micro_batches = next(batches)
+                micro_batches = self.next_batch()
                 got_data = time.perf_counter()
                 timer.end("data")
                 samples = self.order.size_of(train_state.step % self.order.batches)
@@ -114,21 +136,24 @@ class Loop:
                 stop, save_has_ended, save_is_overdue, met_bad_samples, task_stops = train_state.train_step(
                     micro_batches, flags, [self.splits.bad_samples.has_new]
                 )
-                if met_bad_samples:
-                    self.splits.bad_samples.share()
-                    self.pass_on_notes()
                 self.hooks.after_step(task_stops)
                 self.end_here_if_told()
                 step = train_state.step
+                throughput.add(samples, started, got_data)
+                row = self.training_row(throughput) if cadence.logs(step) else None
+                self.replica.step_is_whole()  # from here on, a failure does not cost this step
+
+                if met_bad_samples:
+                    self.splits.bad_samples.share()
+                    self.pass_on_notes()
                 if self.checks_finite(step):
                     self.check_finite()
-                throughput.add(samples, started, got_data)
-
+                self.replica.share()
                 if save_has_ended:
                     with timer.measuring("saving"):
                         checkpointer.commit_pending()
-                if cadence.logs(step):
-                    self.log(throughput)
+                if row is not None:
+                    self.log(row)
                 if cadence.snapshots(step):
                     with timer.measuring("saving"):
                         self.snapshot_writer.save()
@@ -140,7 +165,9 @@ class Loop:
                 self.validate_and_save(save_is_overdue)
                 if self.job.rehearsal and step >= self.first_step + self.job.rehearsal.steps:
                     raise Stopped
-            return Outcome(True, self.test(checkpointer.finish()), self.stop_reason())
+            best = checkpointer.finish()
+            self.replica.end()
+            return Outcome(True, self.test(best), self.stop_reason())
         except Stopped:
             if self.has_unsaved_steps() and self.check_finite():
                 if not self.is_validating:
@@ -148,6 +175,27 @@ class Loop:
                 checkpointer.save({}, self.flush)
             checkpointer.wait()
             return Outcome(False)
+
+    def next_batch(self) -> list[MicroBatch]:
+        step = self.train_state.step
+        if self.batches is None or self.micro_batch_size.changes_at(step):
+            self.close_batches()
+            self.micro_batch_size.set_for(step)
+            self.batches = self.splits.train_batches(step, self.train_state.strategy.training_needs_lockstep)
+        return next(self.batches)
+
+    def close_batches(self) -> None:
+        """End the loader's processes and threads, since this process may go on to run the loop again."""
+        if self.batches is not None:
+            self.batches.close()
+
+    def after_out_of_memory(self) -> Exception | str:
+        """The error with which to take the step again, or else advice for the user."""
+        if self.train_state.is_in_forward:
+            return self.micro_batch_size.after_out_of_memory(self.train_state.step)
+        if self.is_validating:
+            return f"Evaluation takes {self.config.eval_batch_size} samples at a time. Lower eval.batch_size."
+        return "A smaller train.micro_batch_size, or workers.strategy=zero, leaves more memory free."
 
     def begin(self) -> None:
         step, steps, model = self.train_state.step, self.cadence.steps, self.train_state.model
@@ -159,16 +207,20 @@ class Loop:
         ranking = ranking_notes(self.cadence, has_scores)
         for note in (*notes, *ranking, *lane_notes(self.order, len(self.ranks.nodes()))):
             self.runtime.emit(note)
+        self.checkpointer.clock.start(has_scores)
         self.checkpointer.check_storable()
         self.ranks.broadcast_from_rank0(lambda: weight_names.store_config(self.job.run, model))
         if self.config.ema and self.config.ema.posthoc:
             self.snapshot_writer.begin(self.checkpointer.step)
+            if self.found and self.cadence.snapshots(step):
+                self.snapshot_writer.save_if_missing()
         self.runtime.emit(Progress(step, steps, {}))
         self.end_here_if_told()
         if self.found and self.lacks_validation(self.found[-1]) and self.cadence.validates(step):
             scores = self.validate()
             self.flush()
-            self.found[-1] = self.checkpointer.rescore(self.found[-1], scores)
+            if self.cadence.ranks_by_scores(step):
+                self.found[-1] = self.checkpointer.rescore(self.found[-1], scores)
         self.runtime.register(self.found)
         if not self.found and step >= steps:  # a run that only evaluates
             self.save(self.validate() if self.cadence.validates(step) else {})
@@ -212,15 +264,23 @@ class Loop:
             raise self.checkpointer.diverged(self.train_state.describe_bad_steps())
         return bad == 0
 
-    def log(self, throughput: Throughput) -> None:
+    def training_row(self, throughput: Throughput) -> dict[str, float]:
+        """The part of this step's metrics that needs no collective."""
         train_state = self.train_state
-        logged, train_state.logged = train_state.logged, MetricAccumulator()
-        values = merge(self.ranks.gather(logged.on_host())) | train_state.metrics() | throughput.read()
+        values = train_state.logged.read() | train_state.metrics() | throughput.read()
         values |= train_state.timer.read() | self.splits.train_metrics()
-        if self.ranks.device.type == "cuda":
-            values["peak_memory_gb"] = max(self.ranks.gather(peak_memory(self.ranks.device)), default=0) / 1e9
         values["epoch"] = train_state.step / self.order.batches
-        self.record({f"train/{name}": value for name, value in values.items()})
+        row = {f"train/{name}": value for name, value in values.items()}
+        self.rescuer.note_row(row)
+        return row
+
+    def log(self, row: dict[str, float]) -> None:
+        if "train/bad_samples" in row:
+            row["train/bad_samples"] = len(self.splits.bad_samples)  # with this step's
+        if self.ranks.device.type == "cuda":
+            peaks = self.ranks.gather(peak_memory(self.ranks.device))
+            row["train/peak_memory_gb"] = max(peaks or [peak_memory(self.ranks.device)]) / 1e9
+        self.record(row)
 
     def record(self, metrics: dict[str, float]) -> None:
         self.pass_on_notes()
@@ -266,7 +326,7 @@ class Loop:
             return
         if self.check_finite() or cadence.is_last(step):
             self.owes_save = self.owes_scores = False
-            self.save(scores)
+            self.save(scores if owed or cadence.ranks_by_scores(step) else {})
             return
         if not self.owes_save:
             self.runtime.emit(
@@ -277,21 +337,25 @@ class Loop:
     def validate(self) -> dict[str, float]:
         # A save that cuts this short needs the workers' state from before it, since a resume validates again.
         self.train_state.workers.gather()
+        self.replica.before_validation()
         self.is_validating = True
-        try:
-            scores = self.score()
-            logged = self.hooks.after_validation(scores)
-        except Stopped:
-            raise
-        except Exception:
-            if self.has_unsaved_steps() and not self.train_state.bad_steps:
-                self.checkpointer.emergency_save(self.flush)
-            raise
+        scores = self.score()
+        self.replica.before_validation_hook()
+        row = scores | self.hooks.after_validation(scores)
         self.is_validating = False
         self.hooks.agree_on_stop()
-        self.train_state.after_validation(scores)
+        if self.logger and (images := recorded(self.context).take_images()):
+            self.logger.add_images(self.train_state.step, images)
+            self.logger.flush()  # no other rank has them
+
+        def finish() -> None:
+            self.train_state.after_validation(scores)
+            self.rescuer.note_row(row)
+            self.rescuer.note_scores(scores if self.cadence.ranks_by_scores(self.train_state.step) else {})
+
+        self.replica.after_validation(finish)
         self.end_here_if_told()
-        self.record(scores | logged)
+        self.record(row)
         for note in self.average_check.notes(scores):
             self.runtime.emit(note)
         return scores
@@ -301,6 +365,7 @@ class Loop:
         with self.train_state.timer.measuring("saving"):
             self.train_state.workers.gather()
             self.checkpointer.save(scores, self.flush)  # the history is never behind a checkpoint
+            self.rescuer.note_save(scores)
 
     def check_structure(self) -> None:
         for note in self.train_state.structure.check_parameters():

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from raywake.checkpoint import save_load, snapshots
-from raywake.checkpoint.manifest import step_name
+from raywake.checkpoint.manifest import list_checkpoints, step_name
 from raywake.checkpoint.save_load import CheckpointState, SavePlan
 from raywake.checkpoint.sharded import LocalShard
 from raywake.config.averages import POSTHOC_PREFIX
@@ -38,6 +38,13 @@ class SnapshotWriter:
             self._write(
                 0, CheckpointState({"base": {key: state[key] for key in keys.values()}}, {"keys": keys})
             )
+
+    def save_if_missing(self) -> None:
+        """Rank 0 may have been lost before it had written the snapshot of the step that another has saved."""
+        step = self._train_state.step
+        stored = self._ranks.broadcast_from_rank0(lambda: list_checkpoints(self._run, SNAPSHOTS))
+        if all(snapshot.step != step for snapshot in stored):
+            self.save()
 
     def save(self) -> None:
         if not self._writes:

@@ -1,7 +1,7 @@
 """A task's datasets, as the sources that training and evaluation read."""
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -148,11 +148,11 @@ class Splits:
             )
         return self._train_order
 
-    def train_batches(self, step: int, lockstep: bool = False) -> Iterator[list[MicroBatch]]:
+    def train_batches(self, step: int, lockstep: bool = False) -> Generator[list[MicroBatch], None, None]:
         """This rank's micro-batches for each step that follows `step` finished ones, without end."""
         order = self.train_order()
         epoch, start = divmod(step, order.batches)
-        partitioner = even_partition(self._ranks.size, self._config.train.micro_batch_size)
+        partitioner = even_partition(self._ranks.size, self._config.train.micro_batch_limit)
         partitioner = with_padding(partitioner) if lockstep else partitioner
         steps = self._open("train").read(order, partitioner, itertools.count(epoch), start)
         return self.bad_samples.watching("train", on_device(steps, self._ranks.device))

@@ -26,13 +26,13 @@ from raywake.ema.average import STATE_VERSION
 from raywake.errors import InputError
 from raywake.events import Message
 from raywake.modules import plain_state
-from raywake.task import Task, provide_averages
+from raywake.task import Task, provide_averages, recorded
 from raywake.training import early_stopping
 from raywake.training.accumulation import GradientAccumulator, copied
 from raywake.training.cadence import Cadence
 from raywake.training.collective_guard import CollectiveGuard
 from raywake.training.local_state import LocalState, WorkerStates, declare_late_buffers
-from raywake.training.metrics.accumulator import MetricAccumulator
+from raywake.training.metrics import logged_values
 from raywake.training.metrics.step_timer import StepTimer
 from raywake.training.model.structure import Structure
 from raywake.training.optimization.combined import CombinedOptimizer
@@ -44,6 +44,7 @@ from raywake.training.parallel.base import Strategy
 from raywake.training.parallel.buffers import Buffers
 from raywake.training.parallel.ddp import Ddp, Zero
 from raywake.training.parallel.sharded_teachers import ShardedTeachers
+from raywake.training.recovery.side_effects import SideEffects
 from raywake.training.teachers import Teachers
 
 
@@ -58,7 +59,14 @@ def strategy_class(name: str, workers: int) -> type[Strategy]:
 
 
 class TrainState:
-    """Results of a step stay on the device; reading one makes the host wait for a GPU."""
+    """Results of a step stay on the device; reading one makes the host wait for a GPU.
+
+    Attributes:
+        is_recoverable: whether this rank alone could save the run after a failure.
+        is_in_forward: true in the forward and backward passes of an update.
+        is_torn: true from the start of an update, until the loop finds the step whole.
+        has_side_effects: whether the last step's forward passes have changed the model on some rank.
+    """
 
     def __init__(
         self,
@@ -79,7 +87,12 @@ class TrainState:
         self.updates = self._new_updates(optimizer_classes)
         self.teachers = self._new_teachers()
         self.structure = Structure(self.model)
-        self.workers = WorkerStates(LocalState(task, self.model, self._buffers.unshared), ranks)
+        self.local_state = LocalState(task, self.model, self._buffers.unshared)
+        self.workers = WorkerStates(self.local_state, ranks)
+        self.logged = logged_values.LoggedValues(ranks)
+        self.side_effects = SideEffects(self.model, self._buffers)
+        self.is_recoverable = config.workers.recovery and not self._model_state.is_sliced
+        self.is_torn = self.has_side_effects = self.is_in_forward = False
         self.early_stopping = early_stopping.EarlyStopping(config)
         self._components: dict[str, Component] = {}
         for update in self.updates:
@@ -89,6 +102,7 @@ class TrainState:
             "strategy": self.strategy,
             TEACHERS: self.teachers,
             early_stopping.COMPONENT: self.early_stopping,
+            logged_values.COMPONENT: self.logged,
         }
         self.schedulers = [item for update in self.updates for item in update.schedulers.values()]
         self.timer = StepTimer(ranks.device)
@@ -99,7 +113,6 @@ class TrainState:
         self.skipped = torch.tensor(False)  # whether the last step changed nothing
         self.bad_steps = torch.zeros((), dtype=torch.int64, device=ranks.device)  # not finite, in a row
         self.last_counted_step = torch.zeros_like(self.bad_steps)  # where that streak ends
-        self.logged = MetricAccumulator()  # from `context.log`, since the last row of metrics
 
     def _new_averages(self) -> dict[str, EMA]:
         averages = {}
@@ -159,12 +172,11 @@ class TrainState:
         for update in due:
             context.phase = update.phase
             batches = micro_batches if update is due[-1] else copied(micro_batches)
-            is_bad, wait_for_flags = self._update(update, batches, flags)
+            is_bad, heard = self._update(update, batches, flags)
             if update is due[0]:
                 self.skipped, any_bad = update.skipped, is_bad
             else:
                 self.skipped, any_bad = self.skipped & update.skipped, any_bad | is_bad
-            heard = wait_for_flags()
         context.phase = None
         if due[-1] is not self.updates[-1] and self.averages:
             self.updates[-1].optimizer.move_averages(self.skipped)
@@ -178,19 +190,38 @@ class TrainState:
 
     def _update(
         self, update: Update, micro_batches: list[MicroBatch], flags: Sequence[bool]
-    ) -> tuple[Tensor, Callable[[], list[bool]]]:
-        """Forward, backward and the optimizers' step, for one loss. Returns whether that was not finite."""
+    ) -> tuple[Tensor, list[bool]]:
+        """Forward, backward and the optimizers' step, for one loss.
+
+        Returns whether that was not finite, and the flags as `train_step` does.
+        """
+
+        def own_flags() -> list[bool]:
+            stops = recorded(self._task.context).stop_reason is not None
+            has_side_effects = self.is_recoverable and self.side_effects.has_any()
+            return [*flags, stops, self.logged.has_unshared, has_side_effects]
+
         self.strategy.begin_update(update.phase)
         update.set_rates(self.step)
         self._buffers.remember()
+        if self.is_recoverable:
+            self.side_effects.before_forward()
+        self.is_in_forward = True
         total, count, scale, wait_for_flags = self._accumulator.run(
-            micro_batches, update.scaler, self.logged, flags
+            micro_batches, update.scaler, self.logged, own_flags
         )
         self._buffers.share()
+        *heard, has_logged_more, self.has_side_effects = wait_for_flags()
+        if has_logged_more:
+            self.logged.share_the_rest()
+        if self.is_recoverable:
+            self._ranks.confirm_collectives()
         self.timer.end("exchange" if self._ranks.size > 1 else "forward_backward")
         self.structure.check_frozen()
 
+        self.is_torn, self.is_in_forward = True, False
         is_bad = update.apply(total, count, scale, self._ranks.size)
+        self.logged.keep()
         if self._model_state.is_sliced:
             self.timer.end("update")
             self._model_state.all_gather_params(self._own_parameters(update.phase))
@@ -199,7 +230,18 @@ class TrainState:
         self.strategy.end_update()
         if update.phase is not None:
             self.timer.end("update")
-        return is_bad, wait_for_flags
+        return is_bad, heard
+
+    def undo_forward(self) -> bool:
+        """After a failure before an update: undo what its forward passes did. Returns whether that worked."""
+        if not self.is_in_forward:
+            return True
+        self.model.zero_grad()  # a save may need the memory
+        return self._buffers.undo() and not self.side_effects.has_written_weights()
+
+    def keys_of_own_entries(self) -> list[str]:
+        """Those in the model's `state_dict` that may differ between the ranks, or that no step can undo."""
+        return [*self._buffers.irregular(), *self.local_state.extra_state_keys()]
 
     def _count_nonfinite(self, is_bad: Tensor) -> None:
         """A streak that has reached the limit stays, since the loop looks only now and then."""

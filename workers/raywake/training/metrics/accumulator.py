@@ -43,6 +43,12 @@ class MetricAccumulator:
         if count is not None:
             self.counts[name] = self.counts.get(name, 0) + count
 
+    def absorb(self, other: "MetricAccumulator") -> None:
+        for name, total in other.sums.items():
+            self._add(name, total, other.counts.get(name))
+        for name, batches in other.records.items():
+            self.records.setdefault(name, []).extend(batches)
+
     def on_host(self) -> "MetricAccumulator":
         sums = {name: total.cpu() for name, total in self.sums.items()}
         return MetricAccumulator(
@@ -54,10 +60,7 @@ def merge(parts: Iterable[MetricAccumulator]) -> dict[str, Any]:
     """A float for each mean or single sum, a numpy array for a sum of arrays, and a list for records."""
     whole = MetricAccumulator()
     for part in parts:
-        for name, total in part.sums.items():
-            whole._add(name, total, part.counts.get(name))
-        for name, batches in part.records.items():
-            whole.records.setdefault(name, []).extend(batches)
+        whole.absorb(part)
     merged: dict[str, Any] = {}
     for name, total in whole.sums.items():
         value = total / whole.counts.get(name, 1)

@@ -47,9 +47,10 @@ class MetricsLogger:
         self._thread = threading.Thread(target=self._keep_flushing, daemon=True)
         self._thread.start()
 
-    def add(self, step: int, metrics: Mapping[str, float]) -> None:
+    def add(self, step: int, metrics: Mapping[str, float], plots: bool = True) -> None:
         self._history.add({"step": step, **metrics})
-        self.plot(step, metrics)
+        if plots:
+            self.plot(step, metrics)
 
     def plot(self, step: int, metrics: Mapping[str, float]) -> None:
         if self._tensorboard:
@@ -70,6 +71,8 @@ class MetricsLogger:
             self._images.flush()
 
     def close(self) -> None:
+        if self._closed.is_set():
+            return
         self._closed.set()
         self._thread.join()
         self._try_flushing()

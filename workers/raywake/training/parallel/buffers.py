@@ -25,8 +25,10 @@ class Buffers:
         self._holders = [module._buffers for module in self._modules.values()]
         self._declared = set(buffer_places(model))  # alike on all ranks
         self._fingerprint: object = None
+        self._replacements = 0
         self._alive: list[object] = []
         self._live: dict[str, Tensor] = {}
+        self._remembered: Layout = {}
         self._agreed: Layout | None = None  # this rank's, when the ranks last compared theirs
         self._before, self._now, self._shared = (_FlatCopy({}, ranks.device) for _ in range(3))
 
@@ -55,9 +57,21 @@ class Buffers:
         shared = {id(self._live[key]) for key in self._shared.layout if key in self._live}
         return {key: item for key, item in self._saved().items() if id(item) not in shared and item.numel()}
 
+    def irregular(self) -> list[str]:
+        """The keys of the buffers that `restore` leaves alone, or that the ranks do not share."""
+        if self._ranks.size > 1:
+            return list(self.unshared())
+        return [key for key, item in self._saved().items() if not is_dense(item)]
+
+    def replacements(self) -> int:
+        """A count that grows whenever a layer adds, replaces or resizes a buffer."""
+        self._follow()
+        return self._replacements
+
     def remember(self) -> None:
         """Keep the present values, for `restore`."""
         self._follow()
+        self._remembered = self._now.layout
         self._before.read(self._live)
 
     def restore(self, condition: Tensor) -> None:
@@ -67,6 +81,11 @@ class Buffers:
             self._now.read(self._live)
             torch.where(condition, self._before.flat, self._now.flat, out=self._now.flat)
             self._now.write(self._live)
+
+    def undo(self) -> bool:
+        """Put back what `remember` has kept. Returns false if some buffer has since changed its size."""
+        self.restore(torch.ones((), dtype=torch.bool, device=self._ranks.device))
+        return self._now.layout == self._remembered
 
     def _saved(self) -> dict[str, Tensor]:
         modules = self._modules.items()
@@ -79,6 +98,7 @@ class Buffers:
         found = fingerprint(self._holders)
         if found == self._fingerprint:
             return
+        self._replacements += 1
         # A fingerprint holds addresses, which nothing else may take while it is in use.
         held = [item for module in self._modules.values() for item in own_buffers(module).values()]
         self._fingerprint, self._alive = found, [(item, item.detach()) for item in held]

@@ -53,7 +53,7 @@ class FlatAllReduce:
         self._used, self._flags, self._tallies = used.numpy(), flags.numpy(), tallies.view(shape).numpy()
 
     def _exchange(self, tally: Tensor) -> None:
-        if not len(self._flat):
+        if not len(self._flat) or self._tallies.shape[-1] != len(tally):
             self._lay_out(tally)
         self._used[:] = [param.grad is not None for param in self._params]
         self._flags[:] = self._own_flags

@@ -7,6 +7,7 @@ import torch.distributed as dist
 
 from raywake.errors import RaywakeError
 from raywake.events import FaultKind, Stage
+from raywake.training.micro_batch_size import MicroBatchHalved
 
 # CUDA's words for failing hardware. A GPU that has fallen off the bus gives one of the last two.
 _GPU_FAULT = re.compile(
@@ -15,13 +16,20 @@ _GPU_FAULT = re.compile(
 )
 # NCCL passes these on as errors of its own.
 _JOBS_CUDA_ERROR = re.compile(r"device-side assert|illegal memory access|misaligned address|out of memory")
-_CONNECTION = re.compile(r"gloo.transport|NCCL (error|communicator)")
+_CONNECTION = re.compile(r"gloo.transport|caused pair closure|NCCL (error|communicator)")
 _LOADER_WORKER = re.compile(r"DataLoader worker .* (killed|exited)")
 _BOILERPLATE = re.compile(r"\n(Search for `cuda|CUDA kernel errors might|Exception raised from)")
 
 
-def kind_of(error: BaseException, stage: Stage) -> FaultKind | None:
-    """None if the error is the job's own."""
+def kind_of(error: BaseException, stage: Stage, has_run_before: bool = False) -> FaultKind | None:
+    """None if the error is the job's own. `has_run_before` says that this process was in an earlier group."""
+    if isinstance(error, MicroBatchHalved):
+        return "memory"
+    kind = _kind_by_error(error, stage)
+    return "stale" if kind is None and has_run_before and stage != "training" else kind
+
+
+def _kind_by_error(error: BaseException, stage: Stage) -> FaultKind | None:
     if isinstance(error, ray.exceptions.RayError):
         is_users = isinstance(error, ray.exceptions.RayTaskError | ray.exceptions.UserCodeException)
         return None if is_users else "peer"

@@ -2,22 +2,24 @@
 
 import os
 import socket
+from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
 
 import psutil
 import ray
 import ray.train
-import ray.train.collective
 import torch
 import torch.distributed as dist
 
 from raywake.config.schema import WorkersConfig
-from raywake.devices import select_device
+from raywake.devices import release_memory, select_device
 from raywake.distributed import init_process_group
 from raywake.errors import InputError
 
 GLOO_INTERFACE = "GLOO_SOCKET_IFNAME"
+VISIBLE_GPUS = "CUDA_VISIBLE_DEVICES"
+Address = tuple[str, int]
 
 
 def choose_device(workers: WorkersConfig, where: str) -> torch.device:
@@ -39,7 +41,19 @@ def _assigned_gpu() -> torch.device:
     return get_device()
 
 
-def join_process_group(workers: WorkersConfig, device: torch.device, rendezvous_file: str | None) -> None:
+def keep_visible_gpus(rank: int, first_noted: Callable[[str, str], str]) -> None:
+    """Let a replacement see the GPUs that its rank saw, so that NCCL reaches the node's others directly."""
+    if ray.get_gpu_ids() and (visible := os.environ.get(VISIBLE_GPUS)):
+        node = ray.get_runtime_context().get_node_id()
+        os.environ[VISIBLE_GPUS] = first_noted(f"GPUs of {rank} on {node}", visible)
+
+
+def join_process_group(
+    workers: WorkersConfig,
+    device: torch.device,
+    rendezvous_file: str | None,
+    from_rank0: Callable[[Address | None], Address],
+) -> None:
     """Workers on a private Ray meet through a file, since torch's TCP store listens on every interface."""
     context = ray.train.get_context()
     rank, size = context.get_world_rank(), context.get_world_size()
@@ -50,15 +64,29 @@ def join_process_group(workers: WorkersConfig, device: torch.device, rendezvous_
         "LOCAL_WORLD_SIZE": context.get_local_world_size(),
         "NODE_RANK": context.get_node_rank(),
     }
-    os.environ.update({name: str(value) for name, value in places.items()} | workers.nccl)
+    os.environ.update({name: str(value) for name, value in places.items()})
+    if workers.recovery and workers.strategy == "ddp":
+        # After an error of NCCL's, torch's watchdog would end the process, and the state with it.
+        os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"
+    os.environ.update(workers.nccl)
     # Left alone, gloo listens on the address of the host's name, which on Debian and Ubuntu is loopback.
     if not os.environ.get(GLOO_INTERFACE) and (interface := interface_with(ray.util.get_node_ip_address())):
         os.environ[GLOO_INTERFACE] = interface
     timeout = timedelta(seconds=workers.backstop_seconds)
-    store = dist.FileStore(rendezvous_file, size) if rendezvous_file else _tcp_store(rank, size, timeout)
+    if rendezvous_file:
+        store: dist.Store = dist.FileStore(rendezvous_file, size)
+    else:
+        store = _tcp_store(rank, size, timeout, from_rank0)
     init_process_group(store, rank, size, device, workers.backend, workers.backstop_seconds)
     if size > 1 and dist.get_backend() == "nccl":
         try_connections(device, timeout)
+
+
+def leave_process_group() -> None:
+    """After a failure, when the groups are hung up. It frees what the last run of the loop has held."""
+    release_memory()  # first: DDP's wrappers must not outlive their group
+    if dist.is_initialized():
+        dist.destroy_process_group()
 
 
 def interface_with(host: str) -> str | None:
@@ -80,10 +108,12 @@ def try_connections(device: torch.device, timeout: timedelta) -> None:
     dist.destroy_process_group(hosts)
 
 
-def _tcp_store(rank: int, size: int, timeout: timedelta) -> dist.Store:
+def _tcp_store(
+    rank: int, size: int, timeout: timedelta, from_rank0: Callable[[Address | None], Address]
+) -> dist.Store:
     """Rank 0 takes its port before it tells the others, so no other process can take it in between."""
     host, store = ray.util.get_node_ip_address(), None
     if rank == 0:
         store = dist.TCPStore(host, 0, size, is_master=True, timeout=timeout, wait_for_workers=False)
-    host, port = ray.train.collective.broadcast_from_rank_zero((host, store.port) if store else None)
+    host, port = from_rank0((host, store.port) if store else None)
     return store or dist.TCPStore(host, port, size, timeout=timeout)
