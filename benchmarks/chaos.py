@@ -1,232 +1,140 @@
-"""Kills a job's workers, its driver or all its processes at seeded random moments, and checks each result.
+"""Kills workers at seeded random moments, and measures what that costs beside stock Ray Train.
 
-Every run uses the real command and a Ray of its own. After each kill the store must be readable, with
-every checkpoint sound and none lost. Each run that ends must equal an uninterrupted one bit for bit.
+It has three parts: kills, under Raywake also during a recovery, and under Ray Train; a silent
+partition between two hosts; and the cost of being ready for all that while nothing fails. Each of Raywake's
+runs must end with the bits and the history of an uninterrupted one.
 """
 
 import argparse
 import json
 import os
 import random
+import statistics
 import sys
 import tempfile
 import time
-from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
-import torch
-from torch import Tensor, nn
 
-import raywake
 from raywake_service import Run
 
-# Ray's controller does the pruning and registering, so only a kill of all processes cuts those short.
-KILLS = [
-    ("worker", "save"),
-    ("all", "prune"),
-    ("all", "registration"),
-    ("driver", "training"),
-    ("worker", "training"),
-    ("driver", "save"),
-    ("all", "save"),
-    ("worker", "prune"),
-    ("all", "prune"),
-    ("driver", "start-up"),
-]
-MARKERS = {"save": ".saving", "prune": ".removing"}
-SNAPSHOT = "checkpoint_manager_snapshot.json"
+HERE = Path(__file__).parent.resolve()
 PATIENCE = 300  # seconds, after which a job counts as hung
+SECOND_KILLS = 0.2  # the share of kills that another follows within a second
+TIMED = "_ms", "_per_s", "data_wait"
+CONFIG = {
+    "task": {"name": "chaos_tasks:Plain"},
+    "workers": {"gpu": False, "threads": 1, "max_failures": -1},
+    "train": {"batch_size": 48, "max_steps": 10**6},  # the task stops where the file `last` says
+    "optim": {"lr": 1e-4},
+    "ema": {"decay": 0.95},
+}
 
 
-class Jittered:
-    def __init__(self, inputs: Tensor) -> None:
-        self.inputs = inputs
+class Begun(NamedTuple):
+    """A line of a rank's log of steps."""
 
-    def __len__(self) -> int:
-        return len(self.inputs)
-
-    def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
-        return self.inputs[index] + 0.1 * torch.randn(64), self.inputs[index, :8].argmax()
-
-
-class Task(raywake.Task):
-    """With dropout, BatchNorm and augmentation. A checkpoint has 18 MB."""
-
-    def build_model(self) -> nn.Module:
-        first = nn.Linear(64, 1024), nn.BatchNorm1d(1024), nn.ReLU(), nn.Dropout(0.2)
-        return nn.Sequential(*first, nn.Linear(1024, 1024), nn.ReLU(), nn.Linear(1024, 8))
-
-    def dataset(self, split: str) -> Jittered:
-        inputs = torch.randn(1200, 64)
-        return Jittered(inputs[:1000] if split == "train" else inputs[1000:])
-
-    def loss(self, model: nn.Module, batch: Any) -> Tensor:
-        if model.training and not hasattr(self, "announced"):
-            self.announced = Path("workers", str(os.getpid()))
-            self.announced.touch()
-        return nn.functional.cross_entropy(model(batch[0]), batch[1])
+    process: int
+    step: int
+    time: float
 
 
 class Job:
-    """One run, with whichever driver it has now."""
+    """A command that trains in a folder of its own, where each rank logs the steps that it begins."""
 
-    def __init__(self, home: Path, name: str, options: argparse.Namespace) -> None:
-        self.home, self.run, self.workers, self.nice = home, home / name, options.workers, options.nice
-        self.driver: psutil.Popen | None = None
-        self.seen: set[psutil.Process] = set()
-        self.newest = 0
+    def __init__(self, folder: Path, workers: int) -> None:
+        folder.mkdir()
+        (folder / "job.yaml").write_text(json.dumps(CONFIG))
+        self.folder, self.workers = folder, workers
 
-    def start(self) -> None:
-        self.forget_workers()
-        self.old_snapshot = self.snapshot_time()
-        environment = os.environ | {
-            "PYTHONPATH": str(Path(__file__).parent.resolve()),
-            "TMPDIR": str(self.home),
-        }
-        command = (
-            "nice",
-            f"-n{self.nice}",
-            sys.executable,
-            "-m",
-            "raywake_service",
-            "train",
-            "job.yaml",
-            f"run.dir={self.run}",
-        )
-        with (self.home / "output").open("a") as output:
-            self.driver = psutil.Popen(command, cwd=self.home, env=environment, stdout=output, stderr=output)
+    def raywake(self, *settings: str) -> list[str]:
+        keys = f"run.dir={self.folder}/run", f"workers.count={self.workers}", *settings
+        return [sys.executable, "-m", "raywake_service", "train", f"{self.folder}/job.yaml", *keys]
 
-    def forget_workers(self) -> None:
-        for path in (self.home / "workers").iterdir():
-            path.unlink()
+    @contextmanager
+    def running(self, command: list[str], environment: dict[str, str] | None = None) -> Iterator[None]:
+        """The block's end waits for the command's."""
+        variables = (environment or dict(os.environ)) | {"PYTHONPATH": import_path()}
+        with (self.folder / "output").open("w") as output:
+            self._driver = psutil.Popen(command, cwd=self.folder, env=variables, stdout=output, stderr=output)
+        try:
+            yield
+            self.wait(lambda: self._driver.poll() == 0)
+        finally:
+            with suppress(psutil.Error):
+                for process in (*self._driver.children(recursive=True), self._driver):
+                    with suppress(psutil.Error):
+                        process.kill()
 
-    def family(self) -> list[psutil.Process]:
-        """The controller first, so that it cannot finish what it is doing while the others die."""
-        found = {}
-        with suppress(psutil.Error):
-            for process in self.driver.children(recursive=True):
-                with suppress(psutil.Error):
-                    found[process] = "TrainController" not in " ".join(process.cmdline())
-        self.seen.update(found)
-        return [*sorted(found, key=found.get), self.driver]
-
-    def training(self) -> list[psutil.Process]:
-        """The workers that have begun their first step."""
-        ids = {int(path.name) for path in (self.home / "workers").iterdir()}
-        return [item for item in self.family() if item.pid in ids] if len(ids) >= self.workers else []
-
-    def snapshot_time(self) -> int | None:
-        with suppress(FileNotFoundError):
-            return (self.run / SNAPSHOT).stat().st_mtime_ns
-        return None
-
-    def is_in(self, moment: str) -> bool:
-        with suppress(FileNotFoundError):
-            folders = os.scandir(self.run / "checkpoints")
-            return any([os.path.exists(f"{folder.path}/{MARKERS[moment]}") for folder in folders])  # noqa: C419
-        return False
-
-    def wait(self, until: Callable[[], object], pause: float = 0.05) -> bool:
-        """Returns false if the run has ended first."""
+    def wait(self, until: Callable[[], object]) -> None:
         give_up = time.monotonic() + PATIENCE
-        while self.driver.poll() is None:
-            if until():
-                return True
-            require(time.monotonic() < give_up, f"{self.run} hangs")
-            time.sleep(pause)
-        require(self.driver.returncode == 0, f"{self.run} has failed:\n{(self.home / 'output').read_text()}")
-        return False
+        while not until():
+            has_failed = self._driver.poll() not in (None, 0) or time.monotonic() > give_up
+            require(not has_failed, f"{self.folder} has failed or hangs:\n{self.output()[-6000:]}")
+            time.sleep(0.05)
 
-    def sleep(self, seconds: float) -> bool:
-        end = time.monotonic() + seconds
-        return self.wait(lambda: time.monotonic() > end, 0.005)
+    def output(self) -> str:
+        return (self.folder / "output").read_text()
 
-    def kill(self, victim: str, moment: str, chance: random.Random) -> str | None:
-        """Returns the moment that it really was, or None if the run has ended first."""
-        fresh = self.driver is None or self.driver.poll() is not None
-        if fresh:
-            self.start()
-        if moment == "start-up":
-            alive = self.sleep(chance.uniform(0, 15))
-        elif moment == "registration" and fresh and self.newest:
-            alive = self.wait(lambda: self.snapshot_time() != self.old_snapshot and self.family())
-            family = self.family()
-            alive = alive and self.wait(lambda: self.snapshot_time() is not None, 0.002)
-        else:
-            moment = "training" if moment == "registration" else moment
-            alive = self.wait(self.training) and self.sleep(chance.uniform(0, 1.5))
-        if moment != "registration":
-            family = self.family()
-        workers = self.training()
-        if alive and moment in MARKERS:
-            alive = self.wait(lambda: self.is_in(moment), 0.0002)
-            if moment == "save":
-                time.sleep(chance.uniform(0, 0.03))
-        if not alive or (victim == "worker" and not workers):
-            return None
-        inside = moment not in MARKERS or self.is_in(moment)
-        for process in {"worker": workers and [chance.choice(workers)], "driver": [self.driver]}.get(
-            victim, family
-        ):
-            with suppress(psutil.NoSuchProcess):
-                process.kill()
-        if victim == "all" and moment in MARKERS:
-            inside = self.is_in(moment)  # the marker outlives a save or a prune that was cut short
-        self.forget_workers()
-        if victim != "worker":
-            self.driver.wait()
-        return moment if inside else "training"
+    def log(self, rank: int, last_bytes: int | None = None) -> list[Begun]:
+        with suppress(FileNotFoundError), (self.folder / f"steps-{rank}").open("rb") as file:
+            start = 0 if last_bytes is None else max(0, file.seek(0, os.SEEK_END) - last_bytes)
+            file.seek(start)
+            lines = file.read().split(b"\n")[bool(start) : -1]
+            return [Begun(int(a), int(b), float(c)) for a, b, c in map(bytes.split, lines)]
+        return []
 
-    def check_store(self) -> None:
-        if not (self.run / "run.json").exists():
-            return require(not self.newest, f"{self.run} has lost its record")
-        run = Run(self.run)
-        require(run.metrics is not None and not (self.run / "damaged").exists(), f"{self.run} is damaged")
-        for checkpoint in run.checkpoints:
-            try:
-                checkpoint.verify()
-            except raywake.InputError:  # what outlives the kill may still prune
-                require(not Path(checkpoint.path, "manifest.json").exists(), f"{checkpoint.path} is damaged")
-        before, self.newest = self.newest, max((item.step for item in run.checkpoints), default=0)
-        return require(self.newest >= before, f"{self.run} has lost step {before}")
+    def wait_for_a_finished_step(self, rank: int, since: float, other_than: int | None = None) -> float:
+        """When another process than that one has finished a step as this rank: it has begun its second."""
 
-    def finish(self) -> dict[str, Any]:
-        """All that must not depend on the kills."""
-        if self.driver is None or self.driver.poll() not in (None, 0):
-            self.start()
-        self.wait(lambda: False)
-        self.check_store()
-        # Ray's agents can linger if the kill came as they started. They touch no storage.
-        orphans = [process for process in self.survivors() if "Agent" not in process.name()]
-        require(not orphans, f"processes outlive their driver: {orphans}")
-        run = Run(self.run)
-        paths = (path for part in ("checkpoints", "final") for path in (self.run / part).rglob("*"))
-        timeless = "step", "train/loss", "train/grad_norm", "val/", "test/"
-        return {
-            "status": run.status,
-            "hashes of all state": [item.files for item in (*run.checkpoints, run.final)],
-            "file names": sorted(path.relative_to(self.run) for path in paths),
-            "metrics": [{key: row[key] for key in row if key.startswith(timeless)} for row in run.metrics],
-        }
+        def recent() -> list[Begun]:
+            return [
+                item for item in self.log(rank, 2**14) if item.time > since and item.process != other_than
+            ]
 
-    def survivors(self) -> list[psutil.Process]:
-        found = []
-        for process in self.seen:
-            with suppress(psutil.Error):
-                found += [process] * (process.is_running() and process.status() != psutil.STATUS_ZOMBIE)
-        return found
+        def finished() -> list[float]:
+            return [b.time for a, b in pairwise(recent()) if (a.process, a.step + 1) == (b.process, b.step)]
 
-    def __enter__(self) -> "Job":
-        return self
+        self.wait(finished)
+        return finished()[0]
 
-    def __exit__(self, *error: object) -> None:
-        for process in (*(self.family() if self.driver else ()), *self.survivors()):
-            with suppress(psutil.Error):
-                process.kill()
+    def kill(self, rank: int) -> int:
+        """Only a descendant of the command is ever killed."""
+        process = self.log(rank, 200)[-1].process
+        for child in self._driver.children(recursive=True):
+            if child.pid == process:
+                with suppress(psutil.NoSuchProcess):
+                    child.kill()
+        return process
+
+    def stop_soon(self) -> None:
+        write_last(self.folder, self.log(0, 200)[-1].step + 100)
+
+    def steps_redone(self) -> list[int]:
+        """For each time that the job has gone back: by how many steps that some rank had finished."""
+        begun = sorted(
+            (item for rank in range(self.workers) for item in self.log(rank)), key=lambda it: it.time
+        )
+        redone, furthest = [], 0
+        for item in begun:
+            if item.step < furthest:
+                redone.append(furthest - item.step)
+            furthest = item.step
+        return redone
+
+
+def import_path() -> str:
+    return os.pathsep.join(filter(None, [str(HERE), os.getenv("PYTHONPATH")]))
+
+
+def write_last(folder: Path, step: int) -> None:
+    (folder / "last.new").write_text(str(step))
+    (folder / "last.new").rename(folder / "last")
 
 
 def require(condition: object, problem: str) -> None:
@@ -234,58 +142,132 @@ def require(condition: object, problem: str) -> None:
         sys.exit(f"FAILED: {problem}")
 
 
-def plan(chance: random.Random) -> Iterator[tuple[str, str]]:
-    """The first round is in the listed order, so that a short run has the hardest kinds."""
-    yield from KILLS
-    while True:
-        yield from chance.sample(KILLS, len(KILLS))
+def kill_repeatedly(
+    job: Job, kills: int, chance: random.Random, second_kills: float
+) -> dict[int, list[float]]:
+    """The seconds from a kill to the next finished step, by the number of kills that came in between."""
+    seconds: dict[int, list[float]] = {1: [], 2: []}
+    job.wait_for_a_finished_step(0, 0)
+    while kills > 0:
+        time.sleep(chance.uniform(0.05, 1.0))
+        first, other = chance.sample(range(job.workers), 2)
+        killed_at, process, count = time.time(), job.kill(first), 1
+        if kills > 1 and job.workers > 2 and chance.random() < second_kills:
+            time.sleep(chance.uniform(0, 1.0))
+            first, process, count = other, job.kill(other), 2
+        seconds[count].append(job.wait_for_a_finished_step(first, killed_at, process) - killed_at)
+        kills -= count
+        print(f"{kills} kills left; {seconds[count][-1]:.2f} s after {count}", file=sys.stderr)
+    job.stop_soon()
+    return seconds
+
+
+def compare_with_uninterrupted(job: Job, *settings: str) -> None:
+    def outcome(run: Run) -> dict[str, Any]:
+        return {
+            "last checkpoint": run.checkpoint("last").files | {"state.json": None},
+            "final model": (run.final.step, run.final.files),
+            "history": [{key: row[key] for key in row if not key.endswith(TIMED)} for row in run.metrics],
+        }
+
+    straight = Job(job.folder.with_name(f"{job.folder.name}-straight"), job.workers)
+    write_last(straight.folder, int((job.folder / "last").read_text()))
+    with straight.running(straight.raywake(*settings)):
+        pass
+    found, expected = outcome(Run(job.folder / "run")), outcome(Run(straight.folder / "run"))
+    for name, value in found.items():
+        require(value == expected[name], f"{job.folder} differs from an uninterrupted run in its {name}")
+
+
+def report(name: str, job: Job, seconds: dict[int, list[float]]) -> float:
+    single, double, redone = sorted(seconds[1]), seconds[2], job.steps_redone()
+    median = statistics.median(single)
+    print(f"{name}: {len(single) + 2 * len(double)} kills, {sum(redone)} finished steps redone.")
+    print(f"  From a kill to the next finished step: median {median:.2f} s, at most {single[-1]:.2f} s.")
+    if double:
+        print(f"  With a second kill ({len(double)} times): median {statistics.median(double):.2f} s.")
+    return median
+
+
+def kills(home: Path, options: argparse.Namespace) -> None:
+    chance, task = random.Random(options.seed), f"task.name=chaos_tasks:{options.task}"
+    job = Job(home / "raywake", options.workers)
+    with job.running(job.raywake(task)):
+        seconds = kill_repeatedly(job, options.kills, chance, SECOND_KILLS)
+    ours = report("Raywake", job, seconds)
+    compare_with_uninterrupted(job, task)
+    print("  The run has ended with the bits and the history of an uninterrupted one.")
+    if options.stock_kills:
+        stock = Job(home / "stock", options.workers)
+        with stock.running([sys.executable, "-m", "chaos_stock", str(options.workers)]):
+            seconds = kill_repeatedly(stock, options.stock_kills, chance, 0)
+        print(f"Raywake takes {ours / report('Stock Ray Train', stock, seconds):.2f} of stock Ray's time.")
+
+
+def partition(home: Path, options: argparse.Namespace) -> None:
+    """Each host sends the other's packets to a hardware address that no one has, so no error comes back."""
+    sys.path.append(str(HERE.parent / "tests" / "support"))
+    from linked_hosts import linked_hosts
+
+    job, start = Job(home / "partition", 2), (sys.executable, "-m", "ray.scripts.scripts", "start")
+    with linked_hosts(job.folder) as (head, other):
+        address = f"{head.address}:6379"
+        roles = {
+            head: ["--head", "--port=6379", "--include-dashboard=false"],
+            other: [f"--address={address}"],
+        }
+        for host, role in roles.items():
+            own = f"--node-ip-address={host.address}", "--num-cpus=2", f"--object-store-memory={2**27}"
+            host.run("env", f"PYTHONPATH={import_path()}", *start, *role, *own)
+        command = head.command(*job.raywake("workers.placement=spread"), "--address", address)
+        with job.running(command, head.environment):
+            job.wait_for_a_finished_step(0, 0)
+            time.sleep(1)
+            for host, peer in (head, other), (other, head):
+                nowhere = "lladdr", "02:00:00:00:00:99", "nud", "permanent"
+                host.run("ip", "neighbour", "replace", peer.address, "dev", host.interface, *nowhere)
+            cut_at = time.time()
+            seconds = job.wait_for_a_finished_step(0, cut_at + 1) - cut_at
+            job.stop_soon()
+    require("its node does not answer" in job.output(), f"no node was lost:\n{job.output()}")
+    compare_with_uninterrupted(job)
+    print(
+        f"A silent partition: {sum(job.steps_redone())} finished steps redone, {seconds:.0f} s to the next."
+    )
+
+
+def cost(home: Path, options: argparse.Namespace) -> None:
+    """One run has recovery on and off by turns, since runs differ from each other by more than its cost."""
+    for task in "Plain", "Stateful":
+        job = Job(home / f"cost-{task}", 2)
+        write_last(job.folder, options.cost_steps)
+        with job.running(job.raywake(f"task.name=chaos_tasks:{task}", "task.alternate=true")):
+            pass
+        times = [after.time - before.time for before, after in pairwise(job.log(0))][100:]
+        on, off = (statistics.median(times[parity::2]) for parity in (0, 1))
+        print(f"{task} task, while nothing fails: a step of {1000 * off:.2f} ms takes {on / off - 1:+.2%}.")
 
 
 def main() -> None:
+    parts = {part.__name__: part for part in (kills, partition, cost)}
     parser = argparse.ArgumentParser(description=__doc__)
-    for name, default in {"kills": 100, "seed": 0, "steps": 300, "workers": 3}.items():
+    parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
+    parser.add_argument("--task", choices=["Plain", "Stateful"], default="Plain")
+    for name, default in {
+        "kills": 200,
+        "stock-kills": 20,
+        "workers": 3,
+        "cost-steps": 6000,
+        "seed": 0,
+    }.items():
         parser.add_argument(f"--{name}", type=int, default=default)
-    parser.add_argument("--nice", type=int, default=10, help="of the job, so that a kill can be well timed")
+    parser.add_argument("--keep", type=Path, help="a new folder for the runs, which are otherwise deleted")
     options = parser.parse_args()
-    config = {
-        "task": {"name": "chaos:Task"},
-        "workers": {"count": options.workers, "gpu": False, "threads": 1, "max_failures": -1},
-        "data": {"loader_workers": 1},
-        "train": {"batch_size": 48, "max_steps": options.steps},
-        "optim": {"lr": 1e-3, "schedule": "cosine", "warmup": 20},
-        "ema": {"decay": 0.95, "warmup": "ratio"},
-        "eval": {"every": 6},
-        "checkpoint": {"every": 6, "keep": 3},
-        "log": {"every": 1},
-    }
-    chance, done, runs = random.Random(options.seed), Counter(), 0
-    kills = plan(chance)
-    with tempfile.TemporaryDirectory(prefix="rw", dir="/tmp", ignore_cleanup_errors=True) as folder:
-        home = Path(folder)  # short, so that Ray's own files go there too
-        (home / "workers").mkdir()
-        (home / "job.yaml").write_text(json.dumps(config))
-        with Job(home, "uninterrupted", options) as job:
-            expected = job.finish()
-        victim, moment = next(kills)
-        while done.total() < options.kills:
-            runs += 1
-            with Job(home, f"run-{runs}", options) as job:
-                while done.total() < options.kills and (hit := job.kill(victim, moment, chance)):
-                    job.check_store()
-                    done[victim, hit] += 1
-                    print(
-                        f"{done.total()}: {victim} during {hit}, with step {job.newest} saved",
-                        file=sys.stderr,
-                    )
-                    victim, moment = next(kills)
-                for name, value in job.finish().items():
-                    require(
-                        value == expected[name],
-                        f"{job.run} differs in its {name}:\n{value}\n{expected[name]}",
-                    )
-    for (victim, moment), count in sorted(done.items()):
-        print(f"{count:4}  {victim} during {moment}")
-    print(f"{done.total()} kills in {runs} runs: the store stayed sound, and every run ended bit-identical.")
+    with tempfile.TemporaryDirectory(prefix="rw", ignore_cleanup_errors=True) as folder:
+        home = (options.keep or Path(folder)).resolve()
+        home.mkdir(exist_ok=True)
+        for name in options.parts:
+            parts[name](home, options)
 
 
 if __name__ == "__main__":

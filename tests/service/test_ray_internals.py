@@ -28,7 +28,9 @@ REQUIRED = {
     "ray.train.v2._internal.exceptions.WorkerGroupStartupTimeoutError",
     "ray.train.v2._internal.exceptions.WorkerHealthCheckFailedError",
     "ray.train.v2._internal.exceptions.WorkerHealthCheckTimeoutError",
+    "ray.train.v2._internal.execution.context.get_train_context",
     "ray.train.v2._internal.execution.controller.TrainController",
+    "ray.train.v2._internal.execution.training_report._TrainingReport",
 }
 SAVE_TIME = {
     "ray._private.node.Node.start_api_server",
@@ -53,6 +55,13 @@ MEMBERS = {
     "ray.train.torch.TorchTrainer": ["_create_default_callbacks", "_initialize_and_run_controller"],
     "ray.train.v2._internal.callbacks": ["DatasetsCallback", "WorkingDirectorySetupCallback"],
     "ray.train.v2._internal.callbacks.placement_group_callback": ["PlacementGroupCleanerCallback"],
+    "ray.train.v2._internal.execution.checkpoint.checkpoint_manager.CheckpointManager": [
+        "_save_state_and_delete_old_checkpoints",
+        "best_checkpoint_results",
+        "register_checkpoint",
+    ],
+    "ray.train.v2._internal.execution.controller.TrainController": ["_poll_workers"],
+    "ray.train.v2._internal.execution.worker_group.WorkerGroup": ["_create_workers", "replace_replica_group"],
     "ray.train.v2._internal.execution.scaling_policy.FixedScalingPolicy": [
         "_cancel_resource_request",
         "_maybe_send_resource_request",

@@ -26,7 +26,7 @@ class Host:
     """Its first process waits on a pipe. When that closes, the kernel ends all the others."""
 
     def __init__(self, name, interface, address, folder, env):
-        self.interface, self.address, self._folder, self._env = interface, address, folder, env
+        self.interface, self.address, self._folder, self.environment = interface, address, folder, env
         (hosts := folder / f"{name}.hosts").write_text(f"127.0.0.1 localhost\n127.0.1.1 {name}\n")
         script = (
             'hostname "$1" && mount --bind "$2" /etc/hosts && mount -t tmpfs none "$RAY_TMPDIR" '
@@ -42,11 +42,14 @@ class Host:
         (first,) = self._holder.children()
         self.pid = first.pid
 
+    def command(self, *command):
+        """The same command, on this host."""
+        return ["nsenter", f"--target={self.pid}", *NAMESPACES, f"--wd={self._folder}", *command]
+
     def run(self, *command, check=True):
         """The exit status and the output. That goes to a file, since a daemon would keep a pipe open."""
-        enter = "nsenter", f"--target={self.pid}", *NAMESPACES, f"--wd={self._folder}"
         with (log := self._folder / f"{secrets.token_hex(4)}.log").open("w") as file:
-            status = subprocess.call([*enter, *command], env=self._env, stdout=file, stderr=file)
+            status = subprocess.call(self.command(*command), env=self.environment, stdout=file, stderr=file)
         assert status == 0 or not check, log.read_text()
         return status, log.read_text()
 

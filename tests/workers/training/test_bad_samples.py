@@ -42,14 +42,15 @@ def test_a_run_that_a_bad_sample_has_stopped_goes_on_with_a_higher_limit(tmp_pat
     straight = run("straight", COUNT)
     with pytest.raises(OSError, match=f"row {BATCHES[0][1]} is cut off"):
         run("run", 0)
-    with pytest.raises(
-        InputError, match=r"More than data.max_bad_samples=4 .*of the train split: OSError: row"
-    ):
-        run("run", 4)
+    for _ in range(2):  # the step with one too many is not taken, so the same limit stops it again
+        with pytest.raises(
+            InputError, match=r"More than data.max_bad_samples=4 .*of the train split: OSError: row"
+        ):
+            run("run", 4)
     resumed = run("run", COUNT)
     assert_same_weights(resumed, straight)
     told = [note for note in resumed.notes.splitlines() if note.startswith("Skipping")]
-    assert len(told) == COUNT - 1  # the checkpoint knows the first
+    assert len(told) == COUNT - 4  # the checkpoint knows the first four
     assert f"({COUNT} of at most {COUNT})" in told[-1]
 
 

@@ -51,13 +51,13 @@ class BadSamples:
         parts = self._ranks.all_gather_object(lambda: own)
         found = {key: error for part in parts for key, error in part.items()}
         for (split, index), error in sorted(found.items()):
-            self._known.add((split, index))
             sample = f"sample {index} of the {split} split"
-            if len(self._known) > self.limit:
+            if len(self._known) >= self.limit:
                 raise InputError(
                     f"More than data.max_bad_samples={self.limit} samples cannot be read. Raise it, and "
                     f"resume. The last is {sample}: {error}"
                 )
+            self._known.add((split, index))
             self._warn(f"Skipping {sample} ({len(self._known)} of at most {self.limit}): {error}")
 
     def state_dict(self) -> dict[str, Any]:

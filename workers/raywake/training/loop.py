@@ -133,8 +133,8 @@ class Loop:
                 timer.end("data")
                 samples = self.order.size_of(train_state.step % self.order.batches)
                 flags = self.runtime.stop_requested(), *checkpointer.status()
-                stop, save_has_ended, save_is_overdue, met_bad_samples, task_stops = train_state.train_step(
-                    micro_batches, flags, [self.splits.bad_samples.has_new]
+                stop, save_has_ended, save_is_overdue, task_stops = train_state.train_step(
+                    micro_batches, flags, self.splits.bad_samples
                 )
                 self.hooks.after_step(task_stops)
                 self.end_here_if_told()
@@ -143,12 +143,10 @@ class Loop:
                 row = self.training_row(throughput) if cadence.logs(step) else None
                 self.replica.step_is_whole()  # from here on, a failure does not cost this step
 
-                if met_bad_samples:
-                    self.splits.bad_samples.share()
-                    self.pass_on_notes()
+                self.pass_on_notes()
+                self.replica.share()
                 if self.checks_finite(step):
                     self.check_finite()
-                self.replica.share()
                 if save_has_ended:
                     with timer.measuring("saving"):
                         checkpointer.commit_pending()
@@ -275,8 +273,6 @@ class Loop:
         return row
 
     def log(self, row: dict[str, float]) -> None:
-        if "train/bad_samples" in row:
-            row["train/bad_samples"] = len(self.splits.bad_samples)  # with this step's
         if self.ranks.device.type == "cuda":
             peaks = self.ranks.gather(peak_memory(self.ranks.device))
             row["train/peak_memory_gb"] = max(peaks or [peak_memory(self.ranks.device)]) / 1e9

@@ -29,6 +29,7 @@ from raywake.modules import plain_state
 from raywake.task import Task, provide_averages, recorded
 from raywake.training import early_stopping
 from raywake.training.accumulation import GradientAccumulator, copied
+from raywake.training.bad_samples import BadSamples
 from raywake.training.cadence import Cadence
 from raywake.training.collective_guard import CollectiveGuard
 from raywake.training.local_state import LocalState, WorkerStates, declare_late_buffers
@@ -158,21 +159,20 @@ class TrainState:
         return None if phase is None else self.strategy.phases[phase].own
 
     def train_step(
-        self, micro_batches: list[MicroBatch], flags: Sequence[bool] = (), alerts: Sequence[bool] = ()
+        self,
+        micro_batches: list[MicroBatch],
+        flags: Sequence[bool] = (),
+        bad_samples: BadSamples | None = None,
     ) -> list[bool]:
-        """Take one step.
-
-        Returns rank 0's `flags`, whether any rank has set each of `alerts`, and whether any has called
-        `context.stop`.
-        """
+        """Take one step. Returns rank 0's `flags`, and whether any rank has called `context.stop`."""
         context = self._task.context
         context.step = self.step
-        flags = [*(flag and self._ranks.rank == 0 for flag in flags), *alerts]
+        flags = [flag and self._ranks.rank == 0 for flag in flags]
         due = [update for update in self.updates if update.is_due(self.step)]
         for update in due:
             context.phase = update.phase
             batches = micro_batches if update is due[-1] else copied(micro_batches)
-            is_bad, heard = self._update(update, batches, flags)
+            is_bad, heard = self._update(update, batches, flags, bad_samples)
             if update is due[0]:
                 self.skipped, any_bad = update.skipped, is_bad
             else:
@@ -189,7 +189,11 @@ class TrainState:
         return heard
 
     def _update(
-        self, update: Update, micro_batches: list[MicroBatch], flags: Sequence[bool]
+        self,
+        update: Update,
+        micro_batches: list[MicroBatch],
+        flags: Sequence[bool],
+        bad_samples: BadSamples | None,
     ) -> tuple[Tensor, list[bool]]:
         """Forward, backward and the optimizers' step, for one loss.
 
@@ -199,7 +203,8 @@ class TrainState:
         def own_flags() -> list[bool]:
             stops = recorded(self._task.context).stop_reason is not None
             has_side_effects = self.is_recoverable and self.side_effects.has_any()
-            return [*flags, stops, self.logged.has_unshared, has_side_effects]
+            met_bad_samples = bad_samples is not None and bad_samples.has_new
+            return [*flags, stops, met_bad_samples, self.logged.has_unshared, has_side_effects]
 
         self.strategy.begin_update(update.phase)
         update.set_rates(self.step)
@@ -211,7 +216,10 @@ class TrainState:
             micro_batches, update.scaler, self.logged, own_flags
         )
         self._buffers.share()
-        *heard, has_logged_more, self.has_side_effects = wait_for_flags()
+        # What else needs all ranks comes before the update, so that a lost rank cannot leave it half done.
+        *heard, met_bad_samples, has_logged_more, self.has_side_effects = wait_for_flags()
+        if met_bad_samples and bad_samples is not None:
+            bad_samples.share()
         if has_logged_more:
             self.logged.share_the_rest()
         if self.is_recoverable:
