@@ -8,14 +8,16 @@ if TYPE_CHECKING:
     from raywake_service.jobs.client import Client
     from raywake_service.jobs.info import JobInfo
     from raywake_service.launch.train import train
+    from raywake_service.runs.rollback import rollback
     from raywake_service.runs.run import Run
 
-__all__ = ["Client", "JobInfo", "Run", "load", "train"]
+__all__ = ["Client", "JobInfo", "Run", "load", "rollback", "train"]
 
 # Imported on first use, so that `raywake --help` loads neither torch nor Ray.
 _HOMES = {
     "train": "launch.train",
     "load": "inference.load",
+    "rollback": "runs.rollback",
     "Run": "runs.run",
     "Client": "jobs.client",
     "JobInfo": "jobs.info",

@@ -135,6 +135,14 @@ def test_stopped_runs_end_as_the_releases_uninterrupted_ones(output, stored, tmp
     assert_ends_as_released(output, run, name, tmp_path)
 
 
+def test_a_released_run_rolls_back_and_the_release_then_refuses_it(release, output, tmp_path):
+    run = shutil.copytree("stopped/ddp", tmp_path / "run")
+    output("rollback", run, "--skip", f"{STOP + 1}-{STOP + 2}")
+    assert json.loads(output("show", run, "--json"))["skipped_batches"] == [[STOP + 1, STOP + 2]]
+    with pytest.raises(AssertionError, match=r"has format version 2\. Upgrade"):
+        call(*COMMAND, "show", run, env=release.environment)
+
+
 @pytest.mark.parametrize("name", TO_PREDICT)
 def test_the_same_command_leaves_a_finished_run_alone(cli, tmp_path, name):
     """A default or a ready config that has changed since must not count as a change to the run."""

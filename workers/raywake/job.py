@@ -19,6 +19,7 @@ from raywake.checkpoint.init_source import InitSource
 from raywake.config.input_path import PathContext
 from raywake.config.schema import Config
 from raywake.config.validation import validate
+from raywake.data.sampling.skips import NO_SKIPS, Skips
 from raywake.devices import backend_settings
 from raywake.errors import InputError, suggest
 from raywake.seeds import SeedDomain, derive, seed_all
@@ -26,7 +27,7 @@ from raywake.source_code import SourceCode
 from raywake.storage.path import StoragePath
 from raywake.storage.run_layout import WORK
 from raywake.streaming.defaults import Defaults, using
-from raywake.task import Context, Task
+from raywake.task import Context, Task, provide_skips
 from raywake.tracebacks import explain
 
 RECIPES = {
@@ -86,6 +87,7 @@ class Job:
     init_source: InitSource | None = None  # what `init` names, until the run has a checkpoint of its own
     rehearsal: Rehearsal | None = None
     given_task: type[Task] | None = None  # a class that was passed as an object, and is not looked up by name
+    skips: Skips = NO_SKIPS  # the training batches that rollbacks have left out
 
     def task_class(self) -> type[Task]:
         name = self.config.task.name
@@ -127,6 +129,7 @@ class Job:
         keys = validate(kind.Config, self.config.task.model_extra, "task", self.paths)
         context = context or Context()
         context.work_dir = f"{self.exported_from or self.run}/{WORK}"
+        provide_skips(context, self.skips)
         task = kind.__new__(kind)
         task.config, task.context = keys, context  # first, so that a task's own __init__ can use them
         try:

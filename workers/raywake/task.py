@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from raywake.data.collate import collate
+from raywake.data.sampling.skips import NO_SKIPS, Skips
 from raywake.errors import InputError
 from raywake.events import Message
 from raywake.source_code import stamp_imported_files
@@ -83,6 +84,7 @@ class Context:
     phase: str | None = None
     metrics: Mapping[str, Any] = field(default_factory=dict, repr=False, compare=False)
     _averages: Callable[[str], nn.Module] | None = field(default=None, repr=False, compare=False)
+    _skips: Skips = field(default=NO_SKIPS, repr=False, compare=False)
 
     def __getstate__(self) -> dict[str, Any]:
         """A task that is sent to a loader worker or to Ray Data goes without the run's models and metrics."""
@@ -127,6 +129,14 @@ def recorded(context: Context) -> Recorded:
 
 def provide_averages(context: Context, averages: Callable[[str], nn.Module] | None) -> None:
     context._averages = averages
+
+
+def provide_skips(context: Context, skips: Skips) -> None:
+    context._skips = skips
+
+
+def skips_of(context: Context) -> Skips:
+    return context._skips
 
 
 class Task:

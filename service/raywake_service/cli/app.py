@@ -94,6 +94,29 @@ def show(run: RunArgument, as_json: AsJson = False) -> None:
         print_run(StoredRun.at(run))
 
 
+@app.command()
+def rollback(
+    run: RunArgument,
+    to: Annotated[
+        str | None,
+        typer.Option(metavar="WHICH", help="A step, best or last. By default, the last one before --skip."),
+    ] = None,
+    skip: Annotated[
+        list[str] | None,
+        typer.Option(metavar="A-B", help="Leave out the batches of steps A to B. It may be repeated."),
+    ] = None,
+) -> None:
+    """Take a run back to a checkpoint, and skip batches. Later checkpoints are set aside."""
+    from raywake_service.cli.summary import print_rollbacks
+    from raywake_service.runs import rollback as rollbacks
+    from raywake_service.runs.run import StoredRun
+
+    rollbacks.rollback(run, to, skip or [])
+    stored = StoredRun.at(run)
+    print_rollbacks(stored)
+    print(f"\nTo continue from step {stored.step}, run the same train or submit command again.")
+
+
 @app.command("runs")
 def list_runs(
     folder: Annotated[str, typer.Argument(metavar="[DIR]", help="A directory or URI.")] = "runs",

@@ -10,6 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from raywake.checkpoint import store
+from raywake.data.sampling.skips import Skips
 from raywake_service.pages.views import Summary
 from raywake_service.runs.run import StoredRun
 
@@ -52,6 +53,9 @@ def print_run(run: StoredRun) -> None:
         say(f"It ended early: {run.stop_reason}")
     if run.record.error:
         say(run.record.error, "red")
+    if run.record.rollbacks or run.record.skips:
+        say()
+        print_rollbacks(run)
     test = run.record.test
     if validated := [row for row in run.history if _scores(row)]:
         say(f"\nScores at step {validated[-1]['step']}", "bold")
@@ -89,6 +93,15 @@ def print_run(run: StoredRun) -> None:
     if run.config.posthoc:
         say(f"  raywake eval {shlex.quote(run.path)} --sigma-rel 0.02,0.05,0.1,0.2")
     say(f"  raywake export {shlex.quote(run.path)} -o model.safetensors")
+
+
+def print_rollbacks(run: StoredRun) -> None:
+    for item in run.record.rollbacks:
+        skipping = f", skipping the batches of steps {Skips.of(item.steps)}" if item.steps else ""
+        print(f"Rolled back from step {item.from_step} to step {item.step}{skipping}.")
+        print(f"  The later steps are in {run.folder / item.folder}")
+    if skips := run.record.skips:
+        print(f"Batches skipped in all: {len(skips)} ({skips})")
 
 
 def print_runs(runs: Sequence[Summary]) -> None:

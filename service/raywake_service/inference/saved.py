@@ -7,6 +7,7 @@ from raywake.checkpoint.manifest import MANIFEST, Checkpoint
 from raywake.config.input_path import PathContext
 from raywake.config.schema import Config
 from raywake.config.validation import validate
+from raywake.data.sampling.skips import NO_SKIPS
 from raywake.errors import InputError
 from raywake.events import Message
 from raywake.inference.weights import SavedModel, read_export
@@ -28,6 +29,7 @@ def open_saved(
 ) -> SavedModel:
     """`which` is "best", "last" or a step."""
     folder, exported_from, exported_name = StoragePath.at(location), None, None
+    skips = NO_SKIPS
     if folder.has(EXPORT) and folder.has(MANIFEST):
         record, checkpoint = read_export(folder), Checkpoint.read(folder)
         if str(which) not in ("best", "last", str(checkpoint.step)):
@@ -37,11 +39,12 @@ def open_saved(
     else:
         run = StoredRun(folder)
         config, directory, checkpoint = run.config, run.record.directory, run.checkpoint(which)
+        skips = run.record.skips  # --recompute-bn reads training batches
     if not os.path.isdir(directory):  # the run was submitted to a cluster, or has moved
         directory = os.getcwd()
     task_keys = [item.partition("=")[0].split(".")[1] for item in overrides if item.startswith("task.")]
     paths = PathContext(directory, must_exist=False, typed_here=frozenset(task_keys))
-    job = Job(_with_overrides(config, overrides), paths, folder, exported_from, given_task=task)
+    job = Job(_with_overrides(config, overrides), paths, folder, exported_from, given_task=task, skips=skips)
     return SavedModel(job, checkpoint, exported_name)
 
 

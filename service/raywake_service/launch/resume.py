@@ -10,16 +10,17 @@ from raywake.checkpoint.scan import CheckpointScan, require_averages
 from raywake.config.optimizers import section_of
 from raywake.config.schema import Config
 from raywake.config.validation import validate
+from raywake.data.sampling.skips import Span
 from raywake.errors import DamageError, InputError
 from raywake.job import Job
 from raywake.source_code import MAIN
 from raywake.storage.run_layout import (
     RECORD,
 )
-from raywake.training.init_lookup import InitSource, find_init_source
+from raywake.training.init_lookup import InitSource, find_init_source, inherited_skips
 from raywake.training.preflight import monitored_mode, steps_in_epoch
 from raywake_service.config.redaction import is_redacted, redacted_config
-from raywake_service.runs.run import Run, RunRecord
+from raywake_service.runs.run import Rollback, Run, RunRecord
 
 # A change to one of these would give a run that is neither the old one nor a new one.
 FIXED = (
@@ -59,6 +60,8 @@ class ResumePlan:
     init_source: InitSource | None = None
     changes: dict[str, tuple[Any, Any]] = field(default_factory=dict)  # by key: before, now
     no_steps: str | None = None  # why there is nothing to train
+    rollbacks: list[Rollback] = field(default_factory=list)
+    inherited_skips: list[Span] = field(default_factory=list)
 
     def changes_scores(self, config: Config) -> bool:
         """Whether the monitored metric will be measured on other samples than it was."""
@@ -113,7 +116,10 @@ def plan_resume(job: Job, overwrite: bool = False) -> ResumePlan:
         return _first_start(job, None)
     if overwrite:
         return _start_anew(job)
-    previous, scan = RunRecord.read(run), CheckpointScan(run, config)
+    previous = RunRecord.read(run)
+    if previous.rollbacks and not previous.rollbacks[-1].is_finished:
+        raise InputError(previous.rollbacks[-1].cut_short(str(run)))
+    scan = CheckpointScan(run, config)
     if scan.latest is None and previous.status == "finished":
         if _changes(job, previous):
             raise InputError(
@@ -125,6 +131,7 @@ def plan_resume(job: Job, overwrite: bool = False) -> ResumePlan:
     if config.run.resume == "never":
         raise InputError(f"run.resume is never, but {run} has checkpoints. Choose another run.dir.")
     start = ResumePlan(previous, changes=_changes(job, previous))
+    start.rollbacks, start.inherited_skips = previous.rollbacks, previous.inherited_skips
     while (latest := scan.latest) is not None:
         require_averages(latest, list(config.tracked), config)
         try:
@@ -146,7 +153,10 @@ def check_changes(job: Job) -> None:
 def _first_start(job: Job, previous: RunRecord | None) -> ResumePlan:
     if job.config.run.resume == "must":
         raise InputError(f"run.resume is must, but {job.run} has no checkpoint. Check run.dir.")
-    return ResumePlan(previous, init_source=find_init_source(job.config, _checkpoint_of_run))
+    source = find_init_source(job.config, _checkpoint_of_run)
+    return ResumePlan(
+        previous, init_source=source, inherited_skips=[*inherited_skips(job.config, source).spans]
+    )
 
 
 def _checkpoint_of_run(location: str, which: str | int) -> Checkpoint:

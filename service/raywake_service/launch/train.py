@@ -32,6 +32,7 @@ from raywake_service.launch.run_log import logged
 from raywake_service.runs.lock import RunLock
 from raywake_service.runs.overwrite import clear_run
 from raywake_service.runs.run import Run, RunRecord
+from raywake_service.runs.storage_errors import storage_errors
 
 START_ANEW = "To start it anew, use --overwrite, or overwrite=True in Python."
 
@@ -77,19 +78,19 @@ def launch(
     run = StoragePath.at(config.run.dir)
     job = Job(config, PathContext(os.getcwd()), run, rehearsal=rehearsal, given_task=task)
     if not overwrite:
-        with _storage_errors(run):
+        with storage_errors(run):
             job = with_stored_settings(job)
     backend = backend or _choose_backend(job.config, address)
     with StopSignals() as signals, output_expendable(), backend.scope():
         job = _checked(job, backend)
-        with _storage_errors(run):
+        with storage_errors(run):
             plan = plan_resume(job, overwrite)  # a refusal, or a run with nothing to do, leaves no trace
         if plan.no_steps and not plan.lowers_keep:
             print_message(Message(f"{run} {plan.no_steps}: nothing to do."))
             if plan.previous and (warning := task_code.change_warning(plan.previous.code, job, START_ANEW)):
                 print_message(warning)
             return
-        with _storage_errors(run), RunLock(run) as lock:
+        with storage_errors(run), RunLock(run) as lock:
             plan = plan_resume(job, overwrite)  # another driver may have been at work until now
             _clear_the_way(job, plan, overwrite)
             if plan.no_steps:
@@ -147,7 +148,9 @@ def _train_and_record(job: Job, plan: ResumePlan, backend: Backend, driver: Driv
     record = RunRecord(
         "running", redacted_config(job.config), job.paths.directory, mark=driver.nonce, code=code
     )
+    record.rollbacks, record.inherited_skips = plan.rollbacks, plan.inherited_skips
     record.write(job.run)
+    job = replace(job, skips=record.skips)
     try:
         with _retrying(job, driver.display):
             _tell_changes(job, plan, driver.display)
@@ -198,6 +201,8 @@ def _tell_changes(job: Job, plan: ResumePlan, display: Display) -> None:
     if plan.changes_scores(job.config):
         problem = "The kept checkpoints were scored on other samples, and are ranked by those scores still"
         display.show(Message(f"{problem}, so the best may be misjudged. {START_ANEW}", warning=True))
+    if job.skips:
+        display.show(Message(f"After a rollback, these batches are skipped: {job.skips}."))
     if plan.previous is None:
         return
     if plan.latest is None:
@@ -231,17 +236,3 @@ def _retrying(job: Job, display: Display) -> Iterator[None]:
         yield
     finally:
         retry.seconds, retry.warn = before
-
-
-@contextmanager
-def _storage_errors(run: StoragePath) -> Iterator[None]:
-    try:
-        if run.is_local and os.path.exists(run.path) and not os.path.isdir(run.path):
-            raise NotADirectoryError("it is a file")
-        yield
-    except OSError as error:
-        if is_from_users_code(error):
-            raise
-        if isinstance(error, PermissionError | NotADirectoryError | FileExistsError | FileNotFoundError):
-            raise InputError(f"run.dir: cannot use {run}: {error}") from None
-        raise RaywakeError(f"Cannot use the storage of {run}: {error}") from None

@@ -8,6 +8,7 @@ from contextlib import suppress
 from raywake.errors import InputError
 from raywake.storage.path import StoragePath
 from raywake.storage.run_layout import FOLDERS, RECORD
+from raywake_service.runs.run import ABANDONED
 
 
 def find_runs(root: StoragePath) -> Iterator[tuple[str, StoragePath]]:
@@ -28,5 +29,5 @@ def _search(folder: StoragePath, path: str, seen: set[str]) -> Iterator[tuple[st
         if is_run:
             yield path, folder
         for inner in folder.folders():
-            if not (inner.name.startswith(".") or (is_run and inner.name in FOLDERS)):
+            if not (inner.name.startswith(".") or (is_run and inner.name in (*FOLDERS, ABANDONED))):
                 yield from _search(inner, posixpath.join(path, inner.name), seen)

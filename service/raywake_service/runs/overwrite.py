@@ -22,8 +22,15 @@ def clear_run(run: StoragePath, new_config: Config) -> None:
         record = RunRecord.read(run)
         config = validate(Config, record.config)
         replace(record, status="failed", error=_HALF_DELETED, test=None, stop_reason=None).write(run)
+        abandoned = [run / item.folder for item in record.rollbacks]
     except DamageError:
-        config = new_config
+        config, abandoned = new_config, []
+    for folder in abandoned:
+        _clear_abandoned(folder, config)
+    _clear_files(run, config)
+
+
+def _clear_files(run: StoragePath, config: Config) -> None:
     store.remove_all(run, config)
     for name, pattern in FILE_PATTERNS.items():
         folder = run / name
@@ -31,3 +38,10 @@ def clear_run(run: StoragePath, new_config: Config) -> None:
             if info.is_file and re.fullmatch(pattern, file):
                 folder.delete(file)
         folder.delete_if_empty()
+
+
+def _clear_abandoned(folder: StoragePath, config: Config) -> None:
+    _clear_files(folder, config)
+    folder.delete(RECORD)
+    folder.delete_if_empty()
+    folder.parent.delete_if_empty()

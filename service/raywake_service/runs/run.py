@@ -1,6 +1,7 @@
 """A run in storage: its record, checkpoints and metric history."""
 
 import os
+import shlex
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
@@ -12,15 +13,34 @@ from raywake.checkpoint import store
 from raywake.checkpoint.manifest import MANIFEST, Checkpoint, list_checkpoints, read_final
 from raywake.config.schema import Config
 from raywake.config.validation import validate
+from raywake.data.sampling.skips import Skips, Span
 from raywake.errors import DamageError, InputError
 from raywake.storage.metrics_log import MetricsRow, last_step, read_history
 from raywake.storage.path import StoragePath
 from raywake.storage.run_layout import EXPORT, RECORD
 from raywake_service.runs.lock import has_driver
 
-FORMAT, VERSION = "raywake.run", 1
+FORMAT, VERSION = "raywake.run", 2
+WITHOUT_ROLLBACKS = 1  # the version of a record that has none, which older releases can read
+ABANDONED = "abandoned"  # in a run: a numbered folder for each rollback
 Status = Literal["running", "finished", "stopped", "failed"]
 _NO_DRIVER = "Its driver was killed, or the storage was full or down. The same command resumes it."
+
+
+@dataclass
+class Rollback:
+    step: int  # of the checkpoint that the run went back to
+    from_step: int
+    steps: list[Span]  # whose batches are skipped, as the user gave them
+    batches: list[Span]  # those batches. The numbers differ from the steps' after an earlier skip
+    folder: str  # in the run: where the later steps' files are
+    mark: str  # the record's at the time, which stays the same until the run is trained again
+    is_finished: bool = False
+
+    def cut_short(self, run: str) -> str:
+        skips = "".join(f" --skip {first}-{last}" for first, last in self.steps)
+        command = f"raywake rollback {shlex.quote(run)} --to {self.step}{skips}"
+        return f"A rollback is unfinished. To finish it, run: {command}"
 
 
 @dataclass
@@ -35,6 +55,12 @@ class RunRecord:
     mark: str = ""  # new for each command, so that a worker can tell this record from a stale copy
     code: dict[str, str] = field(default_factory=dict)  # digests of the task's own code, by name
     stop_reason: str | None = None  # if patience or the task has finished the run
+    rollbacks: list[Rollback] = field(default_factory=list)
+    inherited_skips: list[Span] = field(default_factory=list)  # batches, from `init.checkpoint`
+
+    @property
+    def skips(self) -> Skips:
+        return Skips.of([*self.inherited_skips, *(span for item in self.rollbacks for span in item.batches)])
 
     @classmethod
     def read(cls, folder: StoragePath) -> "RunRecord":
@@ -49,7 +75,11 @@ class RunRecord:
         return record
 
     def write(self, folder: StoragePath) -> None:
-        folder.write_record(RECORD, FORMAT, VERSION, asdict(self))
+        fields, version = asdict(self), VERSION
+        if not (self.rollbacks or self.inherited_skips):
+            del fields["rollbacks"], fields["inherited_skips"]
+            version = WITHOUT_ROLLBACKS
+        folder.write_record(RECORD, FORMAT, version, fields)
 
 
 _RECORD = TypeAdapter(RunRecord)
@@ -131,6 +161,16 @@ class Run:
             "monitor": self._config.monitor,
             "best_step": self.best_step,
             "final": final and {"step": final.step, "path": final.path},
+            "rollbacks": [
+                {
+                    "step": item.step,
+                    "from_step": item.from_step,
+                    "skipped_steps": list(map(list, item.steps)),
+                    "path": str(self._folder / item.folder),
+                }
+                for item in self._record.rollbacks
+            ],
+            "skipped_batches": list(map(list, self._record.skips.spans)),
             "config": self._record.config,
             "metrics": self.metrics,
         }

@@ -8,6 +8,7 @@ from raywake.checkpoint.manifest import MANIFEST, STATE, Checkpoint, weights_fil
 from raywake.checkpoint.scan import lost_averages, require_averages
 from raywake.config.averages import POSTHOC_PREFIX
 from raywake.config.schema import Config
+from raywake.data.sampling.skips import NO_SKIPS, Skips
 from raywake.errors import DamageError, InputError, suggest
 from raywake.storage.path import StoragePath
 from raywake.storage.run_layout import EXPORT, EXPORT_FORMAT, EXPORT_VERSION, RECORD
@@ -41,6 +42,13 @@ def find_init_source(config: Config, checkpoint_of_run: RunLookup) -> InitSource
     if init.checkpoint:
         _check_whole_state(init_source, config)
     return init_source
+
+
+def inherited_skips(config: Config, init_source: InitSource | None) -> Skips:
+    """The skips that `init.checkpoint` was trained under. Its step means another batch without them."""
+    if not (config.init.checkpoint and init_source and isinstance(init_source.source, Checkpoint)):
+        return NO_SKIPS
+    return Skips.of(save_load.describe_components(init_source.source)["data"].get("skips", ()))
 
 
 def _checkpoint(

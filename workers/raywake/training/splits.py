@@ -31,7 +31,7 @@ from raywake.job import overrides
 from raywake.seeds import SeedDomain, derive, host_generators_kept, seed_all, seed_host
 from raywake.storage.path import StoragePath
 from raywake.storage.run_layout import RAY_SHARDS
-from raywake.task import Task
+from raywake.task import Task, skips_of
 from raywake.training.bad_samples import BadSamples
 
 
@@ -66,10 +66,10 @@ def collate_of(task: Task) -> batches.Collate:
     return batches.collate if getattr(task.collate, "__func__", None) is Task.collate else task.collate
 
 
-def _most_rows(config: Config) -> int | None:
+def _most_rows(config: Config, skipped: int) -> int | None:
     """A number of rows, in whole windows, that an epoch will not reach. None if its length is needed."""
     train = config.train
-    batches = train.limit_batches or (train.total_steps(0) if train.epochs is None else None)
+    batches = train.limit_batches or (train.total_steps(0) + skipped if train.epochs is None else None)
     if batches is None:
         return None
     window = whole_batches_of(config.data.shuffle_rows, train.batch_size)
@@ -132,6 +132,7 @@ class Splits:
         self._config, self._task, self._ranks = config, task, ranks
         self._streams, self._ray_shards = streams or {}, ray_shards
         self._sources: dict[str, BatchSource | None] = {}
+        self._skips = skips_of(task.context)
         self._train_order: SampleOrder | None = None
         self._warn = partial(task.context.note, warning=True)
         self.bad_samples = BadSamples(config.data.max_bad_samples, ranks, self._warn)
@@ -143,15 +144,14 @@ class Splits:
         if self._train_order is None:
             config, source, size = self._config, self._open("train"), self._ranks.size
             sampler = make_sampler(self._task, source, config.run.seed)
-            self._train_order = train_order(
-                config, source, sampler, size, ranks_on_node(self._ranks.rank, size)
-            )
+            order = train_order(config, source, sampler, size, ranks_on_node(self._ranks.rank, size))
+            self._train_order = replace(order, skips=self._skips)
         return self._train_order
 
     def train_batches(self, step: int, lockstep: bool = False) -> Iterator[list[MicroBatch]]:
         """This rank's micro-batches for each step that follows `step` finished ones, without end."""
         order = self.train_order()
-        epoch, start = divmod(step, order.batches)
+        epoch, start = order.place_of(step)
         partitioner = even_partition(self._ranks.size, self._config.train.micro_batch_size)
         partitioner = with_padding(partitioner) if lockstep else partitioner
         steps = self._open("train").read(order, partitioner, itertools.count(epoch), start)
@@ -230,7 +230,7 @@ class Splits:
             # Training rows may be augmented anew in each pass, so only the other splits' are kept.
             return RayDataSource(dataset, collate, data.shuffle_rows, self._ranks, keep=split != "train")
         if is_iterable_dataset(dataset):
-            most = (_most_rows(self._config) if split == "train" else None) if counts else 0
+            most = (_most_rows(self._config, len(self._skips)) if split == "train" else None) if counts else 0
             remake, seed = partial(self._make, split), self._config.run.seed
             return IterableSource(
                 dataset, remake, collate, data.shuffle_rows, self._ranks, seed, most, self._warn

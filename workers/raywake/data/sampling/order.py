@@ -3,11 +3,13 @@
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
+from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from raywake.data.sampling.permutation import permute
+from raywake.data.sampling.skips import NO_SKIPS, Skips
 from raywake.errors import InputError
 from raywake.seeds import SeedDomain, derive
 
@@ -15,6 +17,7 @@ if TYPE_CHECKING:
     from raywake.data.sampling.samplers import Sampler
 
 VERSION = 1  # of the order itself: a stored position means nothing under another
+VERSION_WITH_SKIPS = 2  # the same order, so that a release which cannot skip sees a difference
 BLOCK = 8192  # positions worked out at once, which spreads numpy's overhead over many batches
 
 
@@ -43,6 +46,7 @@ class SampleOrder:
     stamps: str | None = None  # of Parquet files' times of change. A copy has others, so it is no setting
     sampler: "Sampler | None" = None
     is_open_ended: bool = False  # a stream has more than `samples` rows, and the run will not need them
+    skips: Skips = NO_SKIPS  # they leave batches out of what is read, and change no batch
 
     def __post_init__(self) -> None:
         for name in ("batch_size", "lanes", "window", "limit"):
@@ -65,6 +69,10 @@ class SampleOrder:
     def size_of(self, batch: int) -> int:
         return min(self.batch_size, self.samples - batch * self.batch_size)
 
+    def place_of(self, step: int) -> tuple[int, int]:
+        """The epoch and the number in it of the batch that follows `step` finished steps."""
+        return divmod(self.skips.batch_of(step + 1) - 1, self.batches)
+
     def settings(self) -> dict[str, Any]:
         """The settings that a stored position depends on."""
         names = "samples", "batch_size", "seed", "shuffle", "drop_last", "lanes", "window", "limit"
@@ -72,13 +80,19 @@ class SampleOrder:
         sampler = {"sampler": self.sampler.fingerprint} if self.sampler else {}
         open_ended = {"is_open_ended": True} if self.is_open_ended else {}
         own = {name: getattr(self, name) for name in names}
-        return {"version": VERSION} | own | shards | sampler | open_ended
+        skips = (
+            {"version": VERSION_WITH_SKIPS, "skips": list(map(list, self.skips.spans))} if self.skips else {}
+        )
+        return {"version": VERSION} | own | shards | sampler | open_ended | skips
 
     def changes(self, stored: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
         """The settings that differ from stored ones, by name: before, and now."""
         now = self.settings()
         pairs = {name: (stored.get(name), now.get(name)) for name in (*now, "shards", "streams", "sampler")}
         pairs.pop("is_open_ended", None)
+        pairs.pop("skips", None)  # a rollback adds some after the checkpoint
+        if stored.get("version") in (VERSION, VERSION_WITH_SKIPS):
+            del pairs["version"]
         if self._may_equal(stored):
             del pairs["samples"]
         return {name: pair for name, pair in pairs.items() if pair[0] != pair[1]}
@@ -103,6 +117,11 @@ class SampleOrder:
                 positions = positions[by_lane.argsort(kind="stable")]
             indices = self.at(epoch, positions)
             yield from (indices[at : at + self.batch_size] for at in range(0, len(indices), self.batch_size))
+
+    def kept(self, epoch: int, start: int = 0) -> Iterator[tuple[int, np.ndarray]]:
+        """The batches of `epoch()` that are not skipped, each with its number."""
+        for stretch in self.skips.kept(epoch, self.batches, start):
+            yield from enumerate(islice(self.epoch(epoch, stretch.start), len(stretch)), stretch.start)
 
     def at(self, epoch: int, positions: np.ndarray) -> np.ndarray:
         """The samples at some positions of an epoch. Position p is in lane p modulo `lanes`."""

@@ -263,7 +263,7 @@ class MapStyleSource:
         usual = partitioner(order.batch_size, self._rank)
         repeats = order.sampler is not None and order.sampler.repeats
         for epoch in epochs:
-            for number, indices in enumerate(order.epoch(epoch, start), start):
+            for number, indices in order.kept(epoch, start):
                 is_full = len(indices) == order.batch_size
                 batch_slices = usual if is_full else partitioner(len(indices), self._rank)
                 parts = [(batch_slice, batch_slice.of(indices)) for batch_slice in batch_slices]

@@ -32,7 +32,7 @@ class Window(NamedTuple):
 
     first: int
     stop: int
-    batches: range
+    batches: list[int]
     wanted: list[np.ndarray]
     ends_stream: bool
 
@@ -40,17 +40,21 @@ class Window(NamedTuple):
 def windows_of(
     order: SampleOrder, partitioner: Partitioner, world_size: int, epoch: int, start: int
 ) -> Iterator[Window]:
-    """The windows of an epoch that have batches from `start` on."""
+    """The windows of an epoch that have batches from `start` on, other than skipped ones."""
     assert order.window is not None
     size, per_window = order.batch_size, order.window // order.batch_size
     used = min(order.samples, order.batches * size)
     for number in range(start // per_window, -(-order.batches // per_window)):
+        end = (number + 1) * per_window
+        stretches = order.skips.kept(epoch, order.batches, max(start, number * per_window))
+        batches = [batch for stretch in stretches for batch in range(stretch.start, min(stretch.stop, end))]
+        if not batches:
+            continue
         first = number * order.window
         stop = min(first + order.window, order.samples if order.shuffle else used)
         places = np.arange(stop - first)
         if order.shuffle:
             places = permute(places, len(places), derive(order.seed, SeedDomain.WINDOW, epoch, 0, number))
-        batches = range(max(start, number * per_window), min(order.batches, (number + 1) * per_window))
         parts: list[list[np.ndarray]] = [[places[:0]] for _ in range(world_size)]
         for batch in batches:
             rows = places[batch * size - first :][: order.size_of(batch)]
