@@ -167,7 +167,7 @@ class Cache:
 
     def _exclusive(self) -> Lock:
         os.makedirs(self.directory, exist_ok=True)
-        return Lock(os.path.join(self.directory, "lock"), fcntl.LOCK_EX, os.O_RDWR | os.O_CREAT)
+        return Lock(os.path.join(self.directory, "lock"), fcntl.LOCK_EX, os.O_CREAT)
 
 
 def _is_downloading(stall_seconds: float, part: str) -> bool:

@@ -39,7 +39,7 @@ def cached_index(
             if index := _read(shared, stamp, with_body):
                 return index
         os.makedirs(directory, exist_ok=True)
-        exclusive = Lock(path, fcntl.LOCK_EX, os.O_RDWR | os.O_CREAT)
+        exclusive = Lock(path, fcntl.LOCK_EX, os.O_CREAT)
     with exclusive:
         if index := _read(exclusive, stamp, with_body):
             return index

@@ -1,5 +1,6 @@
 """Locks on files. The kernel drops them with their process, so a kill leaves none behind."""
 
+import errno
 import fcntl
 import os
 import weakref
@@ -10,12 +11,16 @@ _held: "weakref.WeakSet[Lock]" = weakref.WeakSet()
 
 
 class Lock:
-    """A lock on a file, held until `close`. `kind` is as for `flock`, and `flags` as for `os.open`."""
+    """A lock on a file, held until `close`. `kind` is as for `flock`, and `flags` as for `os.open`.
+
+    For an exclusive lock the file is opened for writing, without which NFS refuses one.
+    """
 
     descriptor = -1
 
     def __init__(self, path: str, kind: int = fcntl.LOCK_SH, flags: int = os.O_RDONLY) -> None:
         self.path = path
+        flags |= os.O_RDWR if kind & fcntl.LOCK_EX else 0
         self.descriptor = os.open(path, flags | os.O_NOFOLLOW, 0o666)
         _held.add(self)
         try:
@@ -31,8 +36,16 @@ class Lock:
         self.close()
 
     def is_there(self) -> bool:
-        """Whether the file still exists."""
-        return os.fstat(self.descriptor).st_nlink > 0
+        """Whether the path still leads to this file. NFS only renames a file that is deleted while open."""
+        try:
+            return os.path.samestat(os.fstat(self.descriptor), os.stat(self.path))
+        except OSError as error:
+            if error.errno not in (
+                errno.ENOENT,
+                errno.ESTALE,
+            ):  # the latter if another machine deleted it
+                raise
+            return False
 
     def touch(self) -> None:
         with suppress(OSError):  # it may be another user's
