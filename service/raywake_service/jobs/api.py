@@ -105,9 +105,10 @@ class JobsApi(JobsClient):
         except (ValueError, LookupError, TypeError):
             raise InputError(f"--address: {self.address} answers, but is not Ray's. {_GIVE_URL}") from None
 
-    def send(self, request: Callable[..., requests.Response]) -> requests.Response:
+    def send(self, request: Callable[..., requests.Response], is_upload: bool) -> requests.Response:
+        # The limit for connecting is also the one for sending, and a tunnel may pause in an upload.
         try:
-            return request(timeout=(CONNECT_SECONDS, ANSWER_SECONDS))
+            return request(timeout=(ANSWER_SECONDS if is_upload else CONNECT_SECONDS, ANSWER_SECONDS))
         except AuthenticationError:
             fix = "Set RAY_AUTH_TOKEN, or RAY_AUTH_TOKEN_PATH, to the one that the cluster was started with."
             what = f"refuses the token from {self._token_source}" if self._token_source else "needs a token"
@@ -116,6 +117,10 @@ class JobsApi(JobsClient):
             fix = "If its certificate is your own, set REQUESTS_CA_BUNDLE; if it has none, use http://."
             raise InputError(f"--address: no trusted connection to {self.address}. {fix}") from None
         except requests.RequestException:
+            if is_upload:
+                problem = f"The upload to {self.address} broke off, or stood still for {ANSWER_SECONDS} s"
+                fix = "Check the connection and any tunnel, and submit again. .rayignore leaves files out."
+                raise Unreachable(f"{problem}. {fix}") from None
             fix = f"{_GIVE_URL} Check that it is running, and any tunnel to it."
             raise Unreachable(f"--address: no Ray dashboard answers at {self.address}. {fix}") from None
 

@@ -1,5 +1,6 @@
 """Ray's Jobs client, with hooks for what it does not let a caller choose."""
 
+import io
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -23,7 +24,7 @@ class JobsClient(JobSubmissionClient, ABC):
         self._headers.clear()
 
     @abstractmethod
-    def send(self, request: Callable[..., requests.Response]) -> requests.Response:
+    def send(self, request: Callable[..., requests.Response], is_upload: bool) -> requests.Response:
         """Make a request. `request` takes the options of `requests.request`."""
 
     @abstractmethod
@@ -41,7 +42,10 @@ class JobsClient(JobSubmissionClient, ABC):
         return self._upload_package_if_needed(str(archive), include_gitignore=False, is_file=True)
 
     def _do_request(self, method: str, endpoint: str, **options: Any) -> requests.Response:
-        return self.send(partial(super()._do_request, method, endpoint, **options))
+        if is_upload := isinstance(options.get("data"), bytes):
+            # A time limit covers each write: all of a body of bytes, but only one block of a file.
+            options["data"] = io.BytesIO(options["data"])
+        return self.send(partial(super()._do_request, method, endpoint, **options), is_upload)
 
     def _raise_error(self, response: requests.Response) -> None:
         raise self.error_for(response)

@@ -1,11 +1,13 @@
 """What is checked, packed and concealed on the user's machine, before a cluster is asked to do anything."""
 
+import http.client
+import io
 import json
 import os
 import socket
 import threading
 import zipfile
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from importlib import metadata
@@ -73,6 +75,40 @@ def answering(body):
         threading.Thread(target=server.serve_forever, daemon=True).start()
         yield f"http://127.0.0.1:{server.server_port}", headers
         server.shutdown()
+
+
+@pytest.mark.parametrize("breaks", [False, True])
+def test_an_upload_goes_in_blocks_that_each_have_the_time_limit(tmp_path, monkeypatch, breaks):
+    (tmp_path / "large").write_bytes(data := os.urandom(2**22))
+    bodies, writes, send = [], [], http.client.HTTPConnection.send
+
+    def noting(connection, block):
+        send(connection, block)
+        writes.append((len(block), connection.sock.gettimeout()))
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(404 if "/packages/" in self.path else 200)
+            self.end_headers()
+            self.wfile.write(b'{"ray_version": "2.61.0"}')
+
+        def do_PUT(self):
+            if not breaks:
+                bodies.append(self.rfile.read(int(self.headers["Content-Length"])))
+                self.send_response(200)
+                self.end_headers()
+
+    monkeypatch.setattr(http.client.HTTPConnection, "send", noting)
+    with HTTPServer(("127.0.0.1", 0), Handler) as server, ExitStack() as after:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        after.callback(server.shutdown)
+        if breaks:
+            after.enter_context(pytest.raises(InputError, match=r"The upload to .* broke off"))
+        JobsApi(f"http://127.0.0.1:{server.server_port}", None).upload({"large": tmp_path / "large"})
+    if not breaks:
+        archive = zipfile.ZipFile(io.BytesIO(bodies[0]))
+        assert list(map(archive.read, archive.namelist())) == [data]
+        assert (max(writes)[0] <= 2**16, max(writes)[1]) == (True, 60)
 
 
 def test_the_bundle_has_the_code_and_what_the_config_names_and_no_credentials():
