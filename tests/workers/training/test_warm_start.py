@@ -224,3 +224,30 @@ def test_what_save_pretrained_wrote_is_found_under_the_models_own_keys(tmp_path)
         for state in (weights(run), pretrained.state_dict())
     )
     torch.testing.assert_close(ours, theirs, **EXACT)
+
+
+def test_a_sharded_hugging_face_folder_loads_whole_or_is_refused(tmp_path):
+    transformers = pytest.importorskip("transformers")
+    pretrained = transformers.ViTForImageClassification(tasks.Vision.sizes(labels=2))
+    pretrained.save_pretrained(folder := tmp_path / "vit", max_shard_size="1KB")
+    index, shards = folder / "model.safetensors.index.json", sorted(folder.glob("model-*.safetensors"))
+    assert len(shards) > 2
+    for name, source in {"folder": folder, "index": index}.items():
+        run = train(
+            tmp_path / name, "Vision", f"init.weights={source}", "init.strict=true", "train.max_steps=0"
+        )
+        torch.testing.assert_close(weights(run), dict(pretrained.state_dict()), **EXACT)
+    for spoil, problem in [
+        (lambda: shards[1].write_bytes(shards[1].read_bytes()[:-1]), f"{shards[1].name} is damaged"),
+        (shards[1].unlink, f"lists {shards[1].name}, which is not in that folder"),
+        (
+            lambda: index.write_text(f'{{"weight_map": {{"a": "../vit/{shards[0].name}"}}}}'),
+            "not in that folder",
+        ),
+        (lambda: index.write_text('{"weight_map": {"a": []}}'), "has no weight_map"),
+        (lambda: index.write_text("{"), "index.json is damaged"),
+    ]:
+        spoil()
+        with pytest.raises(InputError, match=problem):
+            train(tmp_path / "refused", "Vision", f"init.weights={folder}")
+    assert not (tmp_path / "refused").exists()

@@ -19,12 +19,13 @@ from raywake.checkpoint.manifest import Checkpoint
 from raywake.errors import InputError
 from raywake.storage.path import StoragePath
 
+INDEX = ".index.json"  # ends the name of the file that lists the shards of a Hugging Face model
 _WRAPPED_IN = "state_dict", "model_state_dict", "model"  # where training scripts keep the weights
 
 
 @dataclass(frozen=True)
 class InitSource:
-    source: Checkpoint | StoragePath  # the latter is one file
+    source: Checkpoint | StoragePath  # the latter is one file of weights, or an index of several
     weights: str = "base"  # which of a checkpoint's weights: "base", or an average's name
 
     def __str__(self) -> str:
@@ -42,6 +43,11 @@ class InitSource:
     def read_weights(self) -> dict[str, Any]:
         if isinstance(self.source, Checkpoint):
             return save_load.load_weights(self.source, self.weights, lazy=True)
+        parts = (InitSource(file)._read() for file in weight_files(self.source))
+        return {key: item for part in parts for key, item in part.items()}
+
+    def _read(self) -> dict[str, Any]:
+        assert isinstance(self.source, StoragePath)
         with self.source.parent.reading(self.source.name) as path:
             state = self._read_file(path)
         if isinstance(state, Mapping):
@@ -68,3 +74,18 @@ class InitSource:
             raise InputError(
                 f"init.weights: {self} is damaged, or is neither a safetensors nor a torch weights file."
             ) from None
+
+
+def weight_files(file: StoragePath) -> list[StoragePath]:
+    """The file itself, or the shards that it lists if it is an index."""
+    if not file.name.endswith(INDEX):
+        return [file]
+    folder, index = file.parent, file.parent.read_json(file.name)
+    by_key = index.get("weight_map") if isinstance(index, dict) else None
+    if not (by_key and isinstance(by_key, dict) and all(isinstance(name, str) for name in by_key.values())):
+        raise InputError(f"init.weights: {file} has no weight_map that gives each key's file. Restore it.")
+    names, present = sorted(set(by_key.values())), folder.entries()
+    for name in names:
+        if name not in present or not present[name].is_file:
+            raise InputError(f"init.weights: {file} lists {name}, which is not in that folder. Download it.")
+    return [folder / name for name in names]

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from raywake.checkpoint import save_load
-from raywake.checkpoint.init_source import InitSource
+from raywake.checkpoint.init_source import INDEX, InitSource, weight_files
 from raywake.checkpoint.manifest import MANIFEST, STATE, Checkpoint, weights_file
 from raywake.checkpoint.scan import lost_averages, require_averages
 from raywake.config.averages import POSTHOC_PREFIX
@@ -15,6 +15,12 @@ from raywake.storage.run_layout import EXPORT, EXPORT_FORMAT, EXPORT_VERSION, RE
 from raywake.training.optimization.update import is_optimizer, optimizer_components
 from raywake.training.warm_start import check_start
 
+# The names that transformers and diffusers give a model's weights, in the order in which they are looked for.
+_MODEL_FILES = [
+    name + ending
+    for name in ("model.safetensors", "diffusion_pytorch_model.safetensors", "pytorch_model.bin")
+    for ending in ("", INDEX)
+]
 RunLookup = Callable[[str, str | int], Checkpoint]  # from a run's location, and "best", "last" or a step
 
 
@@ -100,11 +106,12 @@ def _from_file(place: StoragePath, config: Config) -> InitSource:
     if config.init.use or config.init.step is not None:
         raise InputError(f"init.use and init.step choose within a run, and {place} is none. Leave them out.")
     if not place.info().is_file:
-        if not (names := list(filter(place.has, ["model.safetensors", "pytorch_model.bin"]))):
+        if not (names := list(filter(place.has, _MODEL_FILES))):
             raise InputError(f"init.weights: {place} is not a run, a checkpoint or a file of weights.")
         place = place / names[0]
+    weight_files(place)
     if place.is_local:
-        InitSource(place).read_weights()  # the file is mapped, so this reads little
+        InitSource(place).read_weights()  # the files are mapped, so this reads little
     return InitSource(place)
 
 
