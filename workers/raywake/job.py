@@ -23,6 +23,7 @@ from raywake.data.sampling.skips import NO_SKIPS, Skips
 from raywake.devices import backend_settings
 from raywake.errors import InputError, suggest
 from raywake.seeds import SeedDomain, derive, seed_all
+from raywake.sizes import parse_size
 from raywake.source_code import SourceCode
 from raywake.storage.path import StoragePath
 from raywake.storage.run_layout import WORK
@@ -36,6 +37,7 @@ RECIPES = {
     "tagging": "raywake.recipes.tagging.task:Tagging",
     "retrieval": "raywake.recipes.retrieval.task:Retrieval",
 }
+CACHE_LIMIT = "RAYWAKE_CACHE_LIMIT"  # a node's own, for runs that set no data.cache_limit
 
 
 class MissingPackage(InputError):
@@ -167,7 +169,10 @@ class Job:
         """For the task's own code: relative paths mean what they meant to the user, and the shards that it
         opens get the run's cache settings."""
         data, directory = self.config.data, self.paths.directory
-        defaults = Defaults(data.cache_dir, data.cache_limit, self.config.run.retry_seconds)
+        limit = data.cache_limit
+        if limit is None and os.environ.get(CACHE_LIMIT):
+            limit = parse_size(os.environ[CACHE_LIMIT], CACHE_LIMIT)
+        defaults = Defaults(data.cache_dir, limit, self.config.run.retry_seconds)
         with chdir(directory) if os.path.isdir(directory) else nullcontext(), using(defaults):
             yield
 

@@ -1,11 +1,13 @@
 """Where shards are stored: a directory, anything that `pyarrow.fs` opens, or an HTTP server."""
 
 import errno
+import gzip
 import http.client
 import os
 import time
 import urllib.error
 import urllib.request
+import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from email.utils import parsedate_to_datetime
@@ -19,6 +21,7 @@ from raywake.errors import InputError
 from raywake.files.streams import Location
 from raywake.storage.path import StoragePath
 
+USER_AGENT = "raywake"  # Cloudflare, and so R2, refuses urllib's own
 ReadAt = Callable[[int, int], bytes]  # from a number of bytes and their offset in a file, to those bytes
 
 
@@ -85,7 +88,12 @@ class FolderRemote:
         with self._filesystem().open_input_file(f"{self._path}/{name}") as file:
             if tags := [value for key, value in file.metadata().items() if key.lower() == "etag"]:
                 return repr(tags)
-        return str(self._filesystem().get_file_info(f"{self._path}/{name}").mtime_ns)
+        changed = self._filesystem().get_file_info(f"{self._path}/{name}").mtime_ns
+        handler = getattr(self._filesystem(), "handler", None)
+        if changed is None and isinstance(handler, fs.FSSpecHandler):
+            info = handler.fs.info(f"{self._path}/{name}")  # hf:// gives a hash of the contents, and no time
+            return str(info.get("blob_id") or info.get("created"))
+        return str(changed)
 
     def _filesystem(self) -> fs.FileSystem:
         """This process's own file system: a forked child must not use or close its parent's connections."""
@@ -117,7 +125,9 @@ class HttpRemote:
     @contextmanager
     def open(self, name: str) -> Iterator[Readable]:
         with self._request("GET", name) as response:
-            yield _Body(response)
+            # Some servers give this encoding for every .gz file, whose reader unpacks it itself.
+            unpacks = _is_gzip(response) and not name.lower().endswith((".gz", ".tgz"))
+            yield _Unpacked(_Body(response)) if unpacks else _Body(response)
 
     def open_ranges(self, name: str) -> tuple[int, ReadAt]:
         with self._request_range(name, 1, 0) as response:
@@ -134,6 +144,9 @@ class HttpRemote:
             if response.status != http.client.PARTIAL_CONTENT:
                 problem = "its server does not answer range requests, which Parquet needs"
                 raise InputError(f"Cannot read {self.where(name)}: {problem}. Download the file.")
+            if _is_gzip(response):
+                problem = "it is stored with Content-Encoding: gzip, so its parts cannot be read by range"
+                raise InputError(f"Cannot read {self.where(name)}: {problem}. Store it as it is.")
             yield response
 
     def stamp(self, name: str) -> str:
@@ -154,6 +167,7 @@ class HttpRemote:
     @contextmanager
     def _request(self, method: str, name: str, **headers: str) -> Iterator[Any]:
         # Unlike `requests`, urllib trusts the system's certificates, and keeps the query out of its errors.
+        headers["User-Agent"] = USER_AGENT
         request = urllib.request.Request(self.where(name) + self._query, headers=headers, method=method)
         try:
             with urllib.request.urlopen(request, timeout=self._timeout) as response:
@@ -184,6 +198,23 @@ class _Body:
         if len(data) < size and self._response.length:
             raise ConnectionError("the connection ended early")
         return data
+
+
+class _Unpacked:
+    """A body that is stored with `Content-Encoding: gzip`. An object store sends it so, whatever is asked."""
+
+    def __init__(self, body: _Body) -> None:
+        self._file = gzip.GzipFile(fileobj=body)  # type: ignore[call-overload]
+
+    def read(self, size: int) -> bytes:
+        try:
+            return self._file.read(size)
+        except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+            raise ValueError(f"its gzip encoding does not unpack ({error})") from None
+
+
+def _is_gzip(response: Any) -> bool:
+    return response.headers.get("Content-Encoding", "").lower() == "gzip"
 
 
 def _changed_just_now(headers: Any) -> bool:
