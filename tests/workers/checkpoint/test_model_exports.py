@@ -269,3 +269,22 @@ def test_a_hook_that_saves_only_the_adapter_leaves_no_config_to_mislead(cli, tmp
     assert cli("export", run.path, "-o", tmp_path / "out")[0] == 0
     assert not (tmp_path / "out/config.json").exists()
     assert_gives(peft.PeftModel.from_pretrained(base(), tmp_path / "out"), logits)
+
+
+def test_all_of_a_processors_files_go_beside_the_weights(cli, tmp_path, monkeypatch):
+    theirs = {
+        "video_preprocessor_config.json",
+        "additional_chat_templates/tools.jinja",
+        "source.spm",
+        "bpe.codes",
+    }
+    others = {"notes.txt", "tokenizer_drafts/old.json"}
+
+    def save_assets(self, directory):
+        for name in theirs | others:
+            (directory / name).parent.mkdir(exist_ok=True)
+            (directory / name).write_text(name)
+
+    monkeypatch.setattr(raywake.Task, "save_assets", save_assets)
+    assert cli("export", trained(tmp_path, "plain")[0].path, "-o", tmp_path / "out")[0] == 0
+    assert contents(tmp_path / "out").keys() & (theirs | others) == theirs

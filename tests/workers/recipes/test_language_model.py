@@ -121,3 +121,17 @@ def test_a_compiled_hugging_face_model_gives_attention_no_mask():
     (attention,) = (node for node in graphs[0].graph.nodes if "scaled_dot_product" in str(node.target))
     assert (attention.kwargs["attn_mask"], attention.kwargs["is_causal"]) == (None, True)
     assert transformers.masking_utils.find_packed_sequence_indices is search
+
+
+def test_text_is_refused_with_the_reason_why_the_models_tokenizer_did_not_load(tmp_path, monkeypatch):
+    def lacks_a_package(*arguments, **options):
+        raise ImportError("It needs sentencepiece.")
+
+    transformers.GPT2Config(vocab_size=300, n_embd=8, n_layer=1, n_head=2).save_pretrained(tmp_path / "model")
+    (tmp_path / "text.txt").write_text(TEXT * 200)
+    monkeypatch.setattr(transformers.AutoTokenizer, "from_pretrained", lacks_a_package)
+    task = {"name": "language_model", "model": str(tmp_path / "model"), "files": str(tmp_path / "text.txt")}
+    with pytest.raises(
+        InputError, match=r"task\.tokenizer\..* no tokenizer that loads\. It needs sentencepiece"
+    ):
+        train(tmp_path / "run", {"task": task, "train": {"max_steps": 1}})

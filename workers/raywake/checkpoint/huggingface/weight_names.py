@@ -25,9 +25,11 @@ _PEFT_PREFIXES = "base_model.", "prompt_encoder.", "word_embeddings."  # of a Pe
 _WRAPPED_KEY = re.compile(
     r"(^|\.)(base_layer|original_module|parametrizations|prompt_encoder)\.|(weight|bias)_(orig|mask|g|u|v)$"
 )
+_CHAT_TEMPLATES = "additional_chat_templates"  # a folder
 _PROCESSOR_FILES = (
     *("tokenizer", "vocab.", "merges.txt", "special_tokens_map.json", "added_tokens.json", "chat_template."),
     *("spiece.model", "sentencepiece.", "preprocessor_config.json", "processor_config.json"),
+    *("video_preprocessor_config.json", _CHAT_TEMPLATES, "bpe.codes", "source.spm", "target.spm"),
 )
 
 
@@ -116,8 +118,9 @@ def companions(home: StoragePath, assets: Path, is_described: bool = False) -> d
     found = {
         name: folder / name
         for folder in (StoragePath.at(assets), configs)
-        for name, info in folder.entries().items()
+        for name, info in folder.entries(recursive=True).items()
         if info.is_file and name.startswith((CONFIG, GENERATION_CONFIG, *_PROCESSOR_FILES))
+        if name.rpartition("/")[0] in ("", _CHAT_TEMPLATES)
     }
     return found if is_described or CONFIG in found else {}
 

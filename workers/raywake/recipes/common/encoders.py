@@ -18,7 +18,7 @@ def open_encoder(name: str, layers: int | None) -> tuple[Any, Any]:
     library = hub.transformers("task.encoder")
     with hub.loading(f"task.encoder: {name} is not a Hugging Face model that loads"):
         config = library.AutoConfig.from_pretrained(name, trust_remote_code=False)
-    tokenizer = hub.tokenizer(name, required=True, key="task.encoder")
+    tokenizer = hub.tokenizer(name, key="task.encoder")
     marks = tokenizer.cls_token_id, tokenizer.sep_token_id, tokenizer.unk_token_id
     if config.is_encoder_decoder or None in marks or not hasattr(config, "num_hidden_layers"):
         raise InputError(

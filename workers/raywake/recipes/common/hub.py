@@ -77,17 +77,11 @@ def causal_config(name: str) -> Any:
     return config
 
 
-def tokenizer(name: str, required: bool, key: str = "task.tokenizer") -> Any:
-    """Load a model's tokenizer. A model without one gives None, or an error if it is `required`."""
-    try:
-        with loading(f"{key}: {name} has no tokenizer that loads"):
-            found = transformers().AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-            if len(found) <= len(found.all_special_tokens):  # what the library makes of no files
-                raise ValueError("Its vocabulary is empty.")
-    except InputError:
-        if required:
-            raise
-        return None
+def tokenizer(name: str, key: str = "task.tokenizer") -> Any:
+    with loading(f"{key}: {name} has no tokenizer that loads"):
+        found = transformers().AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        if len(found) <= len(found.all_special_tokens):  # what the library makes of no files
+            raise ValueError("Its vocabulary is empty.")
     return found
 
 

@@ -81,6 +81,7 @@ class LanguageModel(Task):
     prepared: Mapping[str, Prepared] = {}  # by split
     asset_version = ASSET_VERSION  # with 1, all files are plain text, tokenized in one call
     by_identity = True
+    _no_tokenizer = ""  # why the model's own did not load
 
     @property
     def window(self) -> int:
@@ -91,8 +92,13 @@ class LanguageModel(Task):
         config = self.config
         if config.model != BUILT_IN:
             self.hub_config = hub.causal_config(config.model)
-        if config.tokenizer or self.hub_config:
-            self.tokenizer = hub.tokenizer(config.tokenizer or config.model, required=bool(config.tokenizer))
+        if config.tokenizer:
+            self.tokenizer = hub.tokenizer(config.tokenizer)
+        elif self.hub_config:
+            try:
+                self.tokenizer = hub.tokenizer(config.model, key="task.model")
+            except InputError as error:  # shards of tokens need none, so this is told only where text does
+                self._no_tokenizer = f" {error}"
         text = self.hub_config.get_text_config() if self.hub_config else None
         known = 0 if self.tokenizer is None else len(self.tokenizer)
         self.vocabulary = text.vocab_size if text else config.vocabulary or known or BYTES
@@ -156,7 +162,7 @@ class LanguageModel(Task):
         if self.config.model != BUILT_IN:
             self.hub_config = hub.causal_config(str(directory))
         if fields["tokenizer"]:
-            self.tokenizer = hub.tokenizer(str(directory), required=True)
+            self.tokenizer = hub.tokenizer(str(directory))
 
     def build_model(self) -> nn.Module:
         config = self.config
@@ -261,7 +267,8 @@ class LanguageModel(Task):
     def _text_tokenizer(self) -> Any:
         """None stands for bytes."""
         if self.tokenizer is None and self.vocabulary != BYTES:
-            raise InputError("The model's tokens are not bytes, so text needs a run with task.tokenizer.")
+            problem = "The model's tokens are not bytes, so text needs a run with task.tokenizer."
+            raise InputError(problem + self._no_tokenizer)
         return self.tokenizer
 
     def _encode(self, text: bytes) -> np.ndarray:
