@@ -1,7 +1,9 @@
 """The sample order, and the loader that partitions it."""
 
 import json
+import multiprocessing
 import random
+import sys
 from collections import Counter, namedtuple
 
 import numpy as np
@@ -151,3 +153,15 @@ def test_nested_batches_move_to_the_device():
     [[(moved, *_)]] = on_device([[micro_batch]], torch.device("meta"))
     assert moved["a"][0].x.is_meta
     assert moved["a"][0].names == ["n"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only on Linux is it safe to fork")
+def test_loader_workers_need_no_pickling_under_python_3_14s_default(monkeypatch):
+    default = multiprocessing.context._default_context
+    monkeypatch.setattr(default, "_default_context", multiprocessing.get_context("forkserver"))
+    monkeypatch.setattr(default, "_actual_context", None)
+    for _ in range(2):  # the first must not settle the default for the second
+        assert list(Loader(range(4), 2, shuffle=False, num_workers=1, collate_fn=lambda rows: sum(rows))) == [
+            1,
+            5,
+        ]

@@ -1,8 +1,10 @@
 """Reads any sized, indexable dataset, in this process or in loader workers."""
 
 import gc
+import multiprocessing
 import os
 import signal
+import sys
 import threading
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator
@@ -157,6 +159,15 @@ def _start_worker(number: int) -> None:
     threading.Thread(target=_exit_with_parent, args=(os.getppid(),), daemon=True).start()
 
 
+def _start_method() -> str | None:
+    """On Linux workers are forked, as they were before Python 3.14, unless the program has chosen a method.
+
+    Any other way needs a dataset, and a task, that can be pickled.
+    """
+    is_chosen = multiprocessing.get_start_method(allow_none=True) is not None
+    return "fork" if sys.platform == "linux" and not is_chosen else None
+
+
 def _exit_with_parent(parent: int) -> None:
     """torch's worker would wait for ever to finish sending a large batch to a parent that was killed."""
     while os.getppid() == parent:
@@ -221,6 +232,7 @@ class MapStyleSource:
             sampler=self._feed,
             num_workers=workers,
             collate_fn=_unchanged,
+            multiprocessing_context=_start_method() if workers else None,
             worker_init_fn=_start_worker,
             prefetch_factor=WORKER_BATCHES if workers else None,
             persistent_workers=persistent and workers > 0,
