@@ -14,11 +14,14 @@ spec:
     rayStartParams: {num-cpus: "0", object-store-memory: "2000000000"}  # it runs drivers, and no workers
     template:
       spec:
+        terminationGracePeriodSeconds: 120
         securityContext: {runAsNonRoot: true, runAsUser: 1000, fsGroup: 1000}
         containers:
           - name: head
             image: raywake:0.1.0-cuda  # the workers' image, so that a job finds the same packages on all nodes
             envFrom: [{secretRef: {name: raywake-storage}}]
+            env:  # the workers can save only while the head is there, so it stays as long as they do
+              - {name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S, value: "110"}
             securityContext: {allowPrivilegeEscalation: false, capabilities: {drop: [ALL]}}
             resources:
               requests: {cpu: "4", memory: 16Gi}
@@ -40,11 +43,13 @@ spec:
             - name: worker
               image: raywake:0.1.0-cuda
               envFrom: [{secretRef: {name: raywake-storage}}]
-              env:  # how long a pod that is being deleted gives its workers to save
+              env:
+                # How long a pod that is being deleted gives its workers to save.
                 - {name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S, value: "110"}
+                - {name: RAYWAKE_CACHE_LIMIT, value: 100GiB}  # for shards; the volume also holds models
               securityContext: {allowPrivilegeEscalation: false, capabilities: {drop: [ALL]}}
               resources:  # a pod for each machine, so that NCCL reaches all its GPUs directly
-                requests: {cpu: "40", memory: 160Gi, nvidia.com/gpu: "4"}
+                requests: {cpu: "40", memory: 160Gi, nvidia.com/gpu: "4", ephemeral-storage: 250Gi}
                 limits: {cpu: "40", memory: 160Gi, nvidia.com/gpu: "4"}
               volumeMounts:
                 - {name: shm, mountPath: /dev/shm}
@@ -52,4 +57,4 @@ spec:
           volumes:
             # Ray's object store, and 4 GiB for each GPU's NCCL buffers and loader workers
             - {name: shm, emptyDir: {medium: Memory, sizeLimit: 32Gi}}
-            - {name: cache, emptyDir: {}}  # shards and downloaded models
+            - {name: cache, emptyDir: {sizeLimit: 200Gi}}  # shards and downloaded models

@@ -11,6 +11,8 @@ RUN apt-get update \
     && install --directory --owner ray /opt/raywake /home/ray/.ray
 # The cluster launcher reads HOME from the image, to know where to put the token.
 ENV HOME=/home/ray PATH=/opt/raywake/bin:$PATH RAY_USAGE_STATS_ENABLED=0
+# By default Ray fails a job after 15 minutes of installing packages, and `raywake submit` allows 30.
+ENV RAY_JOB_START_TIMEOUT_SECONDS=1900
 # A login shell, such as KubeRay's or the launcher's, would reset the PATH.
 RUN echo 'export PATH=/opt/raywake/bin:$PATH' > /etc/profile.d/raywake.sh
 USER 1000

@@ -17,6 +17,7 @@ from harness import REPOSITORY
 from raywake.sizes import parse_size
 from raywake_service.cli.app import app
 from raywake_service.config.compose import load_config
+from raywake_service.jobs.submission import INSTALL_SECONDS
 
 VERSION = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())["project"]["version"]
 RAY = re.search(r"(?m)^ray==(.+)$", (REPOSITORY / "constraints.txt").read_text())[1]
@@ -76,6 +77,34 @@ def test_pods_have_room_in_shared_memory_and_no_secret_or_open_door(spec):
         size = next(item["emptyDir"]["sizeLimit"] for item in pod["volumes"] if item["name"] == shm)
         for_gpus = int(container["resources"]["limits"].get("nvidia.com/gpu", 0)) * 4 * 2**30
         assert parse_size(f"{size}B", "it") >= int(group["rayStartParams"]["object-store-memory"]) + for_gpus
+
+
+@pytest.mark.parametrize(
+    "spec",
+    [read("raycluster.yaml")["spec"], read("rayjob.yaml")["spec"]["rayClusterSpec"]],
+    ids=["cluster", "job"],
+)
+def test_the_head_stays_while_workers_save_and_their_cache_fits_their_disk(spec):
+    head, workers = (
+        group["template"]["spec"] for group in (spec["headGroupSpec"], *spec["workerGroupSpecs"])
+    )
+
+    def variable(pod, name):
+        return next(item["value"] for item in pod["containers"][0]["env"] if item["name"] == name)
+
+    drain = [int(variable(pod, "RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S")) for pod in (workers, head)]
+    assert 100 < drain[0] <= drain[1] < min(pod["terminationGracePeriodSeconds"] for pod in (workers, head))
+    volume = next(item["emptyDir"]["sizeLimit"] for item in workers["volumes"] if item["name"] == "cache")
+    disk = workers["containers"][0]["resources"]["requests"]["ephemeral-storage"]
+    sizes = [parse_size(size, "it") for size in (variable(workers, "RAYWAKE_CACHE_LIMIT"), volume, disk)]
+    assert sizes[0] < sizes[1] < sizes[2]
+
+
+def test_the_images_wait_for_as_long_as_a_job_may_install():
+    from ray.dashboard.consts import RAY_JOB_START_TIMEOUT_SECONDS_ENV_VAR as name
+
+    base = (REPOSITORY / "docker/Dockerfile").read_text().split("\nFROM ")[1]
+    assert int(re.search(rf"(?m)^ENV {name}=(\d+)", base)[1]) > INSTALL_SECONDS
 
 
 def test_the_rayjobs_command_is_a_config_that_its_cluster_can_hold():

@@ -32,9 +32,13 @@ def live_nodes() -> list[Node]:
     ]
 
 
+def driver_node() -> str:
+    return ray.get_runtime_context().get_node_id()
+
+
 def beside_driver(kind: type, **options: Any) -> Any:
     """An actor class that reserves nothing, and that no loss of another node can take away."""
-    here = {NODE_ID: ray.get_runtime_context().get_node_id()}
+    here = {NODE_ID: driver_node()}
     return ray.remote(num_cpus=0, label_selector=here, **options)(kind)
 
 

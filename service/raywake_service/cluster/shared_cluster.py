@@ -18,6 +18,12 @@ RELEASE_SECONDS = 5  # for the last workers' resources to show as free
 STEADY_SECONDS = 10  # before growing: nodes come in groups, and each change restarts the workers
 
 
+def _leaving(ours: Sequence[str]) -> set[str]:
+    """The nodes that are shutting down, of these and the driver's."""
+    draining = draining_nodes()
+    return draining and draining & {*ours, nodes.driver_node()}
+
+
 class SharedCluster:
     """Ray must be connected."""
 
@@ -40,6 +46,8 @@ class SharedCluster:
         self._request.withdraw()
         began = hopeful = time.monotonic()
         while True:
+            if _leaving([]):  # ending now leaves the time to store the run's record and log
+                raise RaywakeError("The driver's node is shutting down. The same command resumes.")
             usable, avoided = self._usable_nodes()
             free = resources.max_workers_that_fit(usable, free=True)
             whole = resources.max_workers_that_fit(usable)
@@ -71,7 +79,7 @@ class SharedCluster:
         )
 
     def reason_to_pause(self, ours: Sequence[str]) -> str | None:
-        if leaving := draining_nodes().intersection(ours):
+        if leaving := _leaving(ours):
             hosts = sorted(
                 {f"{node.host} (node {node.id[:8]})" for node in nodes.live_nodes() if node.id in leaving}
             )
@@ -130,4 +138,6 @@ class SharedCluster:
             )
         if self._has_started:
             return RaywakeError(f"Lost nodes were not replaced. {problem} The same command resumes.")
+        if self._workers.accelerator_type or self._workers.labels:
+            problem += " An autoscaler starts such nodes only if their group declares the type or labels."
         return InputError(f"{problem} To wait for nodes, set workers.wait_seconds.")
