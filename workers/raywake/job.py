@@ -19,14 +19,16 @@ from raywake.checkpoint.init_source import InitSource
 from raywake.config.input_path import PathContext
 from raywake.config.schema import Config
 from raywake.config.validation import validate
+from raywake.data.sampling.skips import NO_SKIPS, Skips
 from raywake.devices import backend_settings
 from raywake.errors import InputError, suggest
 from raywake.seeds import SeedDomain, derive, seed_all
+from raywake.sizes import parse_size
 from raywake.source_code import SourceCode
 from raywake.storage.path import StoragePath
 from raywake.storage.run_layout import WORK
 from raywake.streaming.defaults import Defaults, using
-from raywake.task import Context, Task
+from raywake.task import Context, Task, provide_skips
 from raywake.tracebacks import explain
 
 RECIPES = {
@@ -35,6 +37,7 @@ RECIPES = {
     "tagging": "raywake.recipes.tagging.task:Tagging",
     "retrieval": "raywake.recipes.retrieval.task:Retrieval",
 }
+CACHE_LIMIT = "RAYWAKE_CACHE_LIMIT"  # a node's own, for runs that set no data.cache_limit
 
 
 class MissingPackage(InputError):
@@ -86,6 +89,7 @@ class Job:
     init_source: InitSource | None = None  # what `init` names, until the run has a checkpoint of its own
     rehearsal: Rehearsal | None = None
     given_task: type[Task] | None = None  # a class that was passed as an object, and is not looked up by name
+    skips: Skips = NO_SKIPS  # the training batches that rollbacks have left out
 
     def task_class(self) -> type[Task]:
         name = self.config.task.name
@@ -127,6 +131,7 @@ class Job:
         keys = validate(kind.Config, self.config.task.model_extra, "task", self.paths)
         context = context or Context()
         context.work_dir = f"{self.exported_from or self.run}/{WORK}"
+        provide_skips(context, self.skips)
         task = kind.__new__(kind)
         task.config, task.context = keys, context  # first, so that a task's own __init__ can use them
         try:
@@ -164,7 +169,10 @@ class Job:
         """For the task's own code: relative paths mean what they meant to the user, and the shards that it
         opens get the run's cache settings."""
         data, directory = self.config.data, self.paths.directory
-        defaults = Defaults(data.cache_dir, data.cache_limit, self.config.run.retry_seconds)
+        limit = data.cache_limit
+        if limit is None and os.environ.get(CACHE_LIMIT):
+            limit = parse_size(os.environ[CACHE_LIMIT], CACHE_LIMIT)
+        defaults = Defaults(data.cache_dir, limit, self.config.run.retry_seconds)
         with chdir(directory) if os.path.isdir(directory) else nullcontext(), using(defaults):
             yield
 

@@ -3,17 +3,24 @@
 from collections.abc import Callable
 
 from raywake.checkpoint import save_load
-from raywake.checkpoint.init_source import InitSource
+from raywake.checkpoint.init_source import INDEX, InitSource, weight_files
 from raywake.checkpoint.manifest import MANIFEST, STATE, Checkpoint, weights_file
 from raywake.checkpoint.scan import lost_averages, require_averages
 from raywake.config.averages import POSTHOC_PREFIX
 from raywake.config.schema import Config
+from raywake.data.sampling.skips import NO_SKIPS, Skips
 from raywake.errors import DamageError, InputError, suggest
 from raywake.storage.path import StoragePath
 from raywake.storage.run_layout import EXPORT, EXPORT_FORMAT, EXPORT_VERSION, RECORD
 from raywake.training.optimization.update import is_optimizer, optimizer_components
 from raywake.training.warm_start import check_start
 
+# The names that transformers and diffusers give a model's weights, in the order in which they are looked for.
+_MODEL_FILES = [
+    name + ending
+    for name in ("model.safetensors", "diffusion_pytorch_model.safetensors", "pytorch_model.bin")
+    for ending in ("", INDEX)
+]
 RunLookup = Callable[[str, str | int], Checkpoint]  # from a run's location, and "best", "last" or a step
 
 
@@ -41,6 +48,13 @@ def find_init_source(config: Config, checkpoint_of_run: RunLookup) -> InitSource
     if init.checkpoint:
         _check_whole_state(init_source, config)
     return init_source
+
+
+def inherited_skips(config: Config, init_source: InitSource | None) -> Skips:
+    """The skips that `init.checkpoint` was trained under. Its step means another batch without them."""
+    if not (config.init.checkpoint and init_source and isinstance(init_source.source, Checkpoint)):
+        return NO_SKIPS
+    return Skips.of(save_load.describe_components(init_source.source)["data"].get("skips", ()))
 
 
 def _checkpoint(
@@ -92,11 +106,12 @@ def _from_file(place: StoragePath, config: Config) -> InitSource:
     if config.init.use or config.init.step is not None:
         raise InputError(f"init.use and init.step choose within a run, and {place} is none. Leave them out.")
     if not place.info().is_file:
-        if not (names := list(filter(place.has, ["model.safetensors", "pytorch_model.bin"]))):
+        if not (names := list(filter(place.has, _MODEL_FILES))):
             raise InputError(f"init.weights: {place} is not a run, a checkpoint or a file of weights.")
         place = place / names[0]
+    weight_files(place)
     if place.is_local:
-        InitSource(place).read_weights()  # the file is mapped, so this reads little
+        InitSource(place).read_weights()  # the files are mapped, so this reads little
     return InitSource(place)
 
 
