@@ -6,6 +6,7 @@ import torch
 from harness import assert_same_weights, config_for
 from harness import train as train_on_cpu
 from raywake_service import train
+from recovery_tasks import script
 
 pytestmark = [pytest.mark.gpu, pytest.mark.ray, pytest.mark.usefixtures("cluster")]
 TASK = "wide_tasks:Stacked"
@@ -42,3 +43,13 @@ def test_a_deterministic_run_resumes_bit_for_bit(tmp_path, count, strategy):
     assert_same_weights(
         on_gpus(count, tmp_path / "resumed", *keys), on_gpus(count, tmp_path / "straight", *keys)
     )
+
+
+def test_a_survivor_aborts_nccl_and_saves_the_last_finished_step(tmp_path):
+    def run(name, *failures):
+        keys = "task.name=recovery_tasks:Stateful", "train.deterministic=true", "checkpoint.keep=null"
+        return on_gpus(2, tmp_path / name, script(tmp_path / f"{name}-script", *failures), *keys)
+
+    killed = run("killed", "loss-2-1", "backward-4-0")
+    assert [checkpoint.step for checkpoint in killed.checkpoints] == [2, 3, 4, 6]
+    assert_same_weights(killed, run("straight"))

@@ -165,6 +165,7 @@ def train(
     directory=SUPPORT,
     device="cpu",
     rehearsal=None,
+    overwrite=False,
 ):
     """The run, with what it told the user as `notes`. One worker runs in this process, unless `apart`."""
     is_here = workers == 1 and not apart
@@ -177,7 +178,7 @@ def train(
     config = load_config(config_for(run_dir, task), [*defaults, *overrides])
     config.run.dir = str(run_dir) if "://" in str(run_dir) else os.path.abspath(run_dir)
     with chdir(directory):
-        launch(config, rehearsal=rehearsal, backend=backend)
+        launch(config, rehearsal=rehearsal, overwrite=overwrite, backend=backend)
     run = Run(run_dir)
     run.notes = "\n".join(backend.notes)
     return run
@@ -211,6 +212,11 @@ def contents(folder):
 def column(run, name):
     """A metric by step."""
     return {row["step"]: row[name] for row in run.metrics if name in row}
+
+
+def timeless_history(run):
+    timed = "_ms", "_per_s", "data_wait"
+    return [{name: value for name, value in row.items() if not name.endswith(timed)} for row in run.metrics]
 
 
 def assert_same_weights(a, b, **tolerance):

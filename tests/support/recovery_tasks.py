@@ -11,6 +11,8 @@ from torch import nn
 import raywake
 from raywake.storage.path import StoragePath
 
+PHASES = 'optim.phases={A: {match: "0.*"}, B: {match: "1.*"}}'
+
 
 def script(folder, *failures):
     """Each failure is "PLACE-STEP-RANK", for a kill, or "PLACE-STEP-RANK-error". Returns the setting."""
@@ -159,6 +161,19 @@ class Undeclared(Plain):
             if model.training and self.context.step >= 5:
                 model[1].weight.mul_(0.98)
         return super().loss(model, (batch[0] + model.drift, batch[1]))
+
+
+class LogsInputs(Plain):
+    """Logs the mean of its samples' numbers, in the forward pass and in the backward pass."""
+
+    def dataset(self, split):
+        return torch.arange(96.0)[:, None].expand(96, 6) if split == "train" else None
+
+    def loss(self, model, batch):
+        self.context.log("early", batch.mean())
+        loss = model(batch).square().mean()
+        loss.register_hook(lambda _: self.context.log("late", batch.mean()))
+        return loss
 
 
 class Hungry(Plain):

@@ -46,25 +46,30 @@ def collectives_begun() -> int:
     return sum(group._get_sequence_number_for_group() for group in counted_groups())
 
 
-def hang_up(group: Any) -> None:
-    """End this rank's collectives in a group, and so those of the ranks that wait for it. Any thread may."""
-    if group.name() == "nccl":
-        _aborted.add(group)  # first, so that whoever is woken by the abort finds it
-        group.abort()
-        return
-    # Gloo cannot abort a collective, but it closes a group's connections when a receive times out. A
-    # receive from a peer that has gone fails before that.
-    for peer in range(group.size()):
+def hang_up(groups: Sequence[Any] | None = None) -> None:
+    """End this rank's collectives, and so those of the ranks that wait for it. Any thread may call this.
+
+    By default it does so in all groups. Gloo's come first, since an abort of NCCL's can take a while.
+    """
+    groups = list(dist.distributed_c10d._world.pg_map) if groups is None else groups
+    for group in groups:
+        if group.name() != "nccl":
+            _close_connections(group)
+    if on_nccl := [group for group in groups if group.name() == "nccl" and group not in _aborted]:
+        _aborted.update(on_nccl)  # first, so that whoever is woken by the abort finds it
+        backend = on_nccl[0]._get_backend(torch.device("cuda"))
+        backend._group_start()  # aborted one by one, communicators can wait for each other
+        for group in reversed(on_nccl):
+            group.abort()
+        backend._group_end()
+
+
+def _close_connections(group: Any) -> None:
+    """Gloo cannot abort a collective, but it closes a group's connections when a receive times out."""
+    for peer in range(group.size()):  # a receive from a peer that has gone fails before that
         if peer != group.rank():
             with suppress(RuntimeError):
                 group.recv([torch.zeros(1, device="cpu")], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
-
-
-def hang_up_all() -> None:
-    """Gloo's groups come first, since an abort of NCCL's can take a while."""
-    groups = list(dist.distributed_c10d._world.pg_map)
-    for group in sorted(groups, key=lambda group: group.name() == "nccl"):
-        hang_up(group)
 
 
 class Ranks:

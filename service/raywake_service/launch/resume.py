@@ -90,6 +90,8 @@ def with_stored_settings(job: Job) -> Job:
         config.workers.count = before.workers.count
     if config.checkpoint.every == "auto":
         config.checkpoint.every = before.checkpoint.every
+    if config.checkpoint.every_seconds == "auto":
+        config.checkpoint.every_seconds = before.checkpoint.every_seconds
     if config.train.precision == "auto":
         config.train.precision = before.train.precision
     if config.train.tf32 == "auto":

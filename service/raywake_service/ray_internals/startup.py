@@ -16,7 +16,7 @@ IMPORT_VARIABLES = {"RAY_DEDUP_LOGS_SKIP_REGEX": "Failed to query Ray Train Cont
 
 # For any Ray that Raywake uses. A value that the user has set stays.
 TUNING_VARIABLES = {
-    # `ray.train.report` waits for the controller's next poll, which by default comes every 2 seconds.
+    # A dead worker is noticed at the controller's next poll, which by default comes every 2 seconds.
     "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.25",
     # The driver sees to notices of preemption, and asks for workers only when they fit.
     "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",

@@ -7,8 +7,7 @@ from contextlib import suppress
 
 from raywake.errors import InputError
 from raywake.storage.path import StoragePath
-from raywake.storage.run_layout import FOLDERS, RECORD
-from raywake_service.runs.run import ABANDONED
+from raywake.storage.run_layout import ABANDONED, FOLDERS, RECORD
 
 
 def find_runs(root: StoragePath) -> Iterator[tuple[str, StoragePath]]:

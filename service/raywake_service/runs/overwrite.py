@@ -8,7 +8,7 @@ from raywake.config.schema import Config
 from raywake.config.validation import validate
 from raywake.errors import DamageError
 from raywake.storage.path import StoragePath
-from raywake.storage.run_layout import FILE_PATTERNS, RECORD
+from raywake.storage.run_layout import FILE_PATTERNS, MICRO_BATCHES, RECORD
 from raywake_service.runs.run import RunRecord
 
 _HALF_DELETED = "--overwrite was cut short. Run the same command again."
@@ -32,6 +32,7 @@ def clear_run(run: StoragePath, new_config: Config) -> None:
 
 def _clear_files(run: StoragePath, config: Config) -> None:
     store.remove_all(run, config)
+    run.delete(MICRO_BATCHES)
     for name, pattern in FILE_PATTERNS.items():
         folder = run / name
         for file, info in folder.entries().items():

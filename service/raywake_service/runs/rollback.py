@@ -16,9 +16,9 @@ from raywake.data.sampling.skips import Skips, Span
 from raywake.errors import DamageError, InputError
 from raywake.storage.metrics_log import read_history
 from raywake.storage.path import StoragePath
-from raywake.storage.run_layout import METRICS
+from raywake.storage.run_layout import ABANDONED, METRICS
 from raywake_service.runs.lock import RunLock
-from raywake_service.runs.run import ABANDONED, Rollback, Run, StoredRun
+from raywake_service.runs.run import Rollback, Run, StoredRun
 from raywake_service.runs.storage_errors import storage_errors
 
 _STEPS = re.compile(r"([0-9]{1,12})(?:-([0-9]{1,12}))?")

@@ -22,7 +22,6 @@ from raywake_service.runs.lock import has_driver
 
 FORMAT, VERSION = "raywake.run", 2
 WITHOUT_ROLLBACKS = 1  # the version of a record that has none, which older releases can read
-ABANDONED = "abandoned"  # in a run: a numbered folder for each rollback
 Status = Literal["running", "finished", "stopped", "failed"]
 _NO_DRIVER = "Its driver was killed, or the storage was full or down. The same command resumes it."
 

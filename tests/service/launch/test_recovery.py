@@ -5,10 +5,10 @@ from collections import Counter
 import pytest
 
 import harness
-from harness import column, config_for, steps, training_state
+from harness import column, config_for, steps, timeless_history, training_state
 from raywake import RaywakeError
 from raywake_service import Run, train
-from recovery_tasks import begun, script, unmet
+from recovery_tasks import PHASES, begun, script, unmet
 
 pytestmark = [pytest.mark.ray, pytest.mark.usefixtures("cluster")]
 
@@ -19,12 +19,6 @@ SETTINGS = [
     "eval.batch_size=4",
     "checkpoint.keep=null",
 ]
-PHASES = 'optim.phases={A: {match: "0.*"}, B: {match: "1.*"}}'
-TIMED = "_ms", "_per_s", "data_wait"
-
-
-def history(run):
-    return [{name: value for name, value in row.items() if not name.endswith(TIMED)} for row in run.metrics]
 
 
 def outlast(tmp_path, task, failures, *more, workers=3):
@@ -37,7 +31,7 @@ def outlast(tmp_path, task, failures, *more, workers=3):
     run = train(config_for(tmp_path / "run", task), settings)
     assert (run.status, unmet(folder)) == ("finished", [])
     assert training_state(run.checkpoint("last")) == training_state(straight.checkpoint("last"))
-    assert history(run) == history(straight)
+    assert timeless_history(run) == timeless_history(straight)
     scores = [
         {item.step: item.metrics for item in one.checkpoints if item.metrics} for one in (run, straight)
     ]
@@ -93,7 +87,7 @@ def test_an_error_on_one_rank_saves_the_steps_before_it(tmp_path, capfd):
     run, straight = (
         harness.train(tmp_path / name, task, *settings, workers=2) for name in ("run", "straight")
     )
-    assert history(run) == history(straight)
+    assert timeless_history(run) == timeless_history(straight)
     assert training_state(run.checkpoint("last")) == training_state(straight.checkpoint("last"))
 
 

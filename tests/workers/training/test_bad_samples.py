@@ -50,7 +50,7 @@ def test_a_run_that_a_bad_sample_has_stopped_goes_on_with_a_higher_limit(tmp_pat
     resumed = run("run", COUNT)
     assert_same_weights(resumed, straight)
     told = [note for note in resumed.notes.splitlines() if note.startswith("Skipping")]
-    assert len(told) == COUNT - 4  # the checkpoint knows the first four
+    assert len(told) == COUNT - 1  # the checkpoint knows the first
     assert f"({COUNT} of at most {COUNT})" in told[-1]
 
 

@@ -3,6 +3,7 @@
 RECORD = "run.json"
 CHECKPOINTS = "checkpoints"
 DAMAGED = "damaged"
+ABANDONED = "abandoned"  # a numbered folder for each rollback
 FINAL = "final"
 SNAPSHOTS = "snapshots"
 METRICS = "metrics"

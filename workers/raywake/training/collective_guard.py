@@ -123,8 +123,7 @@ class CollectiveGuard:
             f"{absent} did not. {fix}"
         )
         self._store.set(_VERDICT, verdict)
-        for group in (*self._watched_groups(), self._group):
-            hang_up(group)  # frees the ranks that wait for this one
+        hang_up([*self._watched_groups(), self._group])  # frees the ranks that wait for this one
         raise InputError(verdict)
 
     def _keep_reporting(self) -> None:

@@ -131,7 +131,7 @@ class Loop:
                 micro_batches = self.next_batch()
                 got_data = time.perf_counter()
                 timer.end("data")
-                samples = self.order.size_of(train_state.step % self.order.batches)
+                samples = self.order.size_of(self.order.place_of(train_state.step)[1])
                 flags = self.runtime.stop_requested(), *checkpointer.status()
                 stop, save_has_ended, save_is_overdue, task_stops = train_state.train_step(
                     micro_batches, flags, self.splits.bad_samples

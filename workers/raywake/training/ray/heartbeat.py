@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 import ray
 
-from raywake.distributed import collectives_begun, hang_up_all
+from raywake.distributed import collectives_begun, hang_up
 from raywake.events import POLL_SECONDS, Event, Fault, Heartbeat, Stage
 from raywake.tracebacks import position
 
@@ -65,7 +65,7 @@ class HeartbeatThread:
     def hang_up(self) -> None:
         """End this rank's collectives. Gloo waits for a silent machine, and NCCL for any lost one."""
         with self._exchanging:
-            hang_up_all()
+            hang_up()
 
     def exchange(self) -> None:
         with self._exchanging:
