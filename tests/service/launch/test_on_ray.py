@@ -86,7 +86,7 @@ def test_an_exception_in_a_task_is_shown_once_and_not_retried(cli, tmp_path, mon
     assert [("tasks.py" in line, line.split()[-1]) for line in frames] == [(True, "loss"), (True, "look_up")]
     assert sum("shapes cannot be multiplied" in line for line in lines) == 1
     run = Run(tmp_path / "run")
-    assert (run.status, [item.step for item in run.checkpoints]) == ("failed", [3])
+    assert (run.status, [item.step for item in run.checkpoints]) == ("failed", [3, 4])
 
 
 def test_a_killed_worker_is_restarted_and_loses_nothing(tmp_path, capfd):
