@@ -163,6 +163,52 @@ class Undeclared(Plain):
         return super().loss(model, (batch[0] + model.drift, batch[1]))
 
 
+class WritesData(Plain):
+    """Writes through `.data` in its forward pass: to a frozen weight in each step, or to another in some."""
+
+    class Config(Plain.Config):
+        how: str
+
+    def build_model(self):
+        model = super().build_model()
+        model[1].bias.requires_grad_(False)
+        return model
+
+    def loss(self, model, batch):
+        frozen, how = model[1].bias, self.config.how if model.training else None
+        if how == "replace":
+            frozen.data = 0.9 * frozen.data + 0.1
+        elif how == "in place":
+            frozen.data.add_(0.1)
+        elif how == "at times" and self.context.step % 3 == 2:
+            model[1].weight.data.mul_(0.9)
+        return super().loss(model, batch)
+
+
+class NotFinite(Plain):
+    """In steps 5 and 6, so that the validation and the save of step 6 wait for step 7."""
+
+    def loss(self, model, batch):
+        return super().loss(model, batch) * (
+            torch.nan if model.training and self.context.step in (4, 5) else 1
+        )
+
+
+class NoisySGD(torch.optim.SGD):
+    @torch.no_grad()
+    def step(self):
+        super().step()
+        for param in self.param_groups[0]["params"]:
+            param.add_(torch.randn_like(param), alpha=1e-3)
+
+
+class ComparesRanks(Plain):
+    def after_step(self, model):
+        weights = [None] * self.context.world_size
+        torch.distributed.all_gather_object(weights, model[1].weight.tolist())
+        self.context.log("differ", float(weights[0] != weights[1]))
+
+
 class LogsInputs(Plain):
     """Logs the mean of its samples' numbers, in the forward pass and in the backward pass."""
 

@@ -27,6 +27,7 @@ class SeedDomain(IntEnum):
     AFTER_VALIDATION = 10
     SAMPLER = 11
     STREAM = 12
+    OPTIMIZER = 13
 
 
 def mix(x: Any) -> Any:

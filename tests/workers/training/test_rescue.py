@@ -30,6 +30,12 @@ SETTINGS = "train.max_steps=8", "train.batch_size=24", "log.every=4", "checkpoin
         ("Undeclared", "loss-7", 7, ()),
         ("Hooked", "after_step-5", 4, ()),
         ("Hooked", "after_validation-6", 6, ()),
+        ("Hooked", "after_validation-8", 8, ()),
+        ("WritesData", "loss-5", 5, ("task.how=replace",)),
+        ("WritesData", "loss-5", 5, ("task.how=in place",)),
+        ("WritesData", "loss-5", 5, ("task.how=at times",)),
+        ("WritesData", "loss-2", None, ("task.how=at times",)),
+        ("NotFinite", "loss-6", 6, ()),
         ("Hooked", "lossB-5", 5, (PHASES,)),
     ],
 )
@@ -37,15 +43,25 @@ def test_an_error_saves_the_steps_before_it_and_the_run_goes_on_exactly(tmp_path
     settings = f"recovery_tasks:{task}", script(tmp_path / "script", f"{failure}-0-error"), *SETTINGS, *more
     with pytest.raises(ArithmeticError, match="scripted"):
         train(tmp_path / "run", *settings)
-    assert steps(Run(tmp_path / "run"))[-1] == saved
+    assert max(steps(Run(tmp_path / "run")), default=None) == saved
     run, straight = (train(tmp_path / name, *settings) for name in ("run", "straight"))
     assert training_state(run.checkpoint("last")) == training_state(straight.checkpoint("last"))
     assert timeless_history(run) == timeless_history(straight)
+    assert (run.final.step, run.final.files) == (straight.final.step, straight.final.files)
+    scored = [
+        {item.step: item.metrics for item in one.checkpoints if item.metrics} for one in (run, straight)
+    ]
+    assert scored[0] == scored[1]
 
 
-@pytest.mark.parametrize("how", ["off", "first write to a weight"])
-def test_nothing_is_saved_that_cannot_be_vouched_for(tmp_path, how):
-    more = ["workers.recovery=false"] * (how == "off")
+def test_an_optimizer_that_draws_random_numbers_keeps_the_ranks_equal(tmp_path):
+    settings = script(tmp_path / "script"), "optim.name=recovery_tasks:NoisySGD"
+    run = train(tmp_path / "run", "recovery_tasks:ComparesRanks", *settings, workers=2)
+    assert set(column(run, "train/differ").values()) == {0}
+
+
+def test_recovery_can_be_turned_off(tmp_path):
+    more = ["workers.recovery=false"]
     with pytest.raises(ArithmeticError):
         train(
             tmp_path / "run",

@@ -196,6 +196,14 @@ class Checkpointer:
         self._note_score(scores)
         return replace(checkpoint, metrics=scores)
 
+    def supersede(self, old: Checkpoint) -> None:
+        """Remove a checkpoint that the store has not seen, once the save in flight has taken its place."""
+        saved = self._saver.collect()
+        saved = self._ranks.broadcast_from_rank0(lambda: saved)
+        assert saved is not None
+        self._ranks.broadcast_from_rank0(lambda: atomic.remove(old))
+        self._runtime.register([saved])
+
     def diverged(self, what: str) -> Diverged:
         """The error for a run that has diverged. This is no collective."""
         return Diverged(

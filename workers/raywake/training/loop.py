@@ -14,7 +14,7 @@ from raywake.data.sampling.partition import MicroBatch
 from raywake.devices import peak_memory
 from raywake.distributed import Ranks
 from raywake.events import Message, Outcome, Progress
-from raywake.job import Job
+from raywake.job import Job, overrides
 from raywake.storage.run_layout import PREDICTIONS
 from raywake.task import Context, Task, recorded
 from raywake.training.cadence import Cadence
@@ -214,14 +214,35 @@ class Loop:
                 self.snapshot_writer.save_if_missing()
         self.runtime.emit(Progress(step, steps, {}))
         self.end_here_if_told()
-        if self.found and self.lacks_validation(self.found[-1]) and self.cadence.validates(step):
-            scores = self.validate()
-            self.flush()
-            if self.cadence.ranks_by_scores(step):
-                self.found[-1] = self.checkpointer.rescore(self.found[-1], scores)
-        self.runtime.register(self.found)
+        if self.found:
+            self.catch_up_after_resume()
         if not self.found and step >= steps:  # a run that only evaluates
             self.save(self.validate() if self.cadence.validates(step) else {})
+
+    def catch_up_after_resume(self) -> None:
+        """Do what was still due in a step that a stop or a failure has saved. Register the checkpoints."""
+        step, cadence, (*earlier, resumed) = self.train_state.step, self.cadence, self.found
+        skipped_saves = list(
+            filter(cadence.saves, range(step - int(self.train_state.bad_steps) + 1, step + 1))
+        )
+        self.owes_save, self.owes_scores = bool(skipped_saves), any(map(cadence.validates, skipped_saves))
+        if self.lacks_validation(resumed) and cadence.validates(step):
+            scores = self.scores_to_store(self.validate())
+            self.flush()
+            if overrides(type(self.task), "after_validation"):  # it may have changed the weights
+                self.runtime.register(earlier)
+                self.save(scores)
+                self.checkpointer.supersede(resumed)
+                return
+            if scores:
+                resumed = self.checkpointer.rescore(resumed, scores)
+        self.runtime.register([*earlier, resumed])
+
+    def scores_to_store(self, scores: dict[str, float]) -> dict[str, float]:
+        """For a checkpoint that only a stop or a failure has caused. It must not change which is the best."""
+        step = self.train_state.step
+        is_finite = self.cadence.is_last(step) or not self.train_state.bad_steps
+        return scores if is_finite and (self.owes_scores or self.cadence.ranks_by_scores(step)) else {}
 
     def lacks_validation(self, resumed: Checkpoint) -> bool:
         """A stop or an error can cut short the validation of the step that it saves."""
@@ -347,7 +368,7 @@ class Loop:
         def finish() -> None:
             self.train_state.after_validation(scores)
             self.rescuer.note_row(row)
-            self.rescuer.note_scores(scores if self.cadence.ranks_by_scores(self.train_state.step) else {})
+            self.rescuer.note_scores(self.scores_to_store(scores))
 
         self.replica.after_validation(finish)
         self.end_here_if_told()

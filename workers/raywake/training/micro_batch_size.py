@@ -62,7 +62,7 @@ class MicroBatchSize:
         changes = {first: old for first, old in self._changes.items() if first < done} | {done: half}
         self._run.write_record(MICRO_BATCHES, FORMAT, VERSION, {"changes": sorted(changes.items())})
         return MicroBatchHalved(
-            f"Step {done + 1} ran out of memory with {size} samples at a time, so it is taken again with "
+            f"Step {done + 1} ran out of memory with {size} samples at a time, so the run goes on with "
             f"train.micro_batch_size={half}."
         )
 

@@ -26,6 +26,7 @@ from raywake.ema.average import STATE_VERSION
 from raywake.errors import InputError
 from raywake.events import Message
 from raywake.modules import plain_state
+from raywake.seeds import SeedDomain, derive, seed_all
 from raywake.task import Task, provide_averages, recorded
 from raywake.training import early_stopping
 from raywake.training.accumulation import GradientAccumulator, copied
@@ -47,6 +48,8 @@ from raywake.training.parallel.ddp import Ddp, Zero
 from raywake.training.parallel.sharded_teachers import ShardedTeachers
 from raywake.training.recovery.side_effects import SideEffects
 from raywake.training.teachers import Teachers
+
+BAD_STEPS = "nonfinite_steps"
 
 
 def strategy_class(name: str, workers: int) -> type[Strategy]:
@@ -227,6 +230,12 @@ class TrainState:
         self.timer.end("exchange" if self._ranks.size > 1 else "forward_backward")
         self.structure.check_frozen()
 
+        if update.optimizer.torch_parts and self._ranks.size > 1 and not self._model_state.is_sliced:
+            # An optimizer that draws random numbers must draw the same on all ranks, or their weights part.
+            number = self.updates.index(update)
+            seed_all(
+                derive(self._config.run.seed, SeedDomain.OPTIMIZER, self.step, number), self._ranks.device
+            )
         self.is_torn, self.is_in_forward = True, False
         is_bad = update.apply(total, count, scale, self._ranks.size)
         self.logged.keep()
@@ -332,6 +341,8 @@ class TrainState:
             name: model_state.weights_to_save(state.pop("weights")) for name, state in averages.items()
         }
         states = {name: component.state_dict() for name, component in self._components.items()}
+        if bad_steps := int(self.bad_steps):  # as a failure may leave them
+            states[BAD_STEPS] = bad_steps
         return CheckpointState(weights, {"averages": averages, RUN_LENGTH: self._cadence.steps} | states)
 
     def select(self, stored: CheckpointState, source: str) -> CheckpointState:
@@ -368,6 +379,7 @@ class TrainState:
                 component.load_state_dict({"steps": step})
         self.teachers.weights_changed()
         self.step = step
+        self.bad_steps.fill_(states.get(BAD_STEPS, 0))
         return notes
 
     def close(self) -> None:

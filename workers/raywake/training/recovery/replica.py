@@ -149,8 +149,13 @@ class Replica:
 
     def _prepare_next_step(self) -> None:
         """Keep a copy of the shared state if the next step is likely to need one. If not, free it."""
-        exchanges = self._ranks.size > 1 and (self._always_shares or self._is_changing)
-        if exchanges or self._step_has_parts or self._train_state.side_effects.writes_weights:
+        exchanges = self._ranks.size > 1 and self._always_shares
+        if (
+            exchanges
+            or self._is_changing
+            or self._step_has_parts
+            or self._train_state.side_effects.writes_weights
+        ):
             self._back_up()
         else:
             self._backup, self._backed_up = StateCopy(may_use_gpu=True), None
