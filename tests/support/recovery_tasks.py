@@ -164,7 +164,7 @@ class Undeclared(Plain):
 
 
 class WritesData(Plain):
-    """Writes through `.data` in its forward pass: to a frozen weight in each step, or to another in some."""
+    """Its forward pass changes the model, mostly through `.data`, which leaves no mark in torch."""
 
     class Config(Plain.Config):
         how: str
@@ -172,6 +172,8 @@ class WritesData(Plain):
     def build_model(self):
         model = super().build_model()
         model[1].bias.requires_grad_(False)
+        model.register_buffer("unsaved", torch.zeros(()), persistent=False)
+        model.register_buffer("growing", torch.zeros(1))
         return model
 
     def loss(self, model, batch):
@@ -182,7 +184,11 @@ class WritesData(Plain):
             frozen.data.add_(0.1)
         elif how == "at times" and self.context.step % 3 == 2:
             model[1].weight.data.mul_(0.9)
-        return super().loss(model, batch)
+        elif how == "unsaved buffer":
+            model.unsaved.data.add_(0.1)
+        elif how == "growing buffer":
+            model.growing = torch.cat([model.growing, batch[1][0]])
+        return super().loss(model, (batch[0] + model.unsaved + model.growing.mean(), batch[1]))
 
 
 class NotFinite(Plain):

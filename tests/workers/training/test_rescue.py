@@ -35,6 +35,8 @@ SETTINGS = "train.max_steps=8", "train.batch_size=24", "log.every=4", "checkpoin
         ("WritesData", "loss-5", 5, ("task.how=in place",)),
         ("WritesData", "loss-5", 5, ("task.how=at times",)),
         ("WritesData", "loss-2", None, ("task.how=at times",)),
+        ("WritesData", "loss-5", 5, ("task.how=unsaved buffer",)),
+        ("WritesData", "loss-5", 5, ("task.how=growing buffer",)),
         ("NotFinite", "loss-6", 6, ()),
         ("Hooked", "lossB-5", 5, (PHASES,)),
     ],

@@ -69,7 +69,7 @@ class Replica:
         self._step_has_parts = bool(config.optim.phases) or overrides(kind, "after_step")
         self._validation_may_write = overrides(kind, "after_validation")
         self._always_shares = self._step_has_parts or overrides(kind, "state_dict")
-        self._is_changing = True  # whether the last exchange found some rank's own state changed
+        self._is_changing = True  # whether the last step has changed some rank's model or own state
         self._digest = digest(self._own_state()) if self._is_on and not self._always_shares else ""
         self._version, self._shared_at = 0, train_state.step
         self._own_states: dict[tuple[int, int], bytes] = {}
@@ -79,6 +79,7 @@ class Replica:
         self._saving, self._has_save = StateCopy(may_use_gpu=False), False
         self._saving_states: list[bytes] = []
         self._has_warned = False
+        train_state.side_effects.reset()
 
     def step_is_whole(self) -> None:
         """The update and the hooks have run. This is no collective, so `share` may follow after some."""
@@ -91,14 +92,14 @@ class Replica:
     def share(self) -> None:
         """Exchange the ranks' own states if the step has changed them, and then copy the shared state."""
         if self._live is not None and self._live.version > self._version:
-            self._exchange()
+            self._is_changing = self._exchange() or self._train_state.has_side_effects
             self._prepare_next_step()
 
     def before_validation(self) -> None:
         if self._live is None:
             return
         if self._shared_at != self._live.step:  # so that what evaluation changes needs no explanation
-            self._exchange()
+            self._is_changing |= self._exchange()
             self._live = self._live._replace(version=self._version)
         if self._validation_may_write and self._backed_up != self._live:
             self._back_up()
@@ -110,7 +111,7 @@ class Replica:
     def after_validation(self, finish: Callable[[], None]) -> None:
         """`finish` makes the changes to the shared state that follow from the scores, with no collective."""
         if self._live is not None:
-            self._exchange()
+            self._is_changing |= self._exchange()
         self._train_state.is_torn = True
         finish()
         self._train_state.is_torn = False
@@ -182,7 +183,8 @@ class Replica:
             state["entries"] = host_copy(entries, "")
         return state
 
-    def _exchange(self) -> None:
+    def _exchange(self) -> bool:
+        """Returns whether some rank's own state has changed since the last call."""
         ranks, state, version = self._ranks, self._own_state(), self._version + 1
         pickled = pickle.dumps(state)
         self._own_states = {key: item for key, item in self._own_states.items() if key[0] == self._version}
@@ -193,10 +195,11 @@ class Replica:
         before, self._digest = self._digest, "" if self._always_shares else digest(state)
         has_own_entries = "entries" in state or not {"buffers", "extra_state"}.isdisjoint(state["local"])
         # This is also a barrier: no rank drops its copy of the last point until all states have arrived.
-        self._is_changing, has_own_entries = ranks.start_any(before != self._digest, has_own_entries)()
+        has_changed, has_own_entries = ranks.start_any(before != self._digest, has_own_entries)()
         self._always_shares |= has_own_entries  # nothing tells when those change
         self._version, self._shared_at = version, self._train_state.step
         self._train_state.side_effects.reset()
+        return has_changed
 
     def _back_up(self) -> None:
         self._backed_up = None

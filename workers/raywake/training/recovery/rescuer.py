@@ -2,9 +2,9 @@
 
 from collections import deque
 from collections.abc import Mapping
-from contextlib import closing, suppress
+from contextlib import closing
 
-from raywake.events import Message
+from raywake.events import LogLine, Message
 from raywake.job import Job
 from raywake.storage.metrics_log import last_step
 from raywake.training.checkpointer import Checkpointer, Diverged, SaveFailed
@@ -60,8 +60,10 @@ class Rescuer:
             logger.close()
         offer = Offer(forbids_saving=forbids_saving)
         if not forbids_saving:
-            with suppress(Exception):  # after an error of CUDA's, nothing on the GPU can be read
+            try:
                 offer = self._replica.offer()
+            except Exception as problem:  # after an error of CUDA's, nothing on the GPU can be read
+                self._runtime.emit(LogLine(f"The state cannot be read for a last save: {problem!r}"))
         if self._checkpointer.step == self._checkpointer.stored_step:
             offer = offer._replace(has_unfinished_save=False)
         self._runtime.rescue(offer, self._try_saving)
