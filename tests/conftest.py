@@ -1,7 +1,9 @@
+import functools
 import gc
 import os
 import shutil
 import uuid
+from contextlib import ExitStack
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -9,6 +11,7 @@ import pytest
 import torch
 from hypothesis import settings
 
+import gateway
 import stores
 from shadow import shadow_gpu
 
@@ -64,18 +67,41 @@ def cluster():
 
 
 @pytest.fixture(scope="session")
-def _s3_server(need, tmp_path_factory):
-    need(shutil.which("weed"), "needs SeaweedFS: put `weed` on the PATH (conda-forge's seaweedfs has it)")
-    with stores.seaweed(tmp_path_factory.mktemp("s3")), stores.Gateway() as gateway:
-        yield gateway
+def _servers(need, tmp_path_factory):
+    """Starts the server of an object store when it is first asked for."""
+
+    @functools.cache
+    def started(kind):
+        server = stores.SERVERS[kind]
+        need(shutil.which(server.program), f"needs `{server.program}` on the PATH ({server.source} has it)")
+        return running.enter_context(server.start(tmp_path_factory.mktemp(kind)))
+
+    with ExitStack() as running:
+        yield started
 
 
 @pytest.fixture
-def s3(_s3_server):
-    """The gateway to a real S3 server, with `uri`, a place of this test's own."""
-    _s3_server.uri = f"s3://{stores.BUCKET}/{uuid.uuid4().hex}"
-    yield _s3_server
-    _s3_server.fails = stores.never
+def bucket_on(_servers):
+    """Gives the `stores.Bucket` of "s3", "gcs" or "azure", with a place of this test's own."""
+
+    def opened(kind):
+        bucket = _servers(kind)
+        bucket.uri, bucket.requests = f"{bucket.root}/{uuid.uuid4().hex}", []
+        mend.callback(setattr, bucket, "fails", gateway.never)
+        return bucket
+
+    with ExitStack() as mend:
+        yield opened
+
+
+@pytest.fixture
+def s3(bucket_on):
+    return bucket_on("s3")
+
+
+@pytest.fixture(params=list(stores.SERVERS))
+def bucket(request, bucket_on):
+    return bucket_on(request.param)
 
 
 @pytest.fixture(scope="session")
@@ -156,7 +182,7 @@ def tier_of(item):
     quick = item.get_closest_marker("quick")
     if quick and (not quick.args or item.callspec.id in quick.args):
         return "quick"
-    starts_a_server = item.get_closest_marker("ray") or "s3" in item.fixturenames
+    starts_a_server = item.get_closest_marker("ray") or "bucket_on" in item.fixturenames
     return "slow" if starts_a_server or item.get_closest_marker("slow") else "quick"
 
 

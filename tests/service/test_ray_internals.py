@@ -23,6 +23,7 @@ REQUIRED = {
     "ray.dashboard.modules.dashboard_sdk",
     "ray.dashboard.modules.dashboard_sdk.SubmissionClient",
     "ray.experimental.internal_kv._internal_kv_get",
+    "ray.train._internal.session._TrainingResult",
     "ray.train.v2._internal.constants.get_env_vars_to_propagate",
     "ray.train.v2._internal.exceptions.WorkerGroupStartupFailedError",
     "ray.train.v2._internal.exceptions.WorkerGroupStartupTimeoutError",
@@ -53,6 +54,10 @@ MEMBERS = {
     "ray.train.torch.TorchTrainer": ["_create_default_callbacks", "_initialize_and_run_controller"],
     "ray.train.v2._internal.callbacks": ["DatasetsCallback", "WorkingDirectorySetupCallback"],
     "ray.train.v2._internal.callbacks.placement_group_callback": ["PlacementGroupCleanerCallback"],
+    "ray.train.v2._internal.execution.checkpoint.checkpoint_manager.CheckpointManager": [
+        "_get_checkpoint_score",
+        "after_report",
+    ],
     "ray.train.v2._internal.execution.scaling_policy.FixedScalingPolicy": [
         "_cancel_resource_request",
         "_maybe_send_resource_request",

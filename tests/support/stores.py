@@ -1,105 +1,152 @@
-"""A real S3 server on loopback, behind a gateway that can fail chosen requests."""
+"""Servers for S3, Google Cloud Storage and Azure Blob Storage on loopback, each behind a faulty gateway."""
 
-import re
+import base64
+import hmac
+import os
 import socket
-import socketserver
 import subprocess
-import threading
 import time
+from collections.abc import Callable
 from contextlib import contextmanager, suppress
 from tempfile import TemporaryDirectory
+from typing import NamedTuple
+from urllib.parse import quote, urlencode
 
 from pyarrow import fs
 
+from gateway import Gateway
 from ports import reserved_port
 
 BUCKET = "runs"
-_REQUEST = re.compile(rb"(GET|PUT|POST|HEAD|DELETE) (/\S*) HTTP/1\.1\r\n")
-_UNAVAILABLE = b"HTTP/1.1 503 Service Unavailable\r\nContent-Length: 0\r\nConnection: close\r\n\r\n"
-
-GATEWAY_PORT, S3_PORT = reserved_port(), reserved_port()
+S3_GATEWAY_PORT = reserved_port()
+NOWHERE = f"127.0.0.1:{reserved_port()}"  # held by this process, and takes no connection
 ENVIRONMENT = {
     "AWS_ACCESS_KEY_ID": "test",
     "AWS_SECRET_ACCESS_KEY": "testsecret",
-    "AWS_ENDPOINT_URL": f"http://127.0.0.1:{GATEWAY_PORT}",
-    "AWS_ENDPOINT_URL_S3": f"http://127.0.0.1:{GATEWAY_PORT}",
+    "AWS_ENDPOINT_URL": f"http://127.0.0.1:{S3_GATEWAY_PORT}",
+    "AWS_ENDPOINT_URL_S3": f"http://127.0.0.1:{S3_GATEWAY_PORT}",
     "AWS_EC2_METADATA_DISABLED": "true",
 }
+AZURE_ACCOUNT, AZURE_KEY = "tests", b"the key of the tests' account"
+
+
+class Bucket(Gateway):
+    """A gateway, with the URIs that lead through it.
+
+    Attributes:
+        uri: a place of the present test's own, without the options. Only S3 needs none.
+    """
+
+    def __init__(self, server_port, root, options="", port=0):
+        super().__init__(server_port, port)
+        self.port = self.server_address[1]
+        self.root = self.uri = root.format(port=self.port)
+        self.options = options.format(port=self.port)
+
+    def at(self, name):
+        return f"{self.uri}/{name}?{self.options}".removesuffix("?")
 
 
 @contextmanager
-def seaweed(folder):
-    names = [f"{part}.port{kind}" for part in ("master", "volume", "filer") for kind in ("", ".grpc")]
-    ports = {name: reserved_port() for name in [*names, "s3.port.grpc"]} | {"s3.port": S3_PORT}
-    with TemporaryDirectory() as sockets, (folder / "log").open("w") as log:
+def _running(command, folder, is_ready, variables=None):
+    """`is_ready` raises OSError until the server can store."""
+    with (folder / "log").open("w") as log:
+        environment = os.environ | (variables or {})
+        server = subprocess.Popen(
+            list(map(str, command)), stdout=log, stderr=log, cwd=folder, env=environment
+        )
+    try:
+        give_up = time.monotonic() + 120
+        while True:
+            assert server.poll() is None, (folder / "log").read_text()
+            assert time.monotonic() < give_up, (folder / "log").read_text()
+            with suppress(OSError):
+                is_ready()
+                break
+            time.sleep(0.2)
+        yield
+    finally:
+        server.kill()
+        server.wait()
+
+
+def _connect(port):
+    socket.create_connection(("127.0.0.1", port)).close()
+
+
+@contextmanager
+def _seaweed(folder):
+    names = [f"{part}.port{kind}" for part in ("master", "volume", "filer", "s3") for kind in ("", ".grpc")]
+    ports = {name: reserved_port() for name in names}
+    store = fs.S3FileSystem(
+        endpoint_override=f"http://127.0.0.1:{ports['s3.port']}", allow_bucket_creation=True
+    )
+
+    def write():  # the server answers before it can store anything
+        store.create_dir(BUCKET)
+        for name in "abc":
+            with store.open_output_stream(f"{BUCKET}/{name}") as stream:
+                stream.write(bytes(2**16))
+
+    with TemporaryDirectory() as sockets:
         options = ports | {
             **{"dir": folder, "ip": "127.0.0.1", "ip.bind": "127.0.0.1", "s3": "true", "s3.port.iceberg": 0},
             **{"master.telemetry": "false", "master.peers": "none", "master.volumeSizeLimitMB": 64},
             **{"volume.max": 100, "filer.localSocket": f"{sockets}/f", "s3.localSocket": f"{sockets}/s"},
         }
         command = ["weed", "server", *(f"-{name}={value}" for name, value in options.items())]
-        server = subprocess.Popen(command, stdout=log, stderr=log)
-        try:
-            _await_writes(server, folder / "log")
-            yield
-        finally:
-            server.kill()
-            server.wait()
+        with (
+            _running(command, folder, write),
+            Bucket(ports["s3.port"], f"s3://{BUCKET}", port=S3_GATEWAY_PORT) as bucket,
+        ):
+            yield bucket
 
 
-def _await_writes(server, log):
-    """The server answers before it can store anything."""
-    store = fs.S3FileSystem(endpoint_override=f"http://127.0.0.1:{S3_PORT}", allow_bucket_creation=True)
-    give_up = time.monotonic() + 120
-    while True:
-        assert server.poll() is None, log.read_text()
-        assert time.monotonic() < give_up, log.read_text()
-        with suppress(OSError):
-            store.create_dir(BUCKET)
-            for name in "abc":
-                with store.open_output_stream(f"{BUCKET}/{name}") as stream:
-                    stream.write(bytes(2**16))
-            return
-        time.sleep(0.5)
+@contextmanager
+def _gcs_emulator(folder):
+    port = reserved_port()
+    command = "gcp-storage-emulator", "start", "--host", "127.0.0.1", "--port", port, "--quiet", "--in-memory"
+    with (
+        _running([*command, "--default-bucket", BUCKET], folder, lambda: _connect(port)),
+        Bucket(port, f"gs://anonymous@{BUCKET}", "scheme=http&endpoint_override=127.0.0.1:{port}") as bucket,
+    ):
+        yield bucket
 
 
-def never(method, path):
-    return False
+def azure_signature(expiry="2099-01-01T00:00:00Z"):
+    """An account SAS, as the options of a URI. With one, the client asks no other server for a token."""
+    fields = {"sp": "rwdlac", "ss": "b", "srt": "sco", "st": "", "se": expiry, "sip": "", "spr": ""}
+    fields |= {"sv": "2019-12-12"}
+    digest = hmac.digest(AZURE_KEY, "\n".join([AZURE_ACCOUNT, *fields.values(), ""]).encode(), "sha256")
+    fields["sig"] = base64.b64encode(digest).decode()
+    return urlencode({name: value for name, value in fields.items() if value}, quote_via=quote)
 
 
-class Gateway(socketserver.ThreadingTCPServer):
-    """Answers 503 to the requests for which `fails(method, path)` is true, and passes on the rest."""
+@contextmanager
+def _azurite(folder):
+    port = reserved_port()
+    command = [
+        *("azurite-blob", "--blobHost", "127.0.0.1", "--blobPort", port, "--blobKeepAliveTimeout", 600),
+        *("--silent", "--inMemoryPersistence", "--disableTelemetry", "--skipApiVersionCheck"),
+    ]
+    accounts = {"AZURITE_ACCOUNTS": f"{AZURE_ACCOUNT}:{base64.b64encode(AZURE_KEY).decode()}"}
+    root = f"abfs://{AZURE_ACCOUNT}@127.0.0.1:{{port}}/{BUCKET}"
+    with (
+        _running(command, folder, lambda: _connect(port), accounts),
+        Bucket(port, root, f"enable_tls=false&{azure_signature()}") as bucket,
+    ):
+        fs.FileSystem.from_uri(f"{bucket.root}?{bucket.options}")[0].create_dir(BUCKET)
+        yield bucket
 
-    daemon_threads = allow_reuse_address = True
-    block_on_close = False
 
-    def __init__(self):
-        super().__init__(("127.0.0.1", GATEWAY_PORT), _Connection)
-        self.fails = never
-        threading.Thread(target=self.serve_forever, daemon=True).start()
-
-    def __exit__(self, *error):
-        self.shutdown()
-        self.server_close()
+class Server(NamedTuple):
+    program: str
+    source: str
+    start: Callable
 
 
-class _Connection(socketserver.BaseRequestHandler):
-    def handle(self):
-        with suppress(OSError), socket.create_connection(("127.0.0.1", S3_PORT)) as upstream:
-            for end in (upstream, self.request):
-                end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            threading.Thread(target=self.answer, args=(upstream,), daemon=True).start()
-            while data := self.request.recv(2**20):
-                if (found := _REQUEST.match(data)) and self.server.fails(
-                    found[1].decode(), found[2].decode()
-                ):
-                    self.request.sendall(_UNAVAILABLE)
-                    break
-                upstream.sendall(data)
-            upstream.shutdown(socket.SHUT_RDWR)
-
-    def answer(self, upstream):
-        with suppress(OSError):
-            while data := upstream.recv(2**20):
-                self.request.sendall(data)
-            self.request.shutdown(socket.SHUT_RDWR)
+SERVERS = {
+    "s3": Server("weed", "conda-forge's seaweedfs", _seaweed),
+    "gcs": Server("gcp-storage-emulator", "PyPI's gcp-storage-emulator", _gcs_emulator),
+    "azure": Server("azurite-blob", "npm's azurite", _azurite),
+}

@@ -24,6 +24,7 @@ from raywake.errors import InputError, suggest
 from raywake.seeds import SeedDomain, derive, seed_all
 from raywake.source_code import SourceCode
 from raywake.storage.path import StoragePath
+from raywake.storage.retry import retrying_for
 from raywake.storage.run_layout import WORK
 from raywake.streaming.defaults import Defaults, using
 from raywake.task import Context, Task
@@ -126,7 +127,7 @@ class Job:
         kind = self.task_class()
         keys = validate(kind.Config, self.config.task.model_extra, "task", self.paths)
         context = context or Context()
-        context.work_dir = f"{self.exported_from or self.run}/{WORK}"
+        context.work_dir = f"{self.exported_from or self.run.uri}/{WORK}"
         task = kind.__new__(kind)
         task.config, task.context = keys, context  # first, so that a task's own __init__ can use them
         try:
@@ -162,10 +163,11 @@ class Job:
     @contextmanager
     def task_environment(self) -> Iterator[None]:
         """For the task's own code: relative paths mean what they meant to the user, and the shards that it
-        opens get the run's cache settings."""
+        opens get the run's cache settings. Any file that it reads is retried as the run's own are."""
         data, directory = self.config.data, self.paths.directory
         defaults = Defaults(data.cache_dir, data.cache_limit, self.config.run.retry_seconds)
-        with chdir(directory) if os.path.isdir(directory) else nullcontext(), using(defaults):
+        moved = chdir(directory) if os.path.isdir(directory) else nullcontext()
+        with moved, using(defaults), retrying_for(defaults.retry_seconds):
             yield
 
 

@@ -1,7 +1,8 @@
 """All that the worker side knows of Ray's private parts: its errors' text, its blocks and its snapshot file.
 
 Ray keeps its list of checkpoints in a snapshot, and fails for good if that is stale, cut off or cannot be
-written. So the snapshot is deleted before each start, and the workers report the checkpoints again.
+written. So the snapshot is deleted before each start, and the workers report the checkpoints again,
+all in one report.
 """
 
 import json
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
     from raywake.storage.path import StoragePath
 
 SNAPSHOT = "checkpoint_manager_snapshot.json"
+EARLIER = "raywake.earlier"  # among a report's metrics: the path and the scores of older checkpoints
 
 
 def remote_traceback(error: BaseException) -> str:

@@ -43,7 +43,7 @@ def serve(
     if not (find_spec("fastapi") and find_spec("uvicorn")):
         raise InputError("raywake serve needs the extra `serve`: pip install fastapi uvicorn")
     token = _token(host)
-    root, *roots = [_root("--store", store), *(_root("--data-root", item) for item in data_root or ())]
+    roots = list(map(_data_root, data_root or ()))
     if code is not None and not os.path.isdir(code):
         raise InputError(f"--code: there is no folder {code}.")
     from raywake.job import import_object
@@ -62,7 +62,8 @@ def serve(
     if code is not None:  # read now, so that jobs run the code that the service has imported
         files = users_files(Path(folder), None).items()
         template = replace(template, files={name: Path(str(path)).read_bytes() for name, path in files})
-    policy = Policy(StoragePath.at(root), roots, allow_task or [], allow_model or [], max_workers, folder)
+    root = StoragePath.for_runs(store.removeprefix("file://"), "--store")
+    policy = Policy(root, roots, allow_task or [], allow_model or [], max_workers, folder)
     policy.store.entries()  # so that storage which cannot be read is told now
     run_app(make_app(policy, JobQueue(dashboard_url(address), policy.store, template), token), host, port)
 
@@ -84,11 +85,11 @@ def _token(host: str) -> str | None:
     return token or None
 
 
-def _root(option: str, location: str) -> str:
+def _data_root(location: str) -> str:
     if "://" not in (location := location.removeprefix("file://")):
         return os.path.abspath(os.path.expanduser(location))
     if re.search(r"[?#%@\\]", location):
         raise InputError(
-            f"{option}: give a plain URI. Set keys and AWS_ENDPOINT_URL as environment variables."
+            "--data-root: give a plain URI. Set keys and AWS_ENDPOINT_URL as environment variables."
         )
     return location.rstrip("/")

@@ -20,7 +20,7 @@ _VARIABLE = re.compile(rf"(?i)(?!.*_(id|path|file|dir|name)$).*({_WORDS}|(^|_)to
 _KEY = re.compile(rf"(?i)(?!.*_(id|path|file|dir|name)$)(.*{_WORDS}|(hf|hub|auth|access|api|session)_token$)")
 _USER = re.compile(r"(?<=://)[^\s:/@]+:(?!\d+/)[^\s@]+@")
 _SIGNATURE = re.compile(
-    r"(?i)([?&](?:x-amz-|x-goog-)?(?:signature|sig|credential|security-token|token)=)[^&\s'\"]+"
+    r"(?i)([?&](?:x-amz-|x-goog-)?(?:signature|sig|credential|security-token|token|client_secret)=)[^&#\s'\"]+"
 )
 _STAND_IN = re.compile(r"<secret:(\w+)>")
 _seen: set[str] = set()

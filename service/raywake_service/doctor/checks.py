@@ -72,14 +72,14 @@ def _described(count: int) -> str:
 
 def _check_task(config: Config) -> str:
     with task_errors("while starting"):
-        preflight.check_job(Job(config, PathContext(os.getcwd()), StoragePath.at(config.run.dir)))
+        preflight.check_job(Job(config, PathContext(os.getcwd()), StoragePath.for_runs(config.run.dir)))
     return f"{config.task.name} takes its keys"
 
 
 def _check_storage(config: Config) -> str:
     try:
         with _marked(config.run.dir) as (folder, _):
-            return f"{folder} can be written"
+            return f"{folder} can be written, read and listed"
     except OSError as error:
         raise RaywakeError(f"run.dir: cannot write there: {error}") from None
 
@@ -87,11 +87,13 @@ def _check_storage(config: Config) -> str:
 @contextmanager
 def _marked(location: str) -> Iterator[tuple[StoragePath, str]]:
     """A file that holds its own name: in the run or, on a disk, in the nearest folder that exists."""
-    folder, mark = StoragePath.at(location), f".raywake-doctor-{uuid.uuid4().hex}"
+    folder, mark = StoragePath.for_runs(location), f".raywake-doctor-{uuid.uuid4().hex}"
     while folder.is_local and not os.path.exists(folder.path):
         folder = folder.parent
     folder.write(mark, mark.encode())
     try:
+        if folder.read(mark) != mark.encode() or mark not in folder.entries():
+            raise RaywakeError(f"run.dir: {folder} does not show a file that was just written to it.")
         yield folder, mark
     finally:
         with suppress(RaywakeError, OSError):

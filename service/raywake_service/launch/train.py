@@ -74,7 +74,7 @@ def launch(
     rehearsal: Rehearsal | None = None,
     backend: Backend | None = None,
 ) -> None:
-    run = StoragePath.at(config.run.dir)
+    run = StoragePath.for_runs(config.run.dir)
     job = Job(config, PathContext(os.getcwd()), run, rehearsal=rehearsal, given_task=task)
     if not overwrite:
         with _storage_errors(run):

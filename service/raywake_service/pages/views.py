@@ -5,6 +5,7 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel, Field
 
+from raywake.storage.log_parts import logs_in, read_end
 from raywake.storage.path import StoragePath
 from raywake.storage.run_layout import LOGS
 from raywake_service.config.redaction import redact
@@ -78,7 +79,7 @@ def summaries_under(location: str) -> list[Summary]:
             summaries.append(Summary.of(name or ".", StoredRun(folder)))
         except (ValueError, OSError) as error:
             summaries.append(
-                Summary(name=name or ".", path=str(folder), status="unreadable", error=str(error))
+                Summary(name=name or ".", path=folder.address, status="unreadable", error=str(error))
             )
     return summaries
 
@@ -108,9 +109,8 @@ def end_of_log(name: str, text: str) -> Log:
 
 def stored_logs(run: StoragePath) -> list[Log]:
     """The latest, first."""
-    logs, files = [], [(name, info) for name, info in (run / LOGS).entries().items() if info.is_file]
-    for name, info in files[: -LOG_FILES - 1 : -1]:
-        with run.filesystem.open_input_file(info.path) as file:
-            file.seek(max(0, file.size() - 4 * LOG_BYTES))  # a character has up to 4
-            logs.append(end_of_log(f"{LOGS}/{name}", file.read().decode(errors="replace")))
+    folder, logs = run / LOGS, []
+    for name, parts in list(logs_in(folder).items())[: -LOG_FILES - 1 : -1]:
+        end = read_end(folder, parts, 4 * LOG_BYTES)  # a character has up to 4
+        logs.append(end_of_log(f"{LOGS}/{name}", end.decode(errors="replace")))
     return logs

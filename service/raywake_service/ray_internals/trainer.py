@@ -5,6 +5,8 @@ from contextlib import suppress
 from typing import Any
 
 import ray
+import ray.train
+from ray.train._internal.session import _TrainingResult
 from ray.train.torch import TorchTrainer
 from ray.train.v2._internal.constants import get_env_vars_to_propagate
 from ray.train.v2._internal.exceptions import (
@@ -15,6 +17,8 @@ from ray.train.v2._internal.exceptions import (
 )
 from ray.train.v2._internal.execution.controller import TrainController
 from ray.util.placement_group import PlacementGroup, placement_group_table, remove_placement_group
+
+from raywake.ray_internals import EARLIER
 
 ABORT_SECONDS = 5
 HEALTH_CHECK_ERRORS = WorkerHealthCheckFailedError, WorkerHealthCheckTimeoutError
@@ -60,12 +64,44 @@ class AbortableTrainer(TorchTrainer):
         if not self._has_autoscaler:
             arguments["scaling_policy"] = _without_autoscaler(arguments["scaling_policy"])
         variables = {"RAY_WARN_BLOCKING_GET_INSIDE_ASYNC": "0", **get_env_vars_to_propagate()}
-        controller = self._as_actor(TrainController, runtime_env={"env_vars": variables}).remote(**arguments)
+        actor = self._as_actor(_controller_class(), runtime_env={"env_vars": variables})
+        controller = actor.remote(**arguments)
         self._controller = controller
         if self._is_aborted:  # while the controller was being made
             self.abort()
         ray.get(controller.run.remote())
         return ray.get(controller.get_result.remote())
+
+
+def _controller_class() -> type:
+    """Ray's controller takes one checkpoint in each poll. This one takes the earlier ones with the latest.
+
+    The classes are local, and so are pickled whole: to import this module, the controller would load torch.
+    """
+
+    def with_earlier(manager: Any) -> type:
+        class Manager(type(manager)):  # type: ignore[misc]
+            def after_report(self, training_report: Any, metrics: Any) -> None:
+                earlier = training_report.metrics.pop(EARLIER, [])
+                order = self._checkpoint_to_report_index
+                for index, (path, scores) in enumerate(earlier, -len(earlier)):  # before the first report
+                    checkpoint = ray.train.Checkpoint(path, training_report.checkpoint.filesystem)
+                    self._checkpoint_results.append(_TrainingResult(checkpoint, scores))
+                    order[checkpoint] = index
+                if earlier:
+                    self._checkpoint_results.sort(
+                        key=lambda item: (self._get_checkpoint_score(item), order[item.checkpoint])
+                    )
+                super().after_report(training_report, metrics)
+
+        return Manager
+
+    class Controller(TrainController):
+        def __init__(self, **arguments: Any) -> None:
+            super().__init__(**arguments)
+            self._checkpoint_manager.__class__ = with_earlier(self._checkpoint_manager)
+
+    return Controller
 
 
 def _without_autoscaler(policy: Any) -> Any:

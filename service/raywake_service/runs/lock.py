@@ -1,8 +1,8 @@
 """Keeps a second driver out of a live run, and lets the next one in when the first has died.
 
-On a disk this is a lock on a file, which the kernel drops with its process. Where there are no locks,
-as on an object store, it is a file that its holder keeps renewing. That is advisory: it takes a store that
-shows writes promptly, and clocks that roughly agree.
+The holder keeps renewing a file. That is advisory: it takes a store that shows writes promptly, and clocks
+that roughly agree. On a disk the holder also locks that file, which is exact wherever the lock is seen, and
+which the kernel drops with its process. Some network file systems show a lock to no other machine.
 """
 
 import errno
@@ -13,7 +13,7 @@ import socket
 import threading
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from typing import Any, BinaryIO
@@ -62,10 +62,14 @@ class RunLock:
         }
         self._cleanup = ExitStack()
         self._rival: Holder | None = None
+        self._predecessor = ""  # its claim stays on a disk that is too full to take this one
 
     def __enter__(self) -> "RunLock":
-        if not (self._run.is_local and self._lock()):
-            self._cleanup.enter_context(self._lease())
+        with ExitStack() as held:
+            file = self._lock(held) if self._run.is_local else None
+            self._await_lapse(is_locked=file is not None)
+            held.enter_context(self._lease() if file is None else self._lease_in(file))
+            self._cleanup = held.pop_all()
         return self
 
     def __exit__(self, *error: object) -> None:
@@ -76,38 +80,60 @@ class RunLock:
         if self._rival is not None:
             raise RaywakeError(f"{_who(self._rival)} has taken over {self._run}, so this driver has stopped.")
 
-    def _lock(self) -> bool:
-        """Returns false if the file system has no locks. The file stays: removing it would be a race."""
+    def _lock(self, held: ExitStack) -> BinaryIO | None:
+        """None if the file system has no locks. The file stays: removing it would be a race."""
         os.makedirs(self._run.path, exist_ok=True)
-        with ExitStack() as held:
-            file = held.enter_context(open((self._run / LOCK).path, "a+b", buffering=0))
-            give_up = time.monotonic() + SETTLE_SECONDS
-            while (free := _try_lock(file.fileno(), fcntl.LOCK_EX)) is False and time.monotonic() < give_up:
-                time.sleep(0.05)
-            if free is None:
-                return False
-            if not free:
-                raise self._refusal(_read(self._run))
-            held.callback(fcntl.flock, file.fileno(), fcntl.LOCK_UN)  # a child may not have closed it yet
-            _locked_files.add(file)
-            held.callback(_locked_files.discard, file)
-            with suppress(OSError):  # it only names the holder, and a full disk may be what is to be mended
-                file.truncate(0)
-                file.write(json.dumps({"format": FORMAT, "version": VERSION, **self._holder}).encode())
-            self._cleanup.push(held.pop_all())
-        return True
+        descriptor = os.open((self._run / LOCK).path, os.O_RDWR | os.O_CREAT, 0o666)
+        file = held.enter_context(open(descriptor, "r+b", buffering=0))  # noqa: SIM115
+        give_up = time.monotonic() + SETTLE_SECONDS
+        while (free := _try_lock(descriptor, fcntl.LOCK_EX)) is False and time.monotonic() < give_up:
+            time.sleep(0.05)
+        if free is None:
+            file.close()
+            return None
+        if not free:
+            raise self._refusal(_read(self._run))
+        held.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)  # a child may not have closed it yet
+        _locked_files.add(file)
+        held.callback(_locked_files.discard, file)
+        return file
 
-    @contextmanager
-    def _lease(self) -> Iterator[None]:
+    def _await_lapse(self, is_locked: bool) -> None:
         before = holder = _read(self._run)
-        while holder and _is_fresh(holder):
+        while holder and _is_fresh(holder, is_locked):
             if holder != before or _is_running(holder):
                 raise self._refusal(holder)
             time.sleep(SETTLE_SECONDS)  # on another machine: it renews its claim, or that lapses
             holder = _read(self._run)
+        if is_locked and holder:
+            self._predecessor = holder["token"]
+
+    @contextmanager
+    def _lease_in(self, file: BinaryIO) -> Iterator[None]:
+        """The locked file is written in place, since a new one would not have the lock."""
+
+        def write(renewed: float) -> None:
+            text = json.dumps({"format": FORMAT, "version": VERSION, **self._holder, "renewed": renewed})
+            with suppress(OSError):  # a full disk may be what is to be mended
+                os.pwrite(file.fileno(), text.encode().ljust(os.fstat(file.fileno()).st_size), 0)
+                os.fsync(file.fileno())
+
+        write(time.time())
         released = threading.Event()
-        renewer = threading.Thread(target=self._keep_renewing, args=(released,), daemon=True)
-        renewer.start()
+        renewer = self._start_renewing(lambda _: write(time.time()), released)
+        try:
+            yield
+        finally:
+            released.set()
+            renewer.join()
+            with suppress(RaywakeError, OSError):
+                if self._is_ours(self._run):
+                    write(0)
+
+    @contextmanager
+    def _lease(self) -> Iterator[None]:
+        released = threading.Event()
+        renewer = self._start_renewing(self._write, released)
         try:
             _leases_held.add(self._holder["token"])
             self._write(self._run)
@@ -123,15 +149,24 @@ class RunLock:
                 if not renewer.is_alive() and self._is_ours(self._run):
                     self._run.delete(LOCK)
 
-    def _keep_renewing(self, released: threading.Event) -> None:
+    def _start_renewing(
+        self, write: Callable[[StoragePath], None], released: threading.Event
+    ) -> threading.Thread:
         run = replace(self._run, retry=RetryPolicy(0))  # the next round is the retry
-        while not released.wait(RENEW_SECONDS):
-            with suppress(RaywakeError, OSError):
-                if self._is_ours(run):
-                    self._write(run)
+
+        def keep_renewing() -> None:
+            while not released.wait(RENEW_SECONDS):
+                with suppress(RaywakeError, OSError):
+                    if self._is_ours(run):
+                        write(run)
+
+        renewer = threading.Thread(target=keep_renewing, daemon=True)
+        renewer.start()
+        return renewer
 
     def _is_ours(self, run: StoragePath) -> bool:
-        if (holder := _read(run)) and holder["token"] != self._holder["token"]:
+        holder = _read(run)
+        if holder and holder["token"] not in (self._holder["token"], self._predecessor):
             self._rival = holder
         return self._rival is None
 
@@ -144,15 +179,17 @@ class RunLock:
 
 def has_driver(run: StoragePath) -> bool:
     """Whether some process holds the run's lock."""
+    free = None
     if run.is_local:
         try:
             with open((run / LOCK).path, "rb") as file:
-                if (free := _try_lock(file.fileno(), fcntl.LOCK_SH)) is not None:
-                    return not free
+                free = _try_lock(file.fileno(), fcntl.LOCK_SH)
         except FileNotFoundError:
             return False
+        if free is False:
+            return True
     holder = _read(run)
-    return holder is not None and _is_fresh(holder)
+    return holder is not None and _is_fresh(holder, is_locked=bool(free))
 
 
 def _try_lock(descriptor: int, kind: int) -> bool | None:
@@ -195,8 +232,16 @@ def _is_running(holder: Holder) -> bool | None:
         return False
 
 
-def _is_fresh(holder: Holder) -> bool:
+def _is_fresh(holder: Holder, is_locked: bool) -> bool:
+    """With `is_locked`, the caller has got the file's lock, which no process on this machine then has."""
+    if is_locked and _machine(holder["space"]) == _machine(process_space()):
+        return False
     return abs(time.time() - holder.get("renewed", 0)) < LAPSE_SECONDS and _is_running(holder) is not False
+
+
+def _machine(space: str) -> str:
+    """The containers on a machine share its locks."""
+    return space.partition("pid:")[0]
 
 
 def _who(holder: Holder | None) -> str:

@@ -11,6 +11,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from raywake.config.schema import Config
 from raywake.errors import InputError
 from raywake.storage.run_layout import RECORD
+from raywake.storage.uri import without_options
 from raywake_service.config.redaction import is_redacted
 from raywake_service.jobs.info import NAME
 from raywake_service.launch.resume import check_changes
@@ -56,9 +57,9 @@ class Admission:
         return self._allowed(config, name)
 
     def _name(self, directory: str) -> str:
-        parent, _, name = directory.rstrip("/").rpartition("/")
+        parent, _, name = without_options(directory).rstrip("/").rpartition("/")
         is_bare = parent in ("", "runs") and not directory.startswith("/")
-        if NAME.fullmatch(name) and (is_bare or parent == str(self.policy.store)):
+        if NAME.fullmatch(name) and (is_bare or parent == without_options(self.policy.store.address)):
             return name
         fix = "Give a name of up to 100 of A-Z, a-z, 0-9, _, . and -, as in run.dir=first-try"
         raise Forbidden(
@@ -67,7 +68,8 @@ class Admission:
 
     def _allowed(self, config: Config, name: str) -> Config:
         config = config.model_copy(deep=True)
-        config.run.dir = str(folder := self.policy.store / name)
+        folder = self.policy.store / name
+        config.run.dir = folder.uri
         with self._checking:
             job = self.policy.check(config)
         config.workers.refuse_in_process()

@@ -6,7 +6,7 @@ from typing import BinaryIO
 
 from raywake.checkpoint.manifest import Checkpoint
 from raywake.inference.export import encode_weights
-from raywake.storage.path import COPY_BYTES, Bytes
+from raywake.storage.transfer import COPY_BYTES, Bytes
 
 
 def weights_of(checkpoint: Checkpoint, weights: str) -> tuple[int, Iterator[Bytes]]:

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field, replace
 from raywake.config.schema import Config
 from raywake.errors import InputError, RaywakeError
 from raywake.storage.path import StoragePath
+from raywake.storage.uri import without_options
 from raywake_service.jobs.api import NotFound, RequestRefused, Unreachable
 from raywake_service.jobs.info import NAME, JobInfo
 from raywake_service.jobs.ray_jobs import RayJobs
@@ -25,6 +26,14 @@ _KEY, _REQUEST = "raywake.key", "raywake.request"  # in a job's metadata
 
 def digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+
+def run_name(job: JobInfo) -> str:
+    return _name_in(job.run or "")
+
+
+def _name_in(location: str) -> str:
+    return without_options(location).rpartition("/")[2]
 
 
 @dataclass
@@ -87,7 +96,7 @@ class JobQueue:
             for job in self.jobs():
                 if job.id == name:
                     raise Conflict(f"There is a job {name} already. Choose another name.")
-                if job.run == config.run.dir and job.exit_status is None:
+                if run_name(job) == _name_in(config.run.dir) and job.exit_status is None:
                     raise Conflict(
                         f"The job {job.id} is training {job.run}. Stop it, or choose another run.dir."
                     )
@@ -127,7 +136,7 @@ class JobQueue:
             return found
 
     def _is_ours(self, job: JobInfo) -> bool:
-        return (job.run or "").rpartition("/")[0] == str(self.store)
+        return without_options(job.run or "").rpartition("/")[0] == without_options(self.store.address)
 
     @contextmanager
     def _cluster(self) -> Iterator[RayJobs]:

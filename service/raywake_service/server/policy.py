@@ -116,8 +116,10 @@ class Policy:
 
     def _path_problem(self, path: str) -> str | None:
         """Why a task may not read this path, or None if it may."""
-        roots = [*self.data_roots, str(self.store)]
-        outside = f"{path} is not a place that this service reads. Give a full path in {' or '.join(roots)}"
+        # A path cannot have options, and without the store's it would name another place.
+        roots = [*self.data_roots, *([str(self.store)] if self.store.uri == str(self.store) else [])]
+        places = " or ".join(roots) or "a data root"
+        outside = f"{path} is not a place that this service reads. Give a full path in {places}"
         if ".." in path.split("/"):
             return outside
         if "://" in path:  # a query could name another server, and an escape could hide a step up

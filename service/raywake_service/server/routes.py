@@ -18,7 +18,7 @@ from raywake_service.pages.views import Details, Kept, Log
 from raywake_service.server.admission import Admission, Changes, Order
 from raywake_service.server.downloads import weights_of
 from raywake_service.server.errors import Conflict, Unknown
-from raywake_service.server.job_queue import JobQueue
+from raywake_service.server.job_queue import JobQueue, run_name
 from raywake_service.server.run_store import Page, RunStore
 
 READING_SECONDS = 0.35  # that one request spends on the parts of a history that are new to the service
@@ -105,14 +105,14 @@ def resume_run(
 
 def _started(job: JobInfo, is_new: bool, response: Response) -> Started:
     response.status_code = 201 if is_new else 200
-    return Started(name=str(job.run).rpartition("/")[2], job=job)
+    return Started(name=run_name(job), job=job)
 
 
 @router.post("/runs/{name}/stop", status_code=202)
 def stop_run(service: Service, name: str) -> JobInfo:
     """Tell its job to save after the current step, and end. This does not wait for that."""
-    path = str(service.store.folder(name))
-    if jobs := [job for job in service.queue.jobs() if job.run == path]:
+    service.store.folder(name)  # raises if there is no such run
+    if jobs := [job for job in service.queue.jobs() if run_name(job) == name]:
         return service.queue.stop(jobs[-1].id)
     raise Conflict(f"The cluster has no job of the run {name}, so there is none to stop.")
 

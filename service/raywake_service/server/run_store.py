@@ -19,7 +19,7 @@ from raywake_service.pages import views
 from raywake_service.pages.views import Details, Log, Summary
 from raywake_service.runs.run import StoredRun
 from raywake_service.server.errors import Conflict, Unknown
-from raywake_service.server.job_queue import JobQueue
+from raywake_service.server.job_queue import JobQueue, run_name
 
 View = TypeVar("View", bound=Summary)
 _ONE_FOLDER = re.compile(r"[^./\0][^/\0]*")
@@ -79,7 +79,7 @@ class RunStore:
 
     def _jobs(self) -> dict[str, JobInfo]:
         """The latest of each run."""
-        return {str(job.run).rpartition("/")[2]: job for job in self.queue.known()}
+        return {run_name(job): job for job in self.queue.known()}
 
     def _view(
         self, name: str, job: JobInfo | None, kind: type[View], of: Callable[[str, StoredRun], View]
@@ -89,11 +89,11 @@ class RunStore:
             if job is None:
                 return None
             status = "pending" if job.exit_status is None else job.status
-            return kind(name=name, path=str(folder), status=status, error=job.message, job=job)
+            return kind(name=name, path=folder.address, status=status, error=job.message, job=job)
         try:
             view = of(name, StoredRun(folder))
         except (InputError, ValueError, OSError) as error:
-            return kind(name=name, path=str(folder), status="unreadable", error=str(error), job=job)
+            return kind(name=name, path=folder.address, status="unreadable", error=str(error), job=job)
         view.job = job
         if job and job.exit_status is None and view.status != "running":  # its driver is starting, or ending
             is_earlier = job.started is None or record.mtime < job.started

@@ -98,6 +98,33 @@ def test_a_disk_without_locks_gets_a_lease(tmp_path, monkeypatch):
     assert not lock.has_driver(run)
 
 
+def drive_with_locks_of_its_own(*arguments):
+    lock._try_lock = lambda *_: True
+    drive(*arguments)
+
+
+@pytest.mark.slow
+def test_a_lock_that_other_machines_do_not_see_still_keeps_them_out(tmp_path, monkeypatch):
+    hasten(monkeypatch.setattr)
+    train(tmp_path, "Regression", stop_at=2)
+    monkeypatch.setattr(lock, "LAPSE_SECONDS", 120)
+    ready = PROCESSES.Event()
+    (far := PROCESSES.Process(target=drive_with_locks_of_its_own, args=(str(tmp_path), "far", ready))).start()
+    try:
+        assert ready.wait(60)
+        assert Run(tmp_path).status == "running"
+        with pytest.raises(InputError, match=f"Process {far.pid} on .* is training"):
+            train(tmp_path, "Regression")
+    finally:
+        far.kill()
+        far.join()
+    monkeypatch.setattr(lock, "LAPSE_SECONDS", 1)
+    assert train(tmp_path, "Regression").status == "finished"
+    monkeypatch.setattr(lock, "LAPSE_SECONDS", 120)
+    monkeypatch.setattr(lock, "process_space", lambda: "a third")
+    assert not lock.has_driver(StoragePath.at(tmp_path))  # a claim that was released needs no waiting for
+
+
 def test_a_claim_that_is_renewed_while_it_is_read_still_counts(s3):
     run = StoragePath.at(s3.uri)
     holder = {"path": s3.uri, "host": "far", "space": "far", "pid": 7, "started": 0, "token": "theirs"}

@@ -50,17 +50,6 @@ def test_status_metrics_and_weights_are_those_of_the_run(service, store, strateg
     assert_served_whole(service, strategy, run)
 
 
-def test_the_store_can_be_s3(s3):
-    run = train(f"{s3.uri}/one", "Regression")
-    StoragePath.at(run.path).write("logs/1.log", "first\nlast é\n".encode())
-    with serving(s3.uri) as service:
-        assert [item["name"] for item in service.read("runs")["runs"]] == ["one"]
-        assert_served_whole(service, "one", run)
-        assert service.read("runs/one/logs")[1:] == [
-            {"name": "logs/1.log", "text": "first\nlast é\n", "cut": False}
-        ]
-
-
 def test_damage_is_named_and_hides_no_other_run(service, store):
     run = train(store / "hurt", "Regression")
     with open(f"{run.checkpoint('last').path}/model.safetensors", "ab") as file:

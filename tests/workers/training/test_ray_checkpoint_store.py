@@ -100,6 +100,16 @@ def test_a_truncated_file(folder, straight, capfd):
     assert_whole(go(folder, 6, "checkpoint.keep=1"), [4, 6], straight)  # the driver keeps Ray's list true
 
 
+def test_many_kept_checkpoints_reach_ray_in_one_report_and_in_their_order(tmp_path):
+    scores = [7 * step % 11 for step in range(1, 34)]  # with ties
+    settings = [*SETTINGS, f"task.scores={scores}", "checkpoint.keep=30"]
+    harness.train(tmp_path / "run", "Scripted", *settings, "workers.count=0", "train.max_steps=30")
+    straight = harness.train(tmp_path / "straight", "Scripted", *settings, "train.max_steps=33")
+    run = train(config_for(tmp_path / "run", "Scripted"), [*settings, "train.max_steps=33"])
+    assert_whole(run, steps(straight), straight)
+    assert json.loads((tmp_path / "run" / SNAPSHOT).read_text())["current_report_index"] == 1 + 3
+
+
 def test_a_name_that_ray_already_lists(tmp_path, capfd):
     """A listed checkpoint is damaged and a worker dies, so its step is saved again, under the same name."""
     settings = ["task.at=8", f"task.file={tmp_path / 'run'}", "train.max_steps=9", "workers.count=1"]

@@ -8,8 +8,9 @@ from typing import Any
 
 from raywake.checkpoint.manifest import describe
 from raywake.errors import DamageError
-from raywake.storage.path import StoragePath, read_chunks
+from raywake.storage.path import StoragePath
 from raywake.storage.run_layout import ASSET_MANIFEST, ASSETS
+from raywake.storage.transfer import read_chunks
 
 FORMAT, VERSION = "raywake.assets", 1
 RESTORE = "Restore it from a copy, or from another export of the same run."

@@ -4,15 +4,18 @@ import hashlib
 import json
 import math
 import re
+import time
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 from raywake.errors import DamageError, InputError, suggest
-from raywake.storage.path import Bytes, StoragePath, finite_json, read_chunks
+from raywake.storage.path import Entries, StoragePath, finite_json
 from raywake.storage.run_layout import CHECKPOINTS, EXPORT, FINAL
+from raywake.storage.transfer import Bytes, read_chunks
 
 FORMAT, VERSION = "raywake.checkpoint", 3
 ALWAYS_SHARDED = 2  # the version: 1 is never sharded, and 3 is sharded if its manifest has "ranks"
@@ -20,6 +23,7 @@ MANIFEST = "manifest.json"
 STATE = "state.json"
 STATE_TENSORS = "state.safetensors"
 NO_AVERAGE = "Unable to find the associated EMA weights"
+SETTLED_SECONDS = 5  # a file that is newer could change again, and keep its size and its time
 PLAIN_NAME = re.compile(r"\w[\w.-]*")  # of a file in a checkpoint: never a path that leads out of it
 
 
@@ -94,7 +98,7 @@ class Checkpoint:
 
     @property
     def path(self) -> str:
-        return str(self.folder)
+        return self.folder.address
 
     def score(self, monitor: str | None) -> float | None:
         value = self.metrics.get(monitor or "")
@@ -126,8 +130,25 @@ class Checkpoint:
     def verify(self) -> None:
         """Read every file, and raise `DamageError` unless it has its size and hash."""
         for name in self.files:
+            self.verify_file(name)
+
+    def verify_file(self, name: str) -> None:
+        with self._expecting(name):
+            self._compare(name, self.folder.consume(name, describe))
+
+    def copy_file(self, name: str, target: StoragePath) -> None:
+        """Stream one of the files into another directory. Raises `DamageError` if it was not as listed."""
+
+        def chunks() -> Iterator[bytes]:
+            digest, size = hashlib.sha256(), 0
             with self._expecting(name):
-                self._compare(name, self.folder.consume(name, describe))
+                for chunk in self.folder.chunks(name):
+                    digest.update(chunk)
+                    size += len(chunk)
+                    yield chunk
+            self._compare(name, {"bytes": size, "sha256": digest.hexdigest()})
+
+        target.write_from(name, chunks, self.files[name]["bytes"])
 
     @contextmanager
     def verified(self, name: str) -> Iterator[Path]:
@@ -157,13 +178,35 @@ def _is_entry(item: Any) -> bool:
     return isinstance(item, dict) and isinstance(item.get("bytes"), int)
 
 
+def read_listed(folder: StoragePath, entries: Entries) -> Checkpoint:
+    """`Checkpoint.read` for a directory that has just been listed.
+
+    A start looks at all of a run's checkpoints several times, so a manifest is read again only if it changed.
+    """
+    if (info := entries.get(MANIFEST)) is None:
+        raise FileNotFoundError(str(folder / MANIFEST))
+    known, stamp = _manifests_read(folder.parent.address), (info.size, info.mtime_ns)
+    earlier_stamp, checkpoint = known.get(folder.name, (None, None))
+    if checkpoint and earlier_stamp == stamp:
+        return replace(checkpoint, folder=folder)
+    checkpoint = Checkpoint.read(folder)
+    if info.mtime_ns and time.time() - info.mtime_ns / 1e9 >= SETTLED_SECONDS:
+        known[folder.name] = stamp, checkpoint
+    return checkpoint
+
+
+@lru_cache(maxsize=64)
+def _manifests_read(parent: str) -> dict[str, tuple[object, Checkpoint]]:
+    return {}
+
+
 def list_checkpoints(run: StoragePath, kind: str = CHECKPOINTS) -> list[Checkpoint]:
     """A run's checkpoints, or its snapshots, oldest first. Only their manifests are read."""
 
-    def read(folder: StoragePath) -> Checkpoint | None:
+    def read(folder: StoragePath, entries: Entries) -> Checkpoint | None:
         # It may be unfinished, or pruned just now. Reporting damage is left to `CheckpointScan`.
         with suppress(FileNotFoundError, DamageError):
-            checkpoint = Checkpoint.read(folder)
+            checkpoint = read_listed(folder, entries)
             if checkpoint.name == folder.name:
                 return checkpoint
         return None

@@ -1,7 +1,8 @@
 """Saves and loads the files of a checkpoint."""
 
 import json
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cache, partial
@@ -17,7 +18,8 @@ from raywake.checkpoint.sharded import LazyShardedTensor, LocalShard, Stored, as
 from raywake.checkpoint.state_tree import holds_tensors, pack, unpack
 from raywake.errors import InputError
 from raywake.modules import buffer_places, is_dense, set_buffer, wrapped_state
-from raywake.storage.path import Bytes, StoragePath
+from raywake.storage.path import StoragePath
+from raywake.storage.transfer import Bytes
 
 if TYPE_CHECKING:
     from raywake.distributed import Ranks
@@ -72,6 +74,12 @@ class SavePlan:
         if slices:
             tree["slices"] = slices
         return cls(list(contents.weights), tensors, json.dumps(tree), slices)
+
+    def whole_size(self, file: str) -> int:
+        """The bytes of a file's tensors, with all the ranks' parts of each."""
+        shapes = {key: entry["shape"] for key, entry in self.slices.get(file, {}).items()}
+        items = self.tensors[file].items()
+        return sum(math.prod(shapes.get(key, item.shape)) * item.dtype.itemsize for key, item in items)
 
     def write(self, folder: StoragePath, step: int, metrics: Metrics) -> Checkpoint:
         """Write every file and then the manifest, so that a killed save leaves no checkpoint."""
@@ -198,6 +206,25 @@ def for_inference(checkpoint: Checkpoint) -> dict[str, Any]:
     state = first_workers_state(checkpoint)
     components = {name: load_component(checkpoint, name) for name in (TEACHERS, RUN_LENGTH)}
     return {name: item for name, item in (components | {WORKER_STATES: state and [state]}).items() if item}
+
+
+def copy_weights(source: Checkpoint, weights: str, folder: StoragePath) -> dict[str, Any]:
+    """Write one set of weights into `folder` as one file. Returns its entry for a manifest."""
+    name = weights_file(weights)
+    if source.ranks:
+        return _write_files(folder, {name: _read_tensors(source, name, _read_tree(source))}, None)
+    source.copy_file(name, folder)
+    return {name: source.files[name]}
+
+
+def copy_inference_state(source: Checkpoint, weights: Sequence[str], folder: StoragePath) -> dict[str, Any]:
+    """Write the state files that go with `copy_weights` of these. Returns their entries for a manifest."""
+    tree = _read_tree(source)
+    packed = {name: tree["extras"][name] for name in weights}
+    tensors = _read_tensors(source, STATE_TENSORS, tree) if any(packed.values()) else {}
+    extras = {name: unpack(item, tensors) for name, item in packed.items()}
+    plan = SavePlan.of(CheckpointState(extras, for_inference(source)))
+    return _write_files(folder, {STATE_TENSORS: plan.tensors[STATE_TENSORS]}, plan.tree)
 
 
 def load(checkpoint: Checkpoint, lazy: bool = False) -> CheckpointState:

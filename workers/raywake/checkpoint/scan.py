@@ -11,6 +11,7 @@ from raywake.checkpoint.manifest import (
     STATE_TENSORS,
     Checkpoint,
     rank_file,
+    read_listed,
     weights_file,
 )
 from raywake.config import name_template
@@ -18,8 +19,10 @@ from raywake.config.averages import POSTHOC_PREFIX
 from raywake.config.schema import Config
 from raywake.errors import DamageError, InputError
 from raywake.events import Message
-from raywake.storage.path import StoragePath
+from raywake.storage.path import Entries, StoragePath
 from raywake.storage.run_layout import CHECKPOINTS, FINAL, METRICS, SNAPSHOTS
+
+VERIFIED_BEFORE_PRUNING = 5  # the best so many, and the latest
 
 
 class Damage(NamedTuple):
@@ -54,17 +57,17 @@ class CheckpointScan:
             else:
                 self.valid.append(checkpoint.without(lost))
 
-    def _inspect(self, folder: StoragePath) -> tuple[Checkpoint, list[str]] | None:
+    def _inspect(self, folder: StoragePath, entries: Entries) -> tuple[Checkpoint, list[str]] | None:
         """The checkpoint, if its files have their sizes, and the averages whose files are gone."""
         try:
-            checkpoint = Checkpoint.read(folder)
+            checkpoint = read_listed(folder, entries)
         except (FileNotFoundError, DamageError) as error:
-            self._without_manifest(folder, error)
+            self._without_manifest(folder, entries, error)
             return None
         if checkpoint.name != folder.name:
             self.copies.append(folder)
             return None
-        sizes = {name: info.size for name, info in folder.entries().items()}
+        sizes = {name: info.size for name, info in entries.items()}
         lost = lost_averages(checkpoint, sizes)
         for name, entry in checkpoint.without(lost).files.items():
             size = sizes.get(name)
@@ -74,8 +77,8 @@ class CheckpointScan:
                 return None
         return checkpoint, lost
 
-    def _without_manifest(self, folder: StoragePath, error: Exception) -> None:
-        names = {name.removeprefix(rank_file("", 0)) for name in folder.entries()}
+    def _without_manifest(self, folder: StoragePath, entries: Entries, error: Exception) -> None:
+        names = {name.removeprefix(rank_file("", 0)) for name in entries}
         has_our_name = name_template.could_give(self._config.checkpoint.name, folder.name)
         if STATE_TENSORS not in names and not has_our_name:
             return  # it is someone else's
@@ -110,14 +113,19 @@ class CheckpointScan:
         return True
 
     def to_prune(self) -> list[Checkpoint]:
-        """What retention drops. Those that stay are verified first: a damaged one must displace none."""
-        verified: list[Checkpoint] = []
+        """What retention drops. The best of those that stay, and the latest, are verified first.
+
+        So damaged checkpoints cannot displace all the sound ones, and the time does not grow with `keep`.
+        """
+        verified: set[str] = set()
         while extra := retention.to_prune(self.valid, self._config):
-            kept = next((item for item in self.valid if item not in extra + verified), None)
+            most = min(self._config.checkpoint.keep or 0, VERIFIED_BEFORE_PRUNING)
+            foremost = [*retention.ranked(self.valid, self._config)[:most], self.valid[-1]]
+            kept = next((item for item in foremost if item.name not in verified), None)
             if kept is None:
                 break
             if self.verify(kept):
-                verified.append(kept)
+                verified.add(kept.name)
         return extra
 
     def quarantine(self, emit: Callable[[Message], None]) -> None:
@@ -149,7 +157,9 @@ def require_averages(checkpoint: Checkpoint, names: Sequence[str], config: Confi
 def clear_leftovers(run: StoragePath, config: Config) -> None:
     """Delete what killed saves and prunes have left. Call it only while no save is in flight."""
 
-    def clear(folder: StoragePath) -> None:
+    def clear(folder: StoragePath, entries: Entries) -> None:
+        if MANIFEST in entries and not any(name.startswith(".") for name in entries):
+            return  # a whole checkpoint, as nearly all are
         atomic.clear_leftovers(folder)
         if name_template.could_give(config.checkpoint.name, folder.name):
             folder.delete_if_empty()  # the kill came just before its marker, or just after
@@ -157,5 +167,5 @@ def clear_leftovers(run: StoragePath, config: Config) -> None:
     for kind in (CHECKPOINTS, SNAPSHOTS):
         (run / kind).for_each_folder(clear)
     if not (run / FINAL).info().is_file:
-        clear(run / FINAL)
+        clear(run / FINAL, (run / FINAL).entries())
     (run / METRICS).clear_partial_files((run / METRICS).entries())

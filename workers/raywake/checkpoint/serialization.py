@@ -9,7 +9,7 @@ from torch import Tensor
 
 from raywake.checkpoint.sharded import LazyShardedTensor, Stored
 from raywake.errors import RaywakeError
-from raywake.storage.path import Bytes
+from raywake.storage.transfer import Bytes
 
 _TYPES = {
     torch.float64: "F64",

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from raywake import ray_internals
 from raywake.checkpoint import atomic
 from raywake.checkpoint.assets import remove_assets
-from raywake.checkpoint.manifest import MANIFEST, Checkpoint, list_checkpoints, read_final, weights_file
+from raywake.checkpoint.manifest import Checkpoint, list_checkpoints, read_final, weights_file
 from raywake.checkpoint.retention import ranked
 from raywake.checkpoint.scan import CheckpointScan, clear_leftovers, lost_averages
 from raywake.config.schema import Config
@@ -18,10 +18,13 @@ from raywake.storage.run_layout import (
     ASSETS,
     CHECKPOINTS,
     DAMAGED,
+    IMAGES,
+    LOGS,
     METRICS,
     MODEL_CONFIG,
     PREDICTIONS,
     SNAPSHOTS,
+    TENSORBOARD,
     WORK,
 )
 
@@ -43,7 +46,9 @@ def best(checkpoints: Sequence[Checkpoint], config: Config) -> Checkpoint:
 def remove_leftovers(run: StoragePath, config: Config) -> None:
     """Delete what killed writes, saves and prunes have left in the run."""
     clear_leftovers(run, config)
-    run.clear_partial_files(run.entries())
+    for folder in (run, run / LOGS, run / TENSORBOARD, run / IMAGES):
+        if not folder.info().is_file:
+            folder.clear_partial_files(folder.entries())
 
 
 def prune(run: StoragePath, config: Config, emit: Callable[[Message], None]) -> list[int]:
@@ -54,7 +59,8 @@ def prune(run: StoragePath, config: Config, emit: Callable[[Message], None]) -> 
     for checkpoint in removed:
         atomic.remove(checkpoint)
     scan.quarantine(emit)
-    ray_internals.drop_missing_checkpoints(run, lambda name: (run / name).has(MANIFEST))
+    left = {item.name for item in scan.valid} - {item.name for item in removed}
+    ray_internals.drop_missing_checkpoints(run, {f"{CHECKPOINTS}/{name}" for name in left}.__contains__)
     return sorted(checkpoint.step for checkpoint in removed)
 
 

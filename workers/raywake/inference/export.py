@@ -12,7 +12,7 @@ from raywake.errors import InputError
 from raywake.events import Emit, Message
 from raywake.inference.model_files import write_model_files
 from raywake.inference.weights import SavedModel
-from raywake.storage.path import Bytes, StoragePath
+from raywake.storage.path import StoragePath
 from raywake.storage.run_layout import (
     ASSET_MANIFEST,
     ASSETS,
@@ -24,6 +24,7 @@ from raywake.storage.run_layout import (
     RECORD,
     SNAPSHOTS,
 )
+from raywake.storage.transfer import Bytes
 
 LACKING_SHOWN = 4
 
@@ -90,7 +91,11 @@ def export_folder(
         copied = [*(f"{ASSETS}/{file}" for file in files_in(assets)), *files_in(others)]
         if target.has(EXPORT):
             _clear(target)
-        record = {"weights": name, "run": job.exported_from or str(job.run), "directory": job.paths.directory}
+        record = {
+            "weights": name,
+            "run": job.exported_from or job.run.address,
+            "directory": job.paths.directory,
+        }
         target.write_record(
             EXPORT,
             EXPORT_FORMAT,

@@ -1,13 +1,10 @@
 """A file or a directory on a local disk or in an object store, through `pyarrow.fs`."""
 
-import copy
 import json
 import math
 import os
 import posixpath
-import re
 import tempfile
-import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -15,27 +12,28 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
-from urllib.parse import quote
 
 import pyarrow as pa
 from pyarrow import fs
 
-from raywake.errors import DamageError, InputError
+from raywake.errors import DamageError, InputError, StorageError
+from raywake.storage import faults
+from raywake.storage.object_store import BY_SCHEME, ObjectStore, Sender
 from raywake.storage.retry import RetryPolicy
+from raywake.storage.transfer import (
+    COPY_BYTES,
+    UNFINISHED,
+    Bytes,
+    read_chunks,
+    read_in_order,
+    replace_file,
+    send,
+)
+from raywake.storage.uri import Uri
 
 T = TypeVar("T")
-Bytes = bytes | memoryview
-COPY_BYTES = 8 * 2**20
-UNSENT_BYTES = 64 * 2**20  # the most that an upload holds in memory
+Entries = dict[str, fs.FileInfo]
 REQUESTS_AT_ONCE = 16
-_URI_SYNTAX = "%/:?&=@+,;!$*()"  # the rest, such as a space or a bracket, is part of a name
-_PARTIAL = re.compile(r"\..+\.[0-9a-f]{8}\.partial")
-
-
-def _escaped(uri: str) -> str:
-    scheme, _, rest = uri.partition("://")
-    host, slash, path = rest.partition("/")  # an IPv6 address is in brackets
-    return f"{scheme}://{quote(host, safe=_URI_SYNTAX + '[]')}{slash}{quote(path, safe=_URI_SYNTAX)}"
 
 
 @dataclass(frozen=True)
@@ -49,27 +47,50 @@ class StoragePath:
     path: str
     scheme: str = ""  # such as "s3://"; empty on a local disk
     retry: RetryPolicy = field(default_factory=RetryPolicy, compare=False)
+    store: ObjectStore | None = field(default=None, compare=False)
 
     @classmethod
     def at(cls, location: str | os.PathLike[str]) -> "StoragePath":
         """The path for a URI, or for a local path that may be relative."""
         text = os.fspath(location)
         if "://" in text:
-            uri = text
-            try:
-                filesystem, text = fs.FileSystem.from_uri(_escaped(uri))
-            except (pa.ArrowException, OSError) as error:
-                raise InputError(f"Cannot open {uri}: {error}") from None
-            if isinstance(filesystem, fs.S3FileSystem):
-                # One from a URI tries a request some 30 times, which takes minutes on a frozen store.
-                # A copy, such as each worker gets, tries 3 times.
-                filesystem = copy.copy(filesystem)
+            uri, retry = Uri.parse(text), RetryPolicy()
+            filesystem, text = _open(uri)
+            if kind := BY_SCHEME.get(uri.scheme):
+                return _in_store(kind(uri, filesystem, text), text.rstrip("/"), f"{uri.scheme}://", retry)
             if not isinstance(filesystem, fs.LocalFileSystem):
-                return cls(filesystem, text.rstrip("/"), uri.partition("://")[0] + "://")
+                return cls(filesystem, text.rstrip("/"), f"{uri.scheme}://", retry)
         return cls(fs.LocalFileSystem(), os.path.abspath(os.path.expanduser(text)))
 
+    @classmethod
+    def for_runs(cls, location: str, key: str = "run.dir") -> "StoragePath":
+        """As `at`, but only on storage that is known to replace a file atomically and to list what it has."""
+        scheme, is_uri, _ = location.partition("://")
+        if is_uri and scheme not in ("file", *BY_SCHEME):
+            raise InputError(
+                f"{key}: a run cannot be kept on {scheme}://, where a kill could leave its files cut off. "
+                "Give a directory, or an s3://, gs:// or abfs:// URI."
+            )
+        return cls.at(location)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self.store:
+            return _in_store, (self.store, self.path, self.scheme, self.retry)
+        return StoragePath, (self.filesystem, self.path, self.scheme, self.retry)
+
     def __str__(self) -> str:
-        return self.scheme + self.path
+        """For messages. `address` and `uri` are for opening it again."""
+        return self.store.name(self.path) if self.store else self.scheme + self.path
+
+    @property
+    def uri(self) -> str:
+        """The location with all its options, and any secret among them. It must not be stored."""
+        return str(self.store.uri(self.path) if self.store else self)
+
+    @property
+    def address(self) -> str:
+        """The location with its options, but without secrets."""
+        return str(self.store.uri(self.path).without_secrets() if self.store else self)
 
     def __truediv__(self, name: str) -> "StoragePath":
         return replace(self, path=posixpath.join(self.path, name))
@@ -92,30 +113,46 @@ class StoragePath:
     def has(self, name: str) -> bool:
         return (self / name).info().type != fs.FileType.NotFound
 
-    def entries(self, recursive: bool = False) -> dict[str, fs.FileInfo]:
+    def entries(self, recursive: bool = False) -> Entries:
         """What this directory holds, sorted by relative path. A missing directory is empty."""
-        selector = fs.FileSelector(self.path, True, recursive)
-        found = self._attempt(lambda: self.filesystem.get_file_info(selector), "list")
-        return dict(sorted((posixpath.relpath(info.path, self.path), info) for info in found))
+        if self.store:
+            listing = partial(self.store.entries, self.path, recursive)
+        else:
+            listing = partial(self.filesystem.get_file_info, fs.FileSelector(self.path, True, recursive))
+        start = len(posixpath.join(self.path, ""))
+        relative = (lambda path: path[start:]) if self.store else partial(posixpath.relpath, start=self.path)
+        return dict(sorted((relative(info.path), info) for info in self._attempt(listing, "list")))
 
     def folders(self) -> list["StoragePath"]:
         return [self / name for name, info in self.entries().items() if info.type == fs.FileType.Directory]
 
-    def for_each_folder(self, function: Callable[["StoragePath"], T]) -> list[T]:
-        """Map `function` over the subdirectories: in parallel on an object store, where requests are slow."""
+    def for_each_folder(self, function: Callable[["StoragePath", Entries], T]) -> list[T]:
+        """Map `function` over the subdirectories and their entries.
+
+        Requests to an object store are slow, so there it runs in parallel, after one listing if that can be.
+        """
         if self.is_local:
-            return list(map(function, self.folders()))
+            return [function(folder, folder.entries()) for folder in self.folders()]
         with ThreadPoolExecutor(REQUESTS_AT_ONCE) as pool:
-            return list(pool.map(function, self.folders()))
+            if not (self.store and self.store.LISTS_A_TREE_AT_ONCE):
+                return list(pool.map(lambda folder: function(folder, folder.entries()), self.folders()))
+            inside: dict[str, Entries] = {}
+            for path, info in self.entries(recursive=True).items():
+                folder, _, name = path.partition("/")
+                if name or not info.is_file:
+                    entries = inside.setdefault(folder, {})
+                    if name and "/" not in name:
+                        entries[name] = info
+            return list(pool.map(function, (self / folder for folder in inside), inside.values()))
+
+    def chunks(self, name: str) -> Iterator[bytes]:
+        """One try at reading a file, for an operation that is retried as a whole."""
+        path = (self / name).path
+        return self.store.read(path, self.retry) if self.store else read_in_order(self.filesystem, path)
 
     def consume(self, name: str, use: Callable[[Iterator[bytes]], T]) -> T:
         """Return `use(chunks of the file)`. After a transient error, `use` is called again from the start."""
-
-        def read() -> T:
-            with self.filesystem.open_input_stream((self / name).path, compression=None) as stream:
-                return use(iter(partial(stream.read, COPY_BYTES), b""))
-
-        return (self / name)._attempt(read, "read")
+        return (self / name)._attempt(lambda: use(self.retry.moving(self.chunks(name))), "read")
 
     def read(self, name: str) -> bytes:
         return self.consume(name, b"".join)
@@ -165,14 +202,14 @@ class StoragePath:
                 self.download(name, target / name)
 
     def write(self, name: str, *chunks: Bytes) -> None:
-        self._put(name, lambda: chunks)
+        self.write_from(name, lambda: chunks, sum(map(len, chunks)))
 
     def write_record(self, name: str, kind: str, version: int, fields: dict[str, Any]) -> None:
         record = {"format": kind, "version": version, **fields}
         self.write(name, json.dumps(finite_json(record), indent=1).encode())
 
     def upload(self, source: Path, name: str) -> None:
-        self._put(name, lambda: read_chunks(source))
+        self.write_from(name, lambda: read_chunks(source), source.stat().st_size)
 
     def upload_tree(self, source: Path) -> None:
         for path in sorted(source.rglob("*")):
@@ -211,59 +248,75 @@ class StoragePath:
 
     def clear_partial_files(self, names: Iterable[str]) -> Sequence[str]:
         """Delete those of these entries that a killed `write` has left, and return them."""
-        found = list(filter(_PARTIAL.fullmatch, names))
+        found = list(filter(UNFINISHED.fullmatch, names))
         for name in found:
             self.delete(name)
         return found
 
-    def _put(self, name: str, chunks: Callable[[], Iterable[Bytes]]) -> None:
-        """Write a file, so that readers see the old one or the new one.
+    def write_from(self, name: str, chunks: Callable[[], Iterable[Bytes]], size: int) -> None:
+        """Write a file of `size` bytes, so that readers see the old one or the new one.
 
-        The exception is an upload of many chunks, whose failure can leave a partial object.
+        The exception is an upload of more than one chunk, whose failure can leave a partial object.
         """
         file = self / name
-        send = partial(_replace, Path(file.path)) if self.is_local else file._send
-        file._attempt(lambda: send(chunks()), "write")
+        file.check_size(size)
+        sender = file._sender(size)
 
-    def _send(self, chunks: Iterable[Bytes]) -> None:
-        with self.filesystem.open_output_stream(self.path, compression=None) as stream:
-            flushed = 0
-            for chunk in chunks:
-                for start in range(0, len(chunk), COPY_BYTES):
-                    stream.write(memoryview(chunk)[start : start + COPY_BYTES])
-                    if stream.tell() - flushed >= UNSENT_BYTES:
-                        stream.flush()
-                        flushed = stream.tell()
+        def write() -> None:
+            try:
+                sender(self.retry.moving(_sliced(chunks())))
+            except FileNotFoundError as error:
+                if self.store is None:
+                    raise
+                # An object store has no folders that could be missing.
+                raise OSError(f"NoSuchBucket, or the upload was lost: {faults.summary(error)}") from None
+
+        file._attempt(write, "write")
+
+    def check_size(self, size: int) -> None:
+        """Raise if this file cannot be so large."""
+        if self.store and size > self.store.LARGEST_FILE:
+            raise StorageError(
+                f"{self} would have {size / 2**30:.1f} GiB, and pyarrow can write at most "
+                f"{self.store.LARGEST_FILE / 2**30:.1f} GiB to one file there. Keep it on a disk."
+            )
+
+    def _sender(self, size: int) -> Sender:
+        if self.store:
+            return self.store.sender(self.path, size, self.retry)
+        return (
+            partial(replace_file, Path(self.path))
+            if self.is_local
+            else partial(send, self.filesystem, self.path)
+        )
 
     def _attempt(self, operation: Callable[[], T], verb: str) -> T:
         return self.retry.attempt(operation, f"{verb} {self}")
 
 
-def read_chunks(path: Path) -> Iterator[bytes]:
-    with path.open("rb") as file:
-        yield from iter(partial(file.read, COPY_BYTES), b"")
+def _open(uri: Uri) -> tuple[fs.FileSystem, str]:
+    """For S3 this may be a request, which asks for the bucket's region."""
+    name = uri.without_secrets()._replace(options="")
+
+    def connect() -> tuple[fs.FileSystem, str]:
+        try:
+            return fs.FileSystem.from_uri(uri.escaped())
+        except (pa.ArrowException, OSError) as error:
+            if "AWS Error" in str(error):
+                raise
+            raise InputError(f"Cannot open {name}: {error}") from None
+
+    return RetryPolicy().attempt(connect, f"open {name}")
 
 
-def _replace(target: Path, chunks: Iterable[Bytes]) -> None:
-    """Replace a local file atomically, and return once it would outlast a power cut."""
-    made = [folder for folder in target.parents if not folder.is_dir()]
-    target.parent.mkdir(parents=True, exist_ok=True)
-    unfinished = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.partial")
-    try:
-        with unfinished.open("wb") as file:
-            file.writelines(chunks)
-            file.flush()
-            os.fsync(file.fileno())
-        unfinished.replace(target)
-    finally:
-        unfinished.unlink(missing_ok=True)
-    for entry in (target, *made):
-        with suppress(OSError):  # not every file system can
-            descriptor = os.open(entry.parent, os.O_RDONLY)
-            try:
-                os.fsync(descriptor)
-            finally:
-                os.close(descriptor)
+def _in_store(store: ObjectStore, path: str, scheme: str, retry: RetryPolicy) -> StoragePath:
+    return StoragePath(store.client, path, scheme, retry, store)
+
+
+def _sliced(chunks: Iterable[Bytes]) -> Iterator[Bytes]:
+    for chunk in chunks:
+        for start in range(0, len(chunk), COPY_BYTES):
+            yield memoryview(chunk)[start : start + COPY_BYTES]
 
 
 def finite_json(value: Any) -> Any:

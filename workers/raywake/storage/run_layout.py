@@ -45,7 +45,7 @@ FILE_PATTERNS = {
     IMAGES: r"step-(?P<step>\d{8,})-.+\.png",
     PREDICTIONS: r"step-\d{8,}-.+",
     POSTHOC_SCORES: r"\d{8,}-.+\.json",
-    LOGS: r"\d{8}-\d{6}\.log",
+    LOGS: r"\d{8}-\d{6}(\.part-\d{6,})?\.log",
     TRACES: r"step-\d{8,}\.json",
     MODEL_CONFIG: r"(model|config|generation_config)\.json",
 }

@@ -6,8 +6,9 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from raywake.errors import InputError
-from raywake.storage.path import Bytes, StoragePath
+from raywake.storage.path import StoragePath
 from raywake.storage.retry import RetryPolicy
+from raywake.storage.transfer import Bytes
 from raywake.streaming.defaults import current_defaults
 from raywake.streaming.mds.index import INDEXES
 from raywake.streaming.remote import is_url

@@ -4,7 +4,7 @@ from typing import Literal
 
 from raywake.errors import DamageError, InputError
 from raywake.files.streams import Location
-from raywake.storage.retry import BRIEF_SECONDS, RetryPolicy
+from raywake.storage.retry import RetryPolicy
 from raywake.streaming.cache.disk import Cache
 from raywake.streaming.cache.download import Access
 from raywake.streaming.finding import find_data_files
@@ -44,7 +44,7 @@ def open_catalog(
     files = find_data_files(location) if is_url(location) else None
     if files is None:
         try:
-            index = read_index(remote, RetryPolicy(min(retry_seconds, BRIEF_SECONDS)))
+            index = read_index(remote, RetryPolicy(retry_seconds))
         except InputError as error:
             # Other tools name their files index.json too.
             if isinstance(error, DamageError) and has_index(location):

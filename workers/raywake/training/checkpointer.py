@@ -15,6 +15,7 @@ from raywake.checkpoint.final import write_final
 from raywake.checkpoint.manifest import Checkpoint, weights_file
 from raywake.checkpoint.save_load import SavePlan
 from raywake.checkpoint.scan import CheckpointScan, clear_leftovers, require_averages
+from raywake.checkpoint.shared_work import find_damage
 from raywake.config import name_template
 from raywake.config.schema import Config
 from raywake.data.sampling.order import SampleOrder
@@ -22,7 +23,7 @@ from raywake.distributed import Ranks
 from raywake.errors import DamageError, InputError, RaywakeError, StorageError
 from raywake.events import Message
 from raywake.storage.path import StoragePath
-from raywake.storage.run_layout import CHECKPOINTS
+from raywake.storage.run_layout import CHECKPOINTS, FINAL
 from raywake.training.bad_samples import BadSamples
 from raywake.training.runtime import Runtime
 from raywake.training.train_state import TrainState
@@ -139,7 +140,10 @@ class Checkpointer:
         """Raises now, and not at the first save, if some state cannot be saved."""
         self._train_state.workers.gather()
         if self._writes:
-            self._save_plan()
+            plan = self._save_plan()
+            if self._config.checkpoint.final:
+                for file in map(weights_file, plan.weights):
+                    (self._run / FINAL / file).check_size(plan.whole_size(file))
 
     def preallocate(self) -> None:
         """Allocate the staging memory once the optimizer has its state, so that the first save is quick."""
@@ -193,7 +197,22 @@ class Checkpointer:
     def finish(self) -> Checkpoint:
         """Write the final model. Returns the best checkpoint."""
         self.wait()
-        return self._ranks.broadcast_from_rank0(self._finish)
+        config, ranks, emit = self._config, self._ranks, self._runtime.emit
+        scan = ranks.broadcast_from_rank0(lambda: CheckpointScan(self._run, config))
+        while True:
+            if (last := scan.latest) is None:
+                raise RaywakeError(f"The checkpoints of {self._run} have gone. Run the command again.")
+            best = retention.ranked(scan.valid, config)[0]
+            if not (damage := find_damage(ranks, best)):
+                break
+            scan.mark_corrupt(best, damage)
+        ranks.broadcast_from_rank0(lambda: scan.quarantine(emit))
+        if config.checkpoint.final:
+            source = best if config.checkpoint.final == "best" else last
+            if source is not best and (damage := find_damage(ranks, source)):
+                raise DamageError(damage)
+            write_final(self._run, source, config, ranks, emit)
+        return best
 
     def close(self) -> None:
         self._saver.close()
@@ -236,20 +255,6 @@ class Checkpointer:
                 ) from None
 
         self._saver.start(self._save_plan(), write)
-
-    def _finish(self) -> Checkpoint:
-        config, scan = self._config, CheckpointScan(self._run, self._config)
-        while True:
-            if (last := scan.latest) is None:
-                raise RaywakeError(f"The checkpoints of {self._run} have gone. Run the command again.")
-            if scan.verify(best := retention.ranked(scan.valid, config)[0]):
-                break
-        scan.quarantine(self._runtime.emit)
-        if config.checkpoint.final:
-            write_final(
-                self._run, best if config.checkpoint.final == "best" else last, config, self._runtime.emit
-            )
-        return best
 
 
 def _is_finite(tensor: torch.Tensor) -> bool:

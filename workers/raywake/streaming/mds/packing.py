@@ -11,7 +11,7 @@ import numpy as np
 
 from raywake.errors import InputError, suggest
 from raywake.sizes import parse_size
-from raywake.storage.path import Bytes
+from raywake.storage.transfer import Bytes
 from raywake.streaming.mds import index
 from raywake.streaming.mds.columns import Columns
 from raywake.streaming.mds.compression import compress, parse_compression

@@ -1,8 +1,10 @@
 """Event files for TensorBoard. tensorboardX's own writer is not used, since a full disk hangs it."""
 
+import math
 import tempfile
 import time
 from collections import deque
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +13,12 @@ from tensorboardX import summary
 from tensorboardX.event_file_writer import EventsWriter
 from tensorboardX.proto.event_pb2 import Event, SessionLog
 
+from raywake.errors import RaywakeError
 from raywake.storage.path import StoragePath
 
-PART_BYTES = 2**20  # an object store cannot append, so each flush sends the present part again
+# An object store cannot append, so each upload sends the present part again.
+PART_BYTES = 2**18
+UPLOAD_SECONDS = 30.0
 
 
 class TensorBoardWriter:
@@ -24,7 +29,7 @@ class TensorBoardWriter:
         self._staging = None if folder.is_local else tempfile.TemporaryDirectory(prefix="raywake-")
         self._directory = Path(self._staging.name if self._staging else folder.path)
         self._writer: EventsWriter | None = None
-        self._unsent = False
+        self._unsent, self._sent_at = False, -math.inf
         self._events: deque[Event] = deque()
         # This hides what an earlier attempt logged after the checkpoint that this one starts from.
         self._add(resumed_from + 1, session_log=SessionLog(status=SessionLog.START))
@@ -44,16 +49,25 @@ class TensorBoardWriter:
                 self._writer.write_event(self._events.popleft())
             self._writer.flush()
             self._unsent = self._staging is not None
+        if time.monotonic() - self._sent_at >= UPLOAD_SECONDS:
+            self._upload()
+
+    def close(self) -> None:
+        self._end_part()
+        with suppress(RaywakeError):  # the history has the same metrics
+            self._upload()
+
+    def _upload(self) -> None:
         if not self._unsent:
             return
         for path in self._directory.iterdir():
             self._folder.upload(path, path.name)
             if path.stat().st_size > PART_BYTES:
-                self.close()
+                self._end_part()
                 path.unlink()
-        self._unsent = False
+        self._unsent, self._sent_at = False, time.monotonic()
 
-    def close(self) -> None:
+    def _end_part(self) -> None:
         writer, self._writer = self._writer, None
         if writer is not None:
             writer.close()

@@ -6,15 +6,18 @@ deletes are ours, so a prune is atomic and spares the user's files.
 
 import io
 import logging
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NoReturn
 
 import pyarrow as pa
+import ray.train
 from pyarrow import fs
 
+from raywake.checkpoint.manifest import Checkpoint
 from raywake.checkpoint.store import remove_pruned
 from raywake.errors import RaywakeError
-from raywake.ray_internals import SNAPSHOT, forget_checkpoints
+from raywake.ray_internals import EARLIER, SNAPSHOT, forget_checkpoints
 from raywake.storage.path import StoragePath
 from raywake.storage.retry import RetryPolicy
 from raywake.storage.run_layout import CHECKPOINTS
@@ -29,6 +32,31 @@ def for_new_trainer(run: StoragePath) -> fs.FileSystem:
     """The same, after deleting Ray's list of the run's checkpoints. The workers report them again."""
     forget_checkpoints(run)
     return filesystem(run)
+
+
+def report(checkpoints: Sequence[Checkpoint], store: fs.FileSystem, is_first: bool) -> None:
+    """Hand checkpoints, oldest first, to Ray. All ranks call this. Only the first call may have several.
+
+    They go in one report, since each report waits for a poll of Ray's.
+    """
+    if not checkpoints:
+        return
+    *earlier, latest = checkpoints
+    metrics: dict[str, Any] = _scores(latest)
+    if earlier and is_first:
+        metrics[EARLIER] = [(item.folder.path, _scores(item)) for item in earlier]
+    ray.train.report(
+        metrics,
+        ray.train.Checkpoint(latest.folder.path, store) if is_first else None,
+        checkpoint_upload_mode=ray.train.CheckpointUploadMode.NO_UPLOAD,
+    )
+
+
+def _scores(checkpoint: Checkpoint) -> dict[str, float]:
+    """Ray fails on a score that is not a finite Python float."""
+    return {
+        name: float(value) for name in checkpoint.metrics if (value := checkpoint.score(name)) is not None
+    }
 
 
 class _Handler(fs.FileSystemHandler):

@@ -1,0 +1,41 @@
+"""Deals out reads and writes of whole files over the ranks."""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from functools import partial
+from typing import TYPE_CHECKING, TypeVar
+
+from raywake.checkpoint.manifest import Checkpoint
+from raywake.errors import DamageError
+
+if TYPE_CHECKING:
+    from raywake.distributed import Ranks
+
+T = TypeVar("T")
+FILES_AT_ONCE = 4  # on one rank
+MEET_SECONDS = 1.0
+
+
+def share(ranks: "Ranks", jobs: Sequence[Callable[[], T]]) -> list[T]:
+    """The result of each job, on every rank. Each job runs on one rank, and its error is raised on all."""
+    with ThreadPoolExecutor(FILES_AT_ONCE) as pool:
+        own = [pool.submit(job) for job in jobs[ranks.rank :: ranks.size]]
+        # The ranks keep meeting, so that however long a file takes, none is taken for stuck.
+        while ranks.any(bool(wait(own, MEET_SECONDS).not_done)):
+            pass
+    by_rank = ranks.all_gather_object(lambda: [future.result() for future in own])
+    return [by_rank[index % ranks.size][index // ranks.size] for index in range(len(jobs))]
+
+
+def find_damage(ranks: "Ranks", checkpoint: Checkpoint) -> str | None:
+    """Check every file against its hash. All ranks call this, and get the same answer."""
+
+    def check(name: str) -> str | None:
+        try:
+            checkpoint.verify_file(name)
+        except DamageError as error:
+            return str(error)
+        return None
+
+    largest_first = sorted(checkpoint.files, key=lambda name: -checkpoint.files[name]["bytes"])
+    return next(filter(None, share(ranks, [partial(check, name) for name in largest_first])), None)
