@@ -179,6 +179,7 @@ def test_a_restart_reads_each_kept_checkpoints_manifest_once_and_nothing_else(bu
         assert len(asked) == 1, asked
 
 
+@pytest.mark.parametrize("place", ["disk", "s3"], indirect=True)
 def test_a_failed_runs_log_has_the_error(place):
     with pytest.raises(KeyError):
         train(uri := place("run"), "storage_tasks:Raises")

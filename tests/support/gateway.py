@@ -8,6 +8,8 @@ from contextlib import suppress
 from urllib.parse import unquote
 
 _REQUEST = re.compile(rb"(GET|PUT|POST|HEAD|DELETE) (/\S*) HTTP/1\.1\r\n")
+_NO_BODY = re.compile(rb"(?i)\r\ncontent-length: 0\r\n")
+_EXPECT = re.compile(rb"(?i)\r\nexpect: 100-continue")
 DROP = "drop the connection"
 
 
@@ -51,6 +53,9 @@ class _Connection(socketserver.BaseRequestHandler):
                     if fault := self.server.fails(method, path):
                         self.fail(method, data, (503, "SlowDown") if fault is True else fault)
                         break
+                    if _NO_BODY.search(data):
+                        # Azurite would send its two answers together, and Azure's client miss the second.
+                        data = _EXPECT.sub(b"", data, count=1)
                 upstream.sendall(data)
             upstream.shutdown(socket.SHUT_RDWR)
 

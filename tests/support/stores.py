@@ -28,6 +28,7 @@ ENVIRONMENT = {
     "AWS_EC2_METADATA_DISABLED": "true",
 }
 AZURE_ACCOUNT, AZURE_KEY = "tests", b"the key of the tests' account"
+SAS_VERSION, FAR_OFF = "2019-12-12", "2099-01-01T00:00:00Z"
 
 
 class Bucket(Gateway):
@@ -113,29 +114,38 @@ def _gcs_emulator(folder):
         yield bucket
 
 
-def azure_signature(expiry="2099-01-01T00:00:00Z"):
-    """An account SAS, as the options of a URI. With one, the client asks no other server for a token."""
-    fields = {"sp": "rwdlac", "ss": "b", "srt": "sco", "st": "", "se": expiry, "sip": "", "spr": ""}
-    fields |= {"sv": "2019-12-12"}
-    digest = hmac.digest(AZURE_KEY, "\n".join([AZURE_ACCOUNT, *fields.values(), ""]).encode(), "sha256")
-    fields["sig"] = base64.b64encode(digest).decode()
-    return urlencode({name: value for name, value in fields.items() if value}, quote_via=quote)
+def _signed(fields, lines):
+    """A shared access signature, as a URI's options. With one, the client asks no other server for a token."""
+    signature = base64.b64encode(hmac.digest(AZURE_KEY, "\n".join(lines).encode(), "sha256")).decode()
+    return urlencode({"enable_tls": "false", **fields, "sig": signature}, quote_via=quote)
+
+
+def azure_options(expiry=FAR_OFF):
+    """With a signature for the container: Azurite takes a batch of deletes with no other."""
+    fields = {"sp": "racwdl", "se": expiry, "sv": SAS_VERSION, "sr": "c"}
+    resource = f"/blob/{AZURE_ACCOUNT}/{BUCKET}"
+    return _signed(fields, [fields["sp"], "", expiry, resource, "", "", "", SAS_VERSION, "c", *[""] * 6])
+
+
+def azure_account_options():
+    fields = {"sp": "rwdlac", "ss": "b", "srt": "sco", "se": FAR_OFF, "sv": SAS_VERSION}
+    return _signed(fields, [AZURE_ACCOUNT, fields["sp"], "b", "sco", "", FAR_OFF, "", "", SAS_VERSION, ""])
 
 
 @contextmanager
 def _azurite(folder):
     port = reserved_port()
     command = [
-        *("azurite-blob", "--blobHost", "127.0.0.1", "--blobPort", port, "--blobKeepAliveTimeout", 600),
+        *("azurite-blob", "--blobHost", "127.0.0.1", "--blobPort", port),
         *("--silent", "--inMemoryPersistence", "--disableTelemetry", "--skipApiVersionCheck"),
     ]
     accounts = {"AZURITE_ACCOUNTS": f"{AZURE_ACCOUNT}:{base64.b64encode(AZURE_KEY).decode()}"}
     root = f"abfs://{AZURE_ACCOUNT}@127.0.0.1:{{port}}/{BUCKET}"
     with (
         _running(command, folder, lambda: _connect(port), accounts),
-        Bucket(port, root, f"enable_tls=false&{azure_signature()}") as bucket,
+        Bucket(port, root, azure_options()) as bucket,
     ):
-        fs.FileSystem.from_uri(f"{bucket.root}?{bucket.options}")[0].create_dir(BUCKET)
+        fs.FileSystem.from_uri(f"{bucket.root}?{azure_account_options()}")[0].create_dir(BUCKET)
         yield bucket
 
 

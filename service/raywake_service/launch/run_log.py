@@ -46,13 +46,16 @@ def _mirrored(log: StoragePath) -> Iterator[Path]:
     """A local file that a thread keeps uploading. It is deleted at the end, if all of it has been stored."""
     path = Path(tempfile.mkdtemp(prefix="raywake-"), log.name)
     path.touch()
-    retry = RetryPolicy(0, was_let_in=True)  # the next round is the retry
-    uploader, ended = LogUploader(path, replace(log.parent, retry=retry)), threading.Event()
+    uploader, ended = LogUploader(path), threading.Event()
+
+    def upload(retry_seconds: float) -> None:
+        """With a policy of its own, since the run's may have given up on the store."""
+        uploader.flush(replace(log.parent, retry=RetryPolicy(retry_seconds, was_let_in=True)))
 
     def keep_uploading() -> None:
         while not ended.wait(UPLOAD_SECONDS):
             with suppress(RaywakeError, OSError):
-                uploader.flush()
+                upload(0)  # the next round is the retry
 
     thread = threading.Thread(target=keep_uploading, daemon=True)
     thread.start()
@@ -61,9 +64,8 @@ def _mirrored(log: StoragePath) -> Iterator[Path]:
     finally:
         ended.set()
         thread.join()
-        retry.seconds = log.retry.seconds
         try:
-            uploader.flush()
+            upload(log.retry.seconds)
         except (RaywakeError, OSError):  # it is not worth hiding how the run ended
             print_message(Message(f"{log} could not be completed. The whole log is {path}.", warning=True))
         else:

@@ -124,11 +124,11 @@ def test_a_growing_log_is_stored_whole_and_each_upload_stays_small(tmp_path, mon
         StoragePath.write,
     )
     monkeypatch.setattr(StoragePath, "write", lambda *given: (sizes.append(len(given[2])), write(*given)))
-    uploader, text = log_parts.LogUploader(source, folder), b""
+    uploader, text = log_parts.LogUploader(source), b""
     for number in range(60):
         source.write_bytes(text := text + f"línea {number}\n".encode())
-        uploader.flush()
-        uploader.flush()
+        uploader.flush(folder)
+        uploader.flush(folder)
         ((name, parts),) = log_parts.logs_in(folder).items()
         assert (name, log_parts.read_end(folder, parts, 10**6)) == ("1.log", text)
         assert log_parts.read_end(folder, parts, 150) == text[-150:]

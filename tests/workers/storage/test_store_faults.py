@@ -4,19 +4,20 @@ import itertools
 import pickle
 import threading
 from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 
 import pytest
 
-from gateway import DROP
-from harness import steps, train
+from gateway import DROP, never
+from harness import PROCESSES, steps, train
 from raywake import InputError, RaywakeError
 from raywake.errors import StorageError
 from raywake.storage import object_store
 from raywake.storage.path import StoragePath
 from raywake.storage.retry import RetryPolicy, retrying_for
 from raywake.storage.transfer import COPY_BYTES
-from stores import azure_signature
+from stores import azure_account_options, azure_options
 
 LARGE = bytes(range(251)) * 140_000  # four parts, and five ranges
 
@@ -71,7 +72,7 @@ def test_a_store_that_is_slow_to_complete_an_upload_is_waited_for(s3, monkeypatc
     def delays(method, path):
         if method == "POST" and "uploadId" in path:
             completions.append(path)
-            threading.Event().wait(12)  # curl takes some 9 s to notice the SDK's own limit of 3 s
+            threading.Event().wait(11)  # curl takes some 9 s to notice a limit of 1 s or 3 s
 
     s3.fails = delays
     patient(s3.uri, 0).write("large", LARGE[: 2 * COPY_BYTES])
@@ -114,9 +115,7 @@ def test_credentials_that_have_expired_are_named(bucket):
 
 
 def test_azures_own_refusal_of_an_old_signature_is_named(bucket_on):
-    folder = StoragePath.at(
-        f"{bucket_on('azure').uri}?enable_tls=false&{azure_signature('2001-01-01T00:00:00Z')}"
-    )
+    folder = StoragePath.at(f"{bucket_on('azure').uri}?{azure_options('2001-01-01T00:00:00Z')}")
     with pytest.raises(InputError, match="not expired"):
         folder.entries()
 
@@ -132,8 +131,10 @@ def test_a_run_whose_credentials_expire_says_so_and_keeps_its_checkpoints(s3):
 
 @pytest.mark.parametrize("kind", ["gcs", "azure"])  # SeaweedFS makes any bucket that is written to
 def test_a_missing_bucket_is_named(bucket_on, kind):
-    with pytest.raises(InputError, match="Check the bucket's name"):
-        patient(bucket_on(kind).at("a").replace("runs/", "none/"), 0).write("a", b"a")
+    bucket = bucket_on(kind)
+    options = azure_account_options() if kind == "azure" else bucket.options
+    with pytest.raises(InputError, match=r"Check the bucket's name.*(NoSuchBucket|ContainerNotFound)"):
+        patient(f"{bucket.root}-none/a?{options}", 0).write("a", b"a")
 
 
 def test_googles_client_does_not_retry_for_longer_than_the_run_would(bucket_on):
@@ -145,16 +146,16 @@ def test_googles_client_does_not_retry_for_longer_than_the_run_would(bucket_on):
 
 def test_a_write_that_breaks_off_at_any_request_leaves_the_old_file_or_the_new(bucket):
     folder, found, said = patient(bucket.at("folder"), 0), [], ""
-    for count in itertools.count():
-        folder.write(name := f"file-{count}", b"old")
-        seen = itertools.count()
-        bucket.fails = lambda method, path: next(seen) >= count and (403, "Refused")  # noqa: B023
-        try:
-            folder.write(name, b"the new")
-            break
-        except InputError as error:
+    # Arrow closes a failed stream again while it holds the GIL, so the gateway must be in another process.
+    with ProcessPoolExecutor(1, PROCESSES) as writer:
+        for count in itertools.count():
+            folder.write(name := f"file-{count}", b"old")
+            seen = itertools.count()
+            bucket.fails = lambda method, path: next(seen) >= count and (403, "Refused")  # noqa: B023
+            if (error := writer.submit(folder.write, name, b"the new").exception()) is None:
+                break
+            bucket.fails = never
             said += str(error)
-            bucket.fails = lambda method, path: False
             found.append(folder.read(name))
     assert "sig=" not in said
     assert b"old" in found

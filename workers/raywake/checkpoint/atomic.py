@@ -78,12 +78,15 @@ def quarantine(run: StoragePath, folder: StoragePath) -> StoragePath:
     if run.is_local:
         run.rename(folder.path, target.path)
         return target
-    names = [name for name, info in folder.entries(recursive=True).items() if info.is_file]
+    entries = folder.entries(recursive=True)
+    names = [name for name, info in entries.items() if info.is_file]
     for name in names:  # all are copied before any is deleted
         with folder.reading(name) as path:
             target.upload(path, name)
     _remove(folder, names)
     for name in names:  # those with odd names, which a marker does not cover
         folder.delete(name)
+    for name in reversed([name for name, info in entries.items() if not info.is_file]):
+        (folder / name).delete_if_empty()
     folder.delete_if_empty()
     return target

@@ -20,11 +20,11 @@ _PART = re.compile(r"\.part-\d{6,}(?=\.log$)")
 class LogUploader:
     """Follows a local file that grows."""
 
-    def __init__(self, source: Path, folder: StoragePath) -> None:
-        self._source, self._folder = source, folder
+    def __init__(self, source: Path) -> None:
+        self._source = source
         self._part = self._start = self._stored = 0  # its number; the offsets of its start and of its end
 
-    def flush(self) -> None:
+    def flush(self, folder: StoragePath) -> None:
         """Returns once all that the file holds now is stored."""
         with self._source.open("rb") as file:
             end = os.fstat(file.fileno()).st_size
@@ -32,7 +32,7 @@ class LogUploader:
                 file.seek(self._start)
                 data = file.read(LARGEST_PART)
                 number = f".part-{self._part:06d}" if self._part else ""
-                self._folder.write(f"{self._source.stem}{number}.log", data)
+                folder.write(f"{self._source.stem}{number}.log", data)
                 self._stored = self._start + len(data)
                 if len(data) >= PART_BYTES:
                     self._part, self._start = self._part + 1, self._stored

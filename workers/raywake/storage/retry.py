@@ -67,7 +67,9 @@ class RetryPolicy:
             except (OSError, pa.ArrowException) as error:
                 failures += 1
                 fault = self._raise_unless_it_may_pass(error, what)
-                seconds = max(self.seconds, LEASE_SECONDS) if fault == "leased" and self.seconds else self.seconds
+                seconds = (
+                    max(self.seconds, LEASE_SECONDS) if fault == "leased" and self.seconds else self.seconds
+                )
                 progress = self._of_thread.moved - started if failures <= RESTARTS else 0
                 since = self._down_since = (started if since is None else since) + progress
                 now, reason = time.monotonic(), faults.summary(error)
