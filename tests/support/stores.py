@@ -115,7 +115,7 @@ def _gcs_emulator(folder):
 
 
 def _signed(fields, lines):
-    """A shared access signature, as a URI's options. With one, the client asks no other server for a token."""
+    """A shared access signature, as a URI's options. With one, the client needs no token."""
     signature = base64.b64encode(hmac.digest(AZURE_KEY, "\n".join(lines).encode(), "sha256")).decode()
     return urlencode({"enable_tls": "false", **fields, "sig": signature}, quote_via=quote)
 
