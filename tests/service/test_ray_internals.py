@@ -29,6 +29,7 @@ REQUIRED = {
     "ray.train.v2._internal.exceptions.WorkerGroupStartupTimeoutError",
     "ray.train.v2._internal.exceptions.WorkerHealthCheckFailedError",
     "ray.train.v2._internal.exceptions.WorkerHealthCheckTimeoutError",
+    "ray.train.v2._internal.execution.checkpoint.checkpoint_manager.CheckpointManager",
     "ray.train.v2._internal.execution.controller.TrainController",
 }
 SAVE_TIME = {

@@ -15,6 +15,7 @@ from ray.train.v2._internal.exceptions import (
     WorkerHealthCheckFailedError,
     WorkerHealthCheckTimeoutError,
 )
+from ray.train.v2._internal.execution.checkpoint.checkpoint_manager import CheckpointManager
 from ray.train.v2._internal.execution.controller import TrainController
 from ray.util.placement_group import PlacementGroup, placement_group_table, remove_placement_group
 
@@ -79,27 +80,24 @@ def _controller_class() -> type:
     The classes are local, and so are pickled whole: to import this module, the controller would load torch.
     """
 
-    def with_earlier(manager: Any) -> type:
-        class Manager(type(manager)):  # type: ignore[misc]
-            def after_report(self, training_report: Any, metrics: Any) -> None:
-                earlier = training_report.metrics.pop(EARLIER, [])
-                order = self._checkpoint_to_report_index
-                for index, (path, scores) in enumerate(earlier, -len(earlier)):  # before the first report
-                    checkpoint = ray.train.Checkpoint(path, training_report.checkpoint.filesystem)
-                    self._checkpoint_results.append(_TrainingResult(checkpoint, scores))
-                    order[checkpoint] = index
-                if earlier:
-                    self._checkpoint_results.sort(
-                        key=lambda item: (self._get_checkpoint_score(item), order[item.checkpoint])
-                    )
-                super().after_report(training_report, metrics)
-
-        return Manager
+    class Manager(CheckpointManager):
+        def after_report(self, training_report: Any, metrics: Any) -> None:
+            earlier = training_report.metrics.pop(EARLIER, [])
+            order = self._checkpoint_to_report_index
+            for index, (path, scores) in enumerate(earlier, -len(earlier)):  # before the first report
+                checkpoint = ray.train.Checkpoint(path, training_report.checkpoint.filesystem)
+                self._checkpoint_results.append(_TrainingResult(checkpoint, scores))
+                order[checkpoint] = index
+            if earlier:
+                self._checkpoint_results.sort(
+                    key=lambda item: (self._get_checkpoint_score(item), order[item.checkpoint])
+                )
+            super().after_report(training_report, metrics)
 
     class Controller(TrainController):
         def __init__(self, **arguments: Any) -> None:
             super().__init__(**arguments)
-            self._checkpoint_manager.__class__ = with_earlier(self._checkpoint_manager)
+            self._checkpoint_manager.__class__ = Manager
 
     return Controller
 
