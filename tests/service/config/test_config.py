@@ -105,7 +105,8 @@ def test_the_monitor_follows_what_is_scored(overrides, monitor, mode):
         ("workers.count=[2,8,9]", "fewest, most"),
         ("data.cache_limit=lots", "data.cache_limit: it must be a number of bytes"),
         ("max_steps", "Write key=value"),
-        ("run.dir=nowhere://x", "Cannot open nowhere://x"),
+        ("run.dir=nowhere://x", "run.dir: a run cannot be kept on nowhere://"),
+        ("run.dir=s3://x/y?nothing=1", "Cannot open s3://x/y: Unexpected query parameter"),
         (f"run.dir={SUPPORT / 'tasks.py'}", "it is a file"),
     ],
 )

@@ -26,8 +26,10 @@ def before_writing(monkeypatch):
     """Sets a function that gets the path of each file that is about to be written."""
 
     def hook(function):
-        replace = storage._replace
-        monkeypatch.setattr(storage, "_replace", lambda path, chunks: (function(path), replace(path, chunks)))
+        replace = storage.replace_file
+        monkeypatch.setattr(
+            storage, "replace_file", lambda path, chunks: (function(path), replace(path, chunks))
+        )
 
     return hook
 
