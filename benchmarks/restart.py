@@ -17,7 +17,7 @@ class Tiny(raywake.Task):
         return torch.nn.Linear(4, 1)
 
     def dataset(self, split):
-        return torch.ones(8, 4) if split == "train" else None
+        return torch.ones(8, 4) if split != "test" else None
 
     def loss(self, model, batch):
         return model(batch).square().mean()
@@ -27,7 +27,9 @@ def train(location, kept, steps, workers):
     config = {
         "run": {"dir": location},
         "train": {"batch_size": 8, "max_steps": steps},
-        "checkpoint": {"every": 1, "keep": kept, "monitor": None},
+        "checkpoint": {"every": 1, "keep": kept},
+        "eval": {"every": 1},
+        "optim": {"lr": 1e-4, "schedule": "constant"},
         "workers": {"count": workers, "gpu": False},
     }
     raywake_service.train(config, task=Tiny)

@@ -1,8 +1,7 @@
-"""All that the worker side knows of Ray's private parts: its errors' text, its blocks and its snapshot file.
+"""All that the worker side knows of Ray's private parts: errors' text, blocks, the controller, its snapshot.
 
 Ray keeps its list of checkpoints in a snapshot, and fails for good if that is stale, cut off or cannot be
-written. So the snapshot is deleted before each start, and the workers report the checkpoints again,
-all in one report.
+written. So the snapshot is deleted before each start, and the workers report the checkpoints again.
 """
 
 import json
@@ -17,7 +16,6 @@ if TYPE_CHECKING:
     from raywake.storage.path import StoragePath
 
 SNAPSHOT = "checkpoint_manager_snapshot.json"
-EARLIER = "raywake.earlier"  # among a report's metrics: the path and the scores of older checkpoints
 
 
 def remote_traceback(error: BaseException) -> str:
@@ -47,6 +45,13 @@ def block_references(iterator: Any) -> Generator[tuple[Any, int], None, None]:
     finally:
         if executor is not None:
             executor.shutdown(force=True)
+
+
+def controller() -> Any:
+    """In a Ray Train worker: the actor that holds the checkpoint store."""
+    from ray.train.v2._internal.execution.context import get_train_context
+
+    return get_train_context().controller_actor
 
 
 def forget_checkpoints(run: "StoragePath") -> None:

@@ -1,6 +1,6 @@
 """Counts the samples that could not be read, over all ranks and restarts, against `data.max_bad_samples`."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from typing import Any
 
 from raywake.data.sampling.partition import MicroBatch
@@ -29,7 +29,9 @@ class BadSamples:
     def has_new(self) -> bool:
         return bool(self._new)
 
-    def watching(self, split: str, steps: Iterator[list[MicroBatch]]) -> Iterator[list[MicroBatch]]:
+    def watching(
+        self, split: str, steps: Iterator[list[MicroBatch]]
+    ) -> Generator[list[MicroBatch], None, None]:
         """Yield the same micro-batches, and note what was left out of them."""
         try:
             for micro_batches in steps:
@@ -49,13 +51,13 @@ class BadSamples:
         parts = self._ranks.all_gather_object(lambda: own)
         found = {key: error for part in parts for key, error in part.items()}
         for (split, index), error in sorted(found.items()):
-            self._known.add((split, index))
             sample = f"sample {index} of the {split} split"
-            if len(self._known) > self.limit:
+            if len(self._known) >= self.limit:
                 raise InputError(
                     f"More than data.max_bad_samples={self.limit} samples cannot be read. Raise it, and "
                     f"resume. The last is {sample}: {error}"
                 )
+            self._known.add((split, index))
             self._warn(f"Skipping {sample} ({len(self._known)} of at most {self.limit}): {error}")
 
     def state_dict(self) -> dict[str, Any]:
