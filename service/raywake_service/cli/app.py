@@ -144,13 +144,16 @@ def export(
     which: Which = "best",
     sigma_rel: SigmaRel = None,
     bn_batches: BatchNorm = None,
+    merge: Annotated[
+        bool, typer.Option("--merge", help="Merge peft adapters, and write a plain transformers model.")
+    ] = False,
 ) -> None:
     """Write weights as a .safetensors file, or as a folder for eval and predict. By default, the EMA's."""
     from raywake_service.inference import export as exports
     from raywake_service.inference.saved import open_saved
 
     saved = open_saved(run, which, overrides or [])
-    print(exports.export(saved, saved.choose_one(weights, sigma_rel), output, bn_batches))
+    print(exports.export(saved, saved.choose_one(weights, sigma_rel), output, bn_batches, merge))
 
 
 @app.command("eval")

@@ -128,6 +128,7 @@ class Display:
             "train/loss": "loss {:.4f}",
             "train/lr": "lr {:.2e}",
             "train/samples_per_s": "{:,.0f} samples/s",
+            "train/tokens_per_s": "{:,.0f} tokens/s",
         }
         parts = [form.format(self._metrics[name]) for name, form in forms.items() if name in self._metrics]
         (first_time, first_step), (now, _) = self._marks[0], self._marks[-1]

@@ -9,8 +9,12 @@ from raywake_service.config.redaction import redacted_config
 from raywake_service.console.progress import print_message
 
 
-def export(saved: SavedModel, choice: WeightsSpec, output: str, bn_batches: int | None) -> StoragePath:
+def export(
+    saved: SavedModel, choice: WeightsSpec, output: str, bn_batches: int | None, merge: bool = False
+) -> StoragePath:
     target = StoragePath.at(output)
+    if merge:
+        exports.check_merge_target(target)
     exports.check_target(saved, target)
     state = saved.state(choice)
     if bn_batches:
@@ -18,7 +22,11 @@ def export(saved: SavedModel, choice: WeightsSpec, output: str, bn_batches: int 
 
         with model_session(saved, "during the BatchNorm pass") as loaded:
             state = loaded.load(state, bn_batches)
-    if exports.is_one_file(target):
+    if merge:
+        with ray_on_demand():
+            exports.export_merged(saved, state, target, print_message)
+        form = "a plain model, with the adapter merged"
+    elif exports.is_one_file(target):
         exports.export_file(saved, state, target, print_message)
         form = "one file"
     else:

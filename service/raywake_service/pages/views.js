@@ -3,6 +3,7 @@ const TITLES = new Map([
   ["train/loss", "Training loss"],
   ["train/lr", "Learning rate"],
   ["train/samples_per_s", "Samples a second"],
+  ["train/tokens_per_s", "Tokens a second"],
   ["train/data_wait", "Share of time waiting for data"],
   ["train/data_ms", "Milliseconds a step: data"],
   ["train/forward_backward_ms", "Milliseconds a step: forward and backward"],

@@ -151,8 +151,8 @@ def test_no_config_reaches_other_code_files_or_variables(service, place, given, 
 
 def test_the_models_that_are_allowed_are_the_ready_configs_and_the_operators(service, place):
     allowed = (
-        "FacebookAI/roberta-base, google-bert/bert-base-chinese, sentence-transformers/all-MiniLM-L6-v2, "
-        "our-team/*."
+        "FacebookAI/roberta-base, HuggingFaceTB/SmolLM2-135M-Instruct, google-bert/bert-base-chinese, "
+        "sentence-transformers/all-MiniLM-L6-v2, our-team/*."
     )
     assert f"one of: {allowed}" in check(service, place, "digits", "task.model=strangers/vit").text
 

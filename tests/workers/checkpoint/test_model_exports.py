@@ -288,3 +288,12 @@ def test_all_of_a_processors_files_go_beside_the_weights(cli, tmp_path, monkeypa
     monkeypatch.setattr(raywake.Task, "save_assets", save_assets)
     assert cli("export", trained(tmp_path, "plain")[0].path, "-o", tmp_path / "out")[0] == 0
     assert contents(tmp_path / "out").keys() & (theirs | others) == theirs
+
+
+@pytest.mark.parametrize("model", ["named", "wrapped", "dora", "injected_in_tied"])
+def test_merge_writes_a_plain_model(cli, tmp_path, model):
+    run, logits = trained(tmp_path, model)
+    assert cli("export", run.path, "-o", tmp_path / "out", "--merge")[0] == 0
+    assert set(contents(tmp_path / "out")) == {"config.json", "generation_config.json", "model.safetensors"}
+    assert load_file(tmp_path / "out/model.safetensors").keys() <= base().state_dict().keys()
+    assert_gives(AutoModelForCausalLM.from_pretrained(tmp_path / "out"), logits)

@@ -10,7 +10,7 @@ from raywake.checkpoint.manifest import MANIFEST, Checkpoint
 from raywake.checkpoint.serialization import encode
 from raywake.errors import InputError
 from raywake.events import Emit, Message
-from raywake.inference.model_files import write_model_files
+from raywake.inference.model_files import write_merged_model, write_model_files
 from raywake.inference.weights import SavedModel
 from raywake.storage.path import Bytes, StoragePath
 from raywake.storage.run_layout import (
@@ -102,6 +102,23 @@ def export_folder(
     save_load.save(
         target, saved.checkpoint.step, scores, save_load.CheckpointState({"base": state}, components)
     )
+
+
+def check_merge_target(target: StoragePath) -> None:
+    if is_one_file(target):
+        raise InputError(f"--merge writes a folder, and {target} names a file. Choose another path.")
+    if target.entries():
+        raise InputError(f"--merge writes a new folder, and {target} is not empty. Choose another path.")
+
+
+def export_merged(saved: SavedModel, state: dict[str, Any], target: StoragePath, emit: Emit) -> None:
+    """Write only what transformers writes, since other engines read every safetensors file of a folder."""
+    with TemporaryDirectory(prefix="raywake-") as staging:
+        assets, model = Path(staging, ASSETS), Path(staging, "model")
+        model.mkdir()
+        fetch_assets(saved.job.run, assets)
+        write_merged_model(saved, state, assets, model, emit)
+        target.upload_tree(model)
 
 
 def _clear(earlier: StoragePath) -> None:

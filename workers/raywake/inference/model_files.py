@@ -3,10 +3,11 @@
 import json
 import shutil
 import sys
-from collections.abc import Mapping
-from contextlib import redirect_stdout
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, redirect_stdout
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -18,8 +19,12 @@ from raywake.errors import InputError, RaywakeError
 from raywake.events import Emit, Message
 from raywake.inference.weights import SavedModel
 from raywake.job import overrides
+from raywake.storage.path import StoragePath
 from raywake.storage.run_layout import ASSET_MANIFEST, ASSETS, EXPORT, RECORD
 from raywake.tracebacks import task_errors
+
+if TYPE_CHECKING:
+    from raywake.inference.loaded_model import LoadedModel
 
 WEIGHTS = weights_file("base")
 LIBRARY_WEIGHTS = "pretrained.safetensors"  # where `save_model` has written other weights under our name
@@ -44,10 +49,25 @@ def write_model_files(
         if not is_described:
             text = f"The export has no {config}, since transformers cannot read the keys of {WEIGHTS}."
             emit(Message(text, warning=True))
-    for name, source in companions.items():
+    _add_missing(companions, directory)
+    _make_way(state, directory)
+
+
+def write_merged_model(
+    saved: SavedModel, state: dict[str, Any], assets: Path, directory: Path, emit: Emit
+) -> None:
+    """Fill the empty `directory` with a plain model and its tokenizer."""
+    from raywake.checkpoint.huggingface.pretrained import save_merged  # late: most exports build no model
+
+    with _built(saved, state, emit) as loaded:
+        save_merged(loaded.model, directory, partial(loaded.task.context.note, warning=True))
+    _add_missing(weight_names.companions(saved.job.run, assets, is_described=True), directory)
+
+
+def _add_missing(files: Mapping[str, StoragePath], directory: Path) -> None:
+    for name, source in files.items():
         if not (directory / name).exists():
             source.parent.download(source.name, directory / name)
-    _make_way(state, directory)
 
 
 def _misleads(saved: SavedModel, state: Mapping[str, Any]) -> bool:
@@ -82,6 +102,13 @@ def _save_model(saved: SavedModel, state: dict[str, Any], directory: Path, emit:
 
 
 def _call_hook(saved: SavedModel, state: dict[str, Any], directory: Path, emit: Emit) -> None:
+    with _built(saved, state, emit) as loaded, torch.no_grad():
+        loaded.task.save_model(loaded.model, directory)
+
+
+@contextmanager
+def _built(saved: SavedModel, state: dict[str, Any], emit: Emit) -> Iterator["LoadedModel"]:
+    """The task and its model, with these weights, on the CPU and in eval mode."""
     from raywake.inference.loaded_model import loaded_model  # late: most exports build no model
 
     with (
@@ -90,8 +117,8 @@ def _call_hook(saved: SavedModel, state: dict[str, Any], directory: Path, emit: 
         loaded_model(saved, emit, select_device(use_gpu=False)) as loaded,
     ):
         loaded.load(state)
-        with torch.no_grad():
-            loaded.task.save_model(loaded.model.eval(), directory)
+        loaded.model.eval()
+        yield loaded
 
 
 def _make_way(state: Mapping[str, Any], directory: Path) -> None:

@@ -32,6 +32,8 @@ def startup_report(
 ) -> Iterator[Message]:
     config, steps = cadence.config, cadence.steps
     size = sum(param.numel() for param in train_state.model.parameters())
+    trainable = sum(param.numel() for param in train_state.model.parameters() if param.requires_grad)
+    share = f" ({trainable:,} trainable)" if trainable < size else ""
     passes = steps / cadence.epoch_steps
     epochs = f"{passes:{',.0f' if passes >= 100 else '.3g'}} epoch"
     if steps != cadence.epoch_steps:
@@ -40,7 +42,7 @@ def startup_report(
     if config.workers.in_process and ranks.size == 1:
         workers = f"in this process, on the {'GPU' if ranks.device.type == 'cuda' else 'CPU'}"
     strategy = f", {config.workers.strategy}" if train_state.strategy.model_state.is_sliced else ""
-    yield Message(f"{size:,} parameters, {steps:,} steps ({epochs}), {workers}{strategy}.")
+    yield Message(f"{size:,} parameters{share}, {steps:,} steps ({epochs}), {workers}{strategy}.")
     if ranks.size > 1 and config.workers.strategy == "fsdp" and not train_state.strategy.has_blocks:
         yield Message(
             "The task's blocks() gives none, so fsdp gathers the whole model in each step.", warning=True

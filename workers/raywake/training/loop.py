@@ -267,6 +267,8 @@ class Loop:
         train_state = self.train_state
         values = train_state.logged.read() | train_state.metrics() | throughput.read()
         values |= train_state.timer.read() | self.splits.train_metrics()
+        if "tokens_per_sample" in values:
+            values["tokens_per_s"] = values["tokens_per_sample"] * values["samples_per_s"]
         values["epoch"] = train_state.step / self.order.batches
         row = {f"train/{name}": value for name, value in values.items()}
         self.rescuer.note_row(row)

@@ -30,6 +30,21 @@ def save_pretrained(model: nn.Module, directory: Path, warn: Warn) -> None:
         card.unlink(missing_ok=True)
 
 
+@torch.no_grad()
+def save_merged(model: nn.Module, directory: Path, warn: Warn) -> None:
+    """Save a transformers model with its adapters added to its weights, so that it loads without peft."""
+    host = adapters.host_of(weight_names.unwrapped(model))
+    if not adapters.layers_of(host):
+        raise InputError("--merge: the model has no adapter layers to merge. Export it without --merge.")
+    if not weight_names.is_transformers(host) or getattr(host, "hf_quantizer", None):
+        raise InputError(
+            "--merge takes a transformers model that is not quantized. Merge another in the task's "
+            "save_model(), and export it without --merge."
+        )
+    adapters.merge(host)
+    _save_as_built(host, directory, warn, merged=True)
+
+
 def _save(model: nn.Module, directory: Path, warn: Warn) -> None:
     """Write a transformers model whole, with any adapter beside it or, failing that, merged into it."""
     bare = weight_names.unwrapped(model)

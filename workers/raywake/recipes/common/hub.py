@@ -1,8 +1,8 @@
 """What the recipes share in loading from Hugging Face."""
 
 import json
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -45,16 +45,25 @@ def load_model(auto: Any, name: str, config: Any, pretrained: bool, key: str = "
         return auto.from_pretrained(name, config=config, dtype="float32", use_kernels=False, **options)
 
 
-@contextmanager
-def one_sequence_a_row() -> Iterator[None]:
+def one_sequence_a_row() -> AbstractContextManager[None]:
     """Keep a causal model from searching its own position ids for packed sequences.
 
     The search makes the host wait for a GPU. Compiled, it assumes some, and attention then gets a mask in
     place of its causal kernel.
     """
+    return _finding_sequences(_none_packed)
+
+
+def packed_rows() -> AbstractContextManager[None]:
+    """Have a causal model start a sequence at each position id of 0, without that search's wait."""
+    return _finding_sequences(_numbered)
+
+
+@contextmanager
+def _finding_sequences(find: Callable[[Any], Any]) -> Iterator[None]:
     masks = transformers().masking_utils
     search = masks.find_packed_sequence_indices
-    masks.find_packed_sequence_indices = _none_packed
+    masks.find_packed_sequence_indices = find
     try:
         yield
     finally:
@@ -63,6 +72,18 @@ def one_sequence_a_row() -> Iterator[None]:
 
 def _none_packed(position_ids: Any) -> None:
     return None
+
+
+def _numbered(position_ids: Any) -> Any:
+    return (position_ids == 0).cumsum(-1) - 1
+
+
+def generation_config(name: str) -> Any:
+    """None if the model has no such file."""
+    try:
+        return transformers().GenerationConfig.from_pretrained(name)
+    except OSError:
+        return None
 
 
 def causal_config(name: str) -> Any:

@@ -1,1 +1,1 @@
-"""A causal language model, trained on text files, documents or token shards."""
+"""A causal language model, trained on text files, documents, chats or token shards."""

@@ -17,6 +17,12 @@ from raywake import InputError, InputPath, Loss, ModelName, Task
 from raywake.recipes.common import holdout, hub, released_holdout
 from raywake.recipes.common.assets import read_asset
 from raywake.recipes.common.changes import START_ANEW
+from raywake.recipes.language_model import lora
+from raywake.recipes.language_model.chat import batches
+from raywake.recipes.language_model.chat.batches import ChatBatch
+from raywake.recipes.language_model.chat.reading import chat_files
+from raywake.recipes.language_model.chat.replies import Replies
+from raywake.recipes.language_model.chat.splits import ChatSplits, Rows
 from raywake.recipes.language_model.corpus import Corpus
 from raywake.recipes.language_model.documents import TABLES, suffix_of
 from raywake.recipes.language_model.model import BYTES, Transformer
@@ -29,7 +35,7 @@ from raywake.streaming import StreamingDataset
 ASSET, ASSET_VERSION = "language_model.json", 2
 BUILT_IN: Final = "transformer"
 FIRST_SAMPLES = 256  # of shards, which give the context
-MOST_HELD_OUT = 1024  # samples of shards
+MOST_HELD_OUT = 1024  # samples of shards, or chats
 Files = Annotated[
     list[InputPath], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
 ]
@@ -55,6 +61,8 @@ class LanguageModel(Task):
         model: Literal["transformer"] | ModelName = BUILT_IN
         pretrained: bool = True
         tokenizer: ModelName | None = None
+        lora: dict[str, Any] | None = None
+        packing: bool = True
         vocabulary: PositiveInt | None = None
         width: PositiveInt = 64
         layers: PositiveInt = 2
@@ -70,18 +78,23 @@ class LanguageModel(Task):
                 raise ValueError(f"task.width must be a multiple of twice task.heads ({2 * self.heads})")
             if self.vocabulary and self.model != BUILT_IN:
                 raise ValueError(f"{self.model} has a vocabulary of its own; leave task.vocabulary out")
+            if self.lora is not None and self.model == BUILT_IN:
+                raise ValueError("task.lora adapts a Hugging Face model; set task.model to one")
             return self
 
     config: Config
     # prepare() sets these attributes. With the defaults, the model is the built-in one, over bytes.
     hub_config: Any = None
     tokenizer: Any = None
+    generation_config: Any = None  # the model's own, in a run with chats or an adapter
+    chats: ChatSplits | None = None
     vocabulary = BYTES
     sample_context: int | None = None
     prepared: Mapping[str, Prepared] = {}  # by split
     asset_version = ASSET_VERSION  # with 1, all files are plain text, tokenized in one call
     by_identity = True
     _no_tokenizer = ""  # why the model's own did not load
+    _shares_rows = False  # whether the model keeps the chats of a row apart, which build_model() finds out
 
     @property
     def window(self) -> int:
@@ -92,6 +105,9 @@ class LanguageModel(Task):
         config = self.config
         if config.model != BUILT_IN:
             self.hub_config = hub.causal_config(config.model)
+        if config.lora is not None:
+            lora.check(config.lora, config.model, self.hub_config)
+            self.generation_config = hub.generation_config(config.model)
         if config.tokenizer:
             self.tokenizer = hub.tokenizer(config.tokenizer)
         elif self.hub_config:
@@ -104,7 +120,7 @@ class LanguageModel(Task):
         self.vocabulary = text.vocab_size if text else config.vocabulary or known or BYTES
         if known > self.vocabulary:
             raise InputError(f"task.tokenizer has {known} tokens, but the model has {self.vocabulary}.")
-        longest = getattr(text, "max_position_embeddings", None) or 2**31
+        longest = self._longest
         if (shards := self._shards.open(config.files, config.weights)) is not None:
             first = [shards[at] for at in range(min(FIRST_SAMPLES, len(shards)))]
             lengths = [len(self._reader.tokens(sample)) for sample in first]
@@ -119,12 +135,32 @@ class LanguageModel(Task):
             raise InputError(
                 f"task.context is {self.window}, but {config.model} takes at most {longest} tokens."
             )
-        corpora = {split: self._source(split) for split in ("train", "val", "test")}
+        corpora = {split: found for split in ("train", "val", "test") if (found := self._source(split))}
+        if shards is None and config.files and chat_files(config.files, config.column):
+            self._prepare_chats(corpora)
+            return
         self.prepared = {
             split: Prepared.of(split, corpus, self._text_tokenizer, self.vocabulary, self.context)
             for split, corpus in corpora.items()
-            if corpus is not None and not self._shards.are_in(corpus.patterns)
+            if not self._shards.are_in(corpus.patterns)
         }
+
+    def _prepare_chats(self, corpora: Mapping[str, Corpus]) -> None:
+        config = self.config
+        if config.model == BUILT_IN:
+            raise InputError(
+                "task.files holds chats, which need a Hugging Face model. Set task.model to one, such as "
+                "HuggingFaceTB/SmolLM2-135M-Instruct."
+            )
+        if self.tokenizer is None:
+            raise InputError(f"Chats need a run with task.tokenizer.{self._no_tokenizer}")
+        self.generation_config = hub.generation_config(config.model)
+        self.chats = ChatSplits(self.tokenizer, config.packing, self._most_held_out)
+        self.chats.prepare(corpora, self.context)
+        if "context" not in config.model_fields_set:
+            self.sample_context = self.chats.default_context(corpora["train"], self._longest)
+        for text, is_warning in self.chats.notes(corpora["train"], self.window):
+            self.context.note(text, is_warning)
 
     def _check_samples(self, samples: list[dict[str, Any]]) -> None:
         """A token that is out of range shows now, and so do labels that do not fit."""
@@ -144,11 +180,16 @@ class LanguageModel(Task):
             "tokenizer": self.tokenizer is not None,
             "splits": [asdict(item) for item in self.prepared.values()],
             **holdout.RULE,
+            **({"chats": True} if self.chats else {}),
         }
         (directory / ASSET).write_text(json.dumps({"version": ASSET_VERSION, **fields}))
         for part in (self.hub_config, self.tokenizer):
             if part is not None:
                 part.save_pretrained(directory)
+        if self.generation_config is not None:  # its save_pretrained refuses some published ones
+            self.generation_config.to_json_file(directory / "generation_config.json")
+        if self.chats:
+            self.chats.save(directory)
 
     def load_assets(self, directory: Path) -> None:
         if not (directory / ASSET).exists():
@@ -163,6 +204,11 @@ class LanguageModel(Task):
             self.hub_config = hub.causal_config(str(directory))
         if fields["tokenizer"]:
             self.tokenizer = hub.tokenizer(str(directory))
+        if (directory / "generation_config.json").exists():
+            self.generation_config = hub.generation_config(str(directory))
+        if fields.get("chats"):
+            self.chats = ChatSplits(self.tokenizer, self.config.packing, self._most_held_out)
+            self.chats.load(directory)
 
     def build_model(self) -> nn.Module:
         config = self.config
@@ -171,14 +217,25 @@ class LanguageModel(Task):
                 config.width, config.layers, config.heads, self.window, config.dropout, self.vocabulary
             )
         pretrained = config.pretrained and not self.context.restoring
-        return hub.load_model(
+        model = hub.load_model(
             hub.transformers().AutoModelForCausalLM, config.model, self.hub_config, pretrained
         )
+        if self.generation_config is not None:
+            model.generation_config = self.generation_config
+        if self.chats and config.packing:
+            self._shares_rows = batches.keeps_sequences_apart(model)
+            if not (self._shares_rows or self.context.restoring):
+                problem = f"{config.model} would let the chats of a packed row see each other"
+                effect = "So a batch has the same chats, but each is padded to a row of its own"
+                self.context.note(f"{problem}. {effect}. task.packing=false needs less memory.", warning=True)
+        return model if config.lora is None else lora.adapted(model, config.lora, config.model)
 
-    def dataset(self, split: str) -> Windows | StreamingDataset | None:
+    def dataset(self, split: str) -> Windows | StreamingDataset | Rows | None:
         config = self.config
         if (corpus := self._source(split)) is None:
             return None
+        if self.chats:
+            return self.chats.dataset(split, corpus, self.window, self.context)
         weights = config.weights if split == "train" or corpus.held_out else None
         is_text = split in self.prepared and self.prepared[split].is_of(corpus)
         if not is_text and (shards := self._shards.open(corpus.patterns, weights)) is not None:
@@ -189,14 +246,21 @@ class LanguageModel(Task):
             raise InputError(f"task.files: the {split} split has {len(tokens)} {unit} of text. Give it more.")
         return Windows(tokens, self.window)
 
-    def collate(self, samples: list[Any]) -> Tensor | Labelled:
+    def collate(self, samples: list[Any]) -> Tensor | Labelled | ChatBatch:
+        if self.chats:
+            return batches.collate(samples, self._shares_rows)
         if not isinstance(samples[0], dict):
             return super().collate(samples)
         rows, labels = fold_samples([*map(self._reader.read, samples)], self.window, self.vocabulary)
         tokens = torch.from_numpy(rows)
         return tokens if labels is None else Labelled(tokens, torch.from_numpy(labels))
 
-    def loss(self, model: nn.Module, batch: Tensor | Labelled) -> Loss:
+    def loss(self, model: nn.Module, batch: Tensor | Labelled | ChatBatch) -> Loss:
+        if isinstance(batch, ChatBatch):
+            if self.context.split is None:
+                self.context.log("tokens_per_sample", batch.tokens_per_sample)
+            logits = batches.answer_logits(model, batch).float()
+            return Loss(F.cross_entropy(logits, batch.targets, reduction="sum"), len(batch.targets))
         tokens, labels = batch if isinstance(batch, Labelled) else (batch, batch)
         # Padding comes last, where a causal model's earlier positions do not see it.
         logits = self._logits(model, tokens[:, :-1].clamp(min=0))
@@ -208,7 +272,11 @@ class LanguageModel(Task):
         return model.blocks if self.config.model == BUILT_IN else super().blocks(model)
 
     def predict(self, model: nn.Module, source: Path, output: Path) -> None:
-        """Continue each line of `source`, and write JSON lines of `prompt` and `text`."""
+        """Continue each line of `source`, or answer each chat. Write JSON lines of `prompt` and `text`."""
+        if self.chats:
+            replies = Replies(self.tokenizer, self.config.new_bytes, self.config.temperature, self._longest)
+            replies.write(model, source, self.config.column, output)
+            return
         with output.open("w", encoding="utf-8") as file:
             for prompt in filter(bytes.strip, text_bytes(source).split(b"\n")):
                 new = self._continue(model, self._encode(prompt).tolist())
@@ -230,12 +298,22 @@ class LanguageModel(Task):
         return None
 
     def _side(self, shards: StreamingDataset, corpus: Corpus) -> StreamingDataset:
-        most = None if "val_fraction" in self.config.model_fields_set else MOST_HELD_OUT
+        most = self._most_held_out
         if self.by_identity:
             sides = holdout.split_shards(shards, corpus.fraction, "task.files", "task.val_files", most)
         else:
             sides = released_holdout.split_shards(shards, corpus.fraction, "task.val_files", most)
         return sides[corpus.held_out]
+
+    @property
+    def _most_held_out(self) -> int | None:
+        return None if "val_fraction" in self.config.model_fields_set else MOST_HELD_OUT
+
+    @property
+    def _longest(self) -> int:
+        """The most tokens that the model takes."""
+        text = self.hub_config.get_text_config() if self.hub_config else None
+        return getattr(text, "max_position_embeddings", None) or 2**31
 
     @cached_property
     def _shards(self) -> TokenShards:

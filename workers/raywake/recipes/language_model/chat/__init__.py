@@ -1,0 +1,1 @@
+"""Fine-tuning on chats and prompt-completion pairs, with the loss on the answers."""
