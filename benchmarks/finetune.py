@@ -25,7 +25,7 @@ import torch
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LORA = {"r": 8, "lora_alpha": 16, "target_modules": "all-linear"}
-LR, CONTEXT, CHATS = 3e-4, 512, 400
+LR, CONTEXT = 3e-4, 512
 WARM_UP = 1  # steps that are not timed
 
 
@@ -53,7 +53,7 @@ def write_chats(path: Path) -> None:
                 chats.append(
                     [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
                 )
-    path.write_text("".join(json.dumps({"messages": chat}) + "\n" for chat in chats[:CHATS]))
+    path.write_text("".join(json.dumps({"messages": chat}) + "\n" for chat in chats))
 
 
 def config(folder: Path, layout: Layout, steps: int, threads: int) -> dict[str, Any]:
@@ -111,6 +111,7 @@ def trl(folder: Path, layout: Layout, steps: int, threads: int, rows: list[list[
     from trl import SFTConfig, SFTTrainer
 
     torch.set_num_threads(threads)
+    datasets.disable_progress_bars()
     seconds: list[float] = []
 
     class Clock(transformers.TrainerCallback):

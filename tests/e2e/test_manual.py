@@ -20,6 +20,7 @@ import pytest
 import torch
 import transformers
 
+from chat_files import random_chats, tiny_chat_model, write_jsonl
 from encoders import HAN, tiny_backbone, tiny_encoder
 from harness import REPOSITORY, blocks
 from many_nodes import ManyNodes
@@ -148,6 +149,16 @@ def test_recipes(home):
         1,
         12,
     ]
+
+
+def test_finetuning(home):
+    write_jsonl(home / "chats.jsonl", random_chats(100))
+    (home / "questions.txt").write_text("red\n")
+    model = tiny_chat_model(home / "model")
+    call = blocks("docs/finetuning.md", "python")[0]
+    (home / "call.py").write_text(call.replace("HuggingFaceTB/SmolLM2-135M-Instruct", str(model)))
+    follow("docs/finetuning.md", home, after="python call.py", more=f"task.model={model}")
+    assert json.loads((home / "answers.jsonl").read_text())["prompt"] == "red"
 
 
 def test_tagging(home):

@@ -85,7 +85,8 @@ def test_an_answer_that_later_turns_rewrite_gets_a_sequence_of_its_own(file):
 @pytest.mark.parametrize(
     ("template", "message"),
     [
-        (CHATML.replace("assistant\n", "assistant\n<think>"), "in one way to ask for it"),
+        (CHATML.replace("assistant\n", "assistant\n<think>"), "prompt for it has '<think>'"),
+        (CHATML.replace("if add_generation_prompt", "if true"), "generation prompt after every chat"),
         (CHATML.partition("{% if")[0], "has no generation prompt"),
         (CHATML.replace("m.content", "m.content[:2]"), "leaves out or changes 'green'"),
         ("{{ raise_exception('Roles must alternate') }}", r"template fails \(Roles must alternate\)"),

@@ -5,6 +5,7 @@ generation markers are needed, and each answer is learned after just the text th
 """
 
 import inspect
+from os.path import commonprefix
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -92,11 +93,14 @@ def _around(chat: Chat, at: int, tokenizer: Any) -> tuple[str, str]:
     through = _rendered(chat, at + 1, tokenizer)
     answer = through[len(before) :]
     if not through.startswith(before):
-        problem = "the template writes the chat before it in one way to ask for it, and in another with it"
+        problem = f"the template's prompt for it has {before[len(commonprefix([before, through])) :]!r:.60}"
+        problem += ", which the chat with the answer lacks"
     elif lost := next((part for part in _parts(message) if _squeezed(part) not in _squeezed(answer)), None):
         problem = f"the template leaves out or changes {lost!r:.60}"
     elif _starts_with_header(message, answer) and before == _rendered(chat, at, tokenizer):
         problem = "the template has no generation prompt, to show where its own text ends"
+    elif _ends_with_header(message, before, answer) and before == _rendered(chat, at, tokenizer):
+        problem = "the template writes its generation prompt after every chat"
     else:
         return before, through
     raise InputError(f"{where}: this answer's tokens cannot be found, since {problem}. {OTHER_TEMPLATE}")
@@ -109,6 +113,11 @@ def _parts(message: Message) -> list[str]:
 def _starts_with_header(message: Message, answer: str) -> bool:
     is_just_text = message.keys() == {"role", "content"}
     return is_just_text and not _squeezed(answer).startswith(_squeezed(message["content"]))
+
+
+def _ends_with_header(message: Message, before: str, answer: str) -> bool:
+    after = _squeezed(answer).rpartition(_squeezed(message["content"]) or " ")[2]
+    return "assistant" in commonprefix([after[::-1], _squeezed(before)[::-1]])[::-1].lower()
 
 
 def _squeezed(text: str) -> str:
