@@ -94,4 +94,7 @@ def _text_column(where: str, names: Collection[str], column: str | None) -> str:
 def _advice(names: Collection[str]) -> str:
     if any(name in names for name in TOKEN_COLUMNS):
         return "To train on token ids, save them as Parquet, or make shards with `raywake shard write`."
-    return "Set task.column to the one that holds each document's text, or its token ids."
+    return (
+        "Set task.column to the one that holds each document's text, or its token ids. "
+        "Chats need the column messages, or prompt and completion."
+    )

@@ -5,7 +5,6 @@ generation markers are needed, and each answer is learned after just the text th
 """
 
 import inspect
-from os.path import commonprefix
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -93,8 +92,8 @@ def _around(chat: Chat, at: int, tokenizer: Any) -> tuple[str, str]:
     through = _rendered(chat, at + 1, tokenizer)
     answer = through[len(before) :]
     if not through.startswith(before):
-        problem = f"the template's prompt for it has {before[len(commonprefix([before, through])) :]!r:.60}"
-        problem += ", which the chat with the answer lacks"
+        rest = before[len(_common_start(before, through)) :]
+        problem = f"the template's prompt for it has {rest!r:.60}, which the chat with the answer lacks"
     elif lost := next((part for part in _parts(message) if _squeezed(part) not in _squeezed(answer)), None):
         problem = f"the template leaves out or changes {lost!r:.60}"
     elif _starts_with_header(message, answer) and before == _rendered(chat, at, tokenizer):
@@ -117,7 +116,11 @@ def _starts_with_header(message: Message, answer: str) -> bool:
 
 def _ends_with_header(message: Message, before: str, answer: str) -> bool:
     after = _squeezed(answer).rpartition(_squeezed(message["content"]) or " ")[2]
-    return "assistant" in commonprefix([after[::-1], _squeezed(before)[::-1]])[::-1].lower()
+    return "assistant" in _common_start(after[::-1], _squeezed(before)[::-1])[::-1].lower()
+
+
+def _common_start(a: str, b: str) -> str:
+    return a[: _shared(np.array([*a], str), np.array([*b], str))]
 
 
 def _squeezed(text: str) -> str:

@@ -76,7 +76,8 @@ def open_stored(location: str, digest: str) -> Tokenized | None:
 
 def _tokenize(
     chats: Iterable[Chat], tokenizer: Any, write: Callable[[dict[str, np.ndarray]], Any]
-) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The arrays of a `Tokenized`, and its plain values. Each sample goes to `write`."""
     lengths, starts, hashes = array("q"), array("q"), array("Q")
     digest, count, longest = xxhash.xxh3_128(), 0, (0, "")
     for chat in chats:
