@@ -21,7 +21,8 @@ SIZES = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
 GROUPED = {"intermediate_size": 32, "num_key_value_heads": 1, "head_dim": 16, "max_position_embeddings": 512}
 OWN_SIZES = {
     "llama": GROUPED,
-    "gemma2": GROUPED | {"sliding_window": 4, "final_logit_softcapping": 2.0, "attn_logit_softcapping": None},
+    "gemma2": GROUPED | {"final_logit_softcapping": 2.0},
+    "mistral": GROUPED | {"sliding_window": 4},
     "lfm2": GROUPED | {"layer_types": ["conv", "full_attention"]},
     "mamba": {"state_size": 4},
 }

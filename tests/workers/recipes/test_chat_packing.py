@@ -1,5 +1,7 @@
 """Rows of several chats, against each chat run alone."""
 
+from itertools import product
+
 import numpy as np
 import pytest
 import torch
@@ -31,8 +33,9 @@ def together(model, shares_rows):
     return F.cross_entropy(batches.answer_logits(model, batch), batch.targets, reduction="sum")
 
 
-@pytest.mark.parametrize("attention", ["eager", "sdpa"])
-@pytest.mark.parametrize("kind", ["llama", "gpt2", "gemma2"])
+@pytest.mark.parametrize(
+    ("kind", "attention"), [*product(["llama", "gpt2", "mistral"], ["eager", "sdpa"]), ("gemma2", "eager")]
+)
 def test_a_packed_row_has_the_loss_and_gradients_of_its_chats_alone(kind, attention):
     model = tiny_model(kind, attention)
     assert batches.keeps_sequences_apart(model)
