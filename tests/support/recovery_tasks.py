@@ -163,6 +163,58 @@ class Undeclared(Plain):
         return super().loss(model, (batch[0] + model.drift, batch[1]))
 
 
+class WritesData(Plain):
+    """Its forward pass changes the model, mostly through `.data`, which leaves no mark in torch."""
+
+    class Config(Plain.Config):
+        how: str
+
+    def build_model(self):
+        model = super().build_model()
+        model[1].bias.requires_grad_(False)
+        model.register_buffer("unsaved", torch.zeros(()), persistent=False)
+        model.register_buffer("growing", torch.zeros(1))
+        return model
+
+    def loss(self, model, batch):
+        frozen, how = model[1].bias, self.config.how if model.training else None
+        if how == "replace":
+            frozen.data = 0.9 * frozen.data + 0.1
+        elif how == "in place":
+            frozen.data.add_(0.1)
+        elif how == "at times" and self.context.step % 3 == 2:
+            model[1].weight.data.mul_(0.9)
+        elif how == "unsaved buffer":
+            model.unsaved.data.add_(0.1)
+        elif how == "growing buffer":
+            model.growing = torch.cat([model.growing, batch[1][0]])
+        return super().loss(model, (batch[0] + model.unsaved + model.growing.mean(), batch[1]))
+
+
+class NotFinite(Plain):
+    """In steps 5 and 6, so that the validation and the save of step 6 wait for step 7."""
+
+    def loss(self, model, batch):
+        return super().loss(model, batch) * (
+            torch.nan if model.training and self.context.step in (4, 5) else 1
+        )
+
+
+class NoisySGD(torch.optim.SGD):
+    @torch.no_grad()
+    def step(self):
+        super().step()
+        for param in self.param_groups[0]["params"]:
+            param.add_(torch.randn_like(param), alpha=1e-3)
+
+
+class ComparesRanks(Plain):
+    def after_step(self, model):
+        weights = [None] * self.context.world_size
+        torch.distributed.all_gather_object(weights, model[1].weight.tolist())
+        self.context.log("differ", float(weights[0] != weights[1]))
+
+
 class LogsInputs(Plain):
     """Logs the mean of its samples' numbers, in the forward pass and in the backward pass."""
 
