@@ -65,7 +65,7 @@ def open_stored(location: str, digest: str) -> Tokenized | None:
     if record.get("digest") != digest:
         return None
     try:
-        index = load(bytes(folder.read(INDEX)))
+        index: dict[str, Any] = load(bytes(folder.read(INDEX)))
     except SafetensorError:
         raise InputError(
             f"{folder / INDEX} is damaged. Delete it, and the chats are tokenized anew."
