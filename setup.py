@@ -29,6 +29,7 @@ class BuildKernel(build_ext):
 kernel = Extension(
     "raywake.optim.kernels._native",
     ["workers/raywake/optim/kernels/cpu.c"],
+    depends=["workers/raywake/optim/kernels/formats.h"],
     libraries=["m"],
     optional=True,
     py_limited_api=True,

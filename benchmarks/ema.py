@@ -10,6 +10,8 @@ import random
 import statistics
 import time
 from collections.abc import Callable, Mapping
+from functools import partial
+from importlib.util import find_spec
 
 import torch
 import transformers
@@ -64,9 +66,9 @@ def torch_update(model: nn.Module, fused: bool) -> Step:
     return step
 
 
-def our_update(model: nn.Module, ema: bool = True) -> Step:
+def our_update(model: nn.Module, ema: bool = True, state: str = "fp32") -> Step:
     average = raywake.EMA(model, DECAY) if ema else None
-    return AdamW(model.parameters(), LR, max_grad_norm=MAX_NORM, ema=average).step
+    return AdamW(model.parameters(), LR, max_grad_norm=MAX_NORM, ema=average, state=state).step
 
 
 def floor(model: nn.Module) -> Step:
@@ -100,6 +102,44 @@ def updates(model: nn.Module, batch: Batch) -> dict[str, Step]:
     return steps
 
 
+def torchao_update(model: nn.Module) -> Step:
+    """8-bit moments and bf16 weights rounded stochastically, with the average in fp32."""
+    from torchao.optim import AdamW8bit
+
+    params = list(model.parameters())
+    averages = [param.detach().float() for param in params]
+    optimizer = AdamW8bit(params, LR, bf16_stochastic_round=True)
+    lerp = torch.compile(lambda average, weight: average.lerp_(weight.float(), 1 - DECAY), dynamic=True)
+
+    @torch.no_grad()
+    def step() -> None:
+        nn.utils.clip_grad_norm_(params, MAX_NORM)
+        optimizer.step()
+        for average, param in zip(averages, params, strict=True):
+            lerp(average.view(-1), param.detach().view(-1))  # compiled, so that the cast makes no copy
+
+    return step
+
+
+def compact_updates(model: nn.Module, batch: Batch) -> dict[str, Step]:
+    """Here "Raywake" has bf16 weights and int8 state. torchao is left out unless it is installed."""
+    makers: dict[str, tuple[torch.dtype, Callable[[nn.Module], Step]]] = {
+        "Raywake": (torch.bfloat16, partial(our_update, state="int8")),
+        "Raywake, bf16 state": (torch.bfloat16, partial(our_update, state="bf16")),
+        "Raywake, fp32 state": (torch.bfloat16, our_update),
+        "Raywake, all in fp32": (torch.float32, our_update),
+    }
+    if find_spec("torchao"):
+        makers["torchao AdamW8bit + lerp"] = torch.bfloat16, torchao_update
+    steps = {}
+    for name, (dtype, make) in makers.items():
+        own = copy.deepcopy(model).to(dtype)
+        for param in own.parameters():
+            param.grad = torch.randn_like(param)
+        steps[name] = make(own)
+    return steps
+
+
 def averages_alone(model: nn.Module, batch: Batch) -> dict[str, Step]:
     models = [copy.deepcopy(model) for _ in range(4)]
     averaged = AveragedModel(models[1], multi_avg_fn=get_ema_multi_avg_fn(DECAY))
@@ -127,7 +167,7 @@ def whole_steps(model: nn.Module, batch: Batch) -> dict[str, Step]:
     return {name: training(make) for name, make in UPDATES.items()}
 
 
-PARTS = {"update": updates, "alone": averages_alone, "whole": whole_steps}
+PARTS = {"update": updates, "compact": compact_updates, "alone": averages_alone, "whole": whole_steps}
 
 
 def compare(title: str, steps: Mapping[str, Step], seconds: float, device: torch.device) -> None:

@@ -31,6 +31,7 @@ TEST_FILES = (  # these import no Ray
     "training/test_devices.py",
     "optim/test_triton.py",
     "optim/test_optimizers.py",
+    "optim/test_compact.py",
     "ema/test_ema.py",
 )
 PARTS = ["tests", "update", "gpt2", "resnet"]

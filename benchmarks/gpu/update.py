@@ -24,8 +24,9 @@ def with_gradients(model: nn.Module) -> nn.Module:
     return own
 
 
-def our_update(model: nn.Module) -> Step:
-    return AdamW(model.parameters(), LR, max_grad_norm=MAX_NORM, ema=raywake.EMA(model, DECAY)).step
+def our_update(model: nn.Module, state: str = "fp32") -> Step:
+    ema = raywake.EMA(model, DECAY)
+    return AdamW(model.parameters(), LR, max_grad_norm=MAX_NORM, ema=ema, state=state).step
 
 
 def torch_update(model: nn.Module) -> Step:
@@ -65,10 +66,12 @@ def figures(name: str, model: nn.Module, device: torch.device) -> Iterator[Figur
     model.to(device)
     size = BYTES_A_PARAMETER * sum(param.numel() for param in model.parameters())
     steps = our_update(with_gradients(model)), torch_update(with_gradients(model)), plain_copy(size, device)
-    rounds = [[milliseconds(step) for step in steps] for _ in range(ROUNDS)]
-    ours, theirs, floor = (statistics.median(times) for times in zip(*rounds, strict=True))
+    in_int8 = our_update(with_gradients(copy.deepcopy(model).bfloat16()), "int8")
+    rounds = [[milliseconds(step) for step in (*steps, in_int8)] for _ in range(ROUNDS)]
+    ours, theirs, floor, compact = (statistics.median(times) for times in zip(*rounds, strict=True))
     what, measured = f"Clip + AdamW + EMA, {name}", f"{ours:.2f} ms"
     copying = f"A copy of as many bytes: {floor:.2f} ms, {size / floor / 1e9:.2f} TB/s"
     yield Figure(what, measured, copying, floor / ours, 0.85)
     peer = f"`clip_grad_norm_`, `AdamW(fused=True)`, `_foreach_lerp_`: {theirs:.2f} ms"
     yield Figure(what, measured, peer, theirs / ours, 1.25)
+    yield Figure(f"{what}, bf16 weights and int8 state", f"{compact:.2f} ms", f"In fp32: {measured}", ours / compact, 1.3)

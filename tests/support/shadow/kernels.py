@@ -26,11 +26,11 @@ def _begin_step(*arguments, num_warps):
     """The C kernel's update does this too."""
 
 
-def _update(rows, grads, chunks, numbers, steps, averages, algorithm, block, num_warps):
-    should_step, factor, lerp_weights, groups = numbers[0], numbers[1], numbers[2:], numbers[2 + averages :]
+def _update(rows, grads, chunks, numbers, steps, averages, algorithm, block, is_plain, num_warps):
+    should_step, factor, moves, groups = numbers[0], numbers[1], numbers[2:], numbers[2 + 2 * averages :]
     if should_step:
         plan, _steps = _plan(rows, grads, chunks, averages, algorithm)
-        cpu.library().raywake_update(plan, groups.data_ptr(), float(factor), lerp_weights.data_ptr(), 1)
+        cpu.library().raywake_update(plan, groups.data_ptr(), float(factor), moves.data_ptr(), 1)
 
 
 STAND_INS = {"sum_squares_kernel": _sum_squares, "begin_step_kernel": _begin_step, "update_kernel": _update}

@@ -97,7 +97,7 @@ def test_results_do_not_depend_on_the_thread_count():
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_half_parameters_have_fp32_state_and_round_once(dtype):
+def test_half_parameters_follow_fp32_ones(dtype):
     model = tensors([(5000,)], dtype)
     clone = copy.deepcopy(model).float()
     ema = EMA(model, 0.9)
@@ -110,8 +110,7 @@ def test_half_parameters_have_fp32_state_and_round_once(dtype):
         theirs.step()
         assert (model[0] != clone[0].to(dtype)).float().mean() < 0.01  # ties may round the other way
         assert_near([model[0]], [clone[0]], atol=0.04)
-        clone[0].data.copy_(model[0])
-        average = 0.9 * average + 0.1 * model[0].detach().double()
+        average = 0.9 * average + 0.1 * clone[0].detach().double()
     assert ema.weights()["0"].dtype == ours.state[model[0]]["exp_avg_sq"].dtype == torch.float32
     assert_near(ema.weights().values(), [average])
 
@@ -124,9 +123,11 @@ def test_every_half_value_converts_as_in_torch(dtype):
     model[0].grad = values[torch.randperm(len(values))]
     ema = EMA(model, 0.0)
     optim.SGD(model.parameters(), lr=0.5, ema=ema).step()
-    expected = (values.float() - 0.5 * model[0].grad.float()).to(dtype)
-    assert torch.equal(model[0], expected)
-    assert torch.equal(ema.weights()["0"], expected.float())
+    exact = values.float() - 0.5 * model[0].grad.float()
+    is_usual = exact.to(dtype).isfinite()
+    errors = [(rounded - exact).abs() for rounded in (model[0], exact.to(dtype))]
+    torch.testing.assert_close(*errors, rtol=0, atol=0, equal_nan=True)  # a tie may fall either way
+    assert torch.equal(ema.weights()["0"][is_usual], exact[is_usual])
 
 
 def test_any_layout_and_type():

@@ -29,10 +29,16 @@ def _triton(need):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("averages", "algorithm"), [(0, Algorithm.ADAM), (3, Algorithm.ADAM), (1, Algorithm.SGD)]
+    ("averages", "algorithm", "is_plain"),
+    [
+        (0, Algorithm.ADAM, True),
+        (3, Algorithm.ADAM, True),
+        (1, Algorithm.SGD, True),
+        (1, Algorithm.ADAM, False),
+    ],
 )
-def test_the_kernel_passes_its_own_check_at_its_real_block_size(averages, algorithm):
-    assert dispatch.checked_triton(DEVICE, averages, algorithm).name == "the fused Triton kernel"
+def test_the_kernel_passes_its_own_check_at_its_real_block_size(averages, algorithm, is_plain):
+    assert dispatch.checked_triton(DEVICE, averages, algorithm, is_plain).name == "the fused Triton kernel"
 
 
 def test_a_kernel_that_differs_is_not_used(monkeypatch):
@@ -62,8 +68,13 @@ def compile_kernels(capability):
         "grads": "*i64",
         "chunks": "*i64",
     }
-    adam, sgd = ({"COUNT": 2, "ALGORITHM": int(algorithm), "BLOCK": ours.BLOCK} for algorithm in Algorithm)
+    adam, sgd = (
+        {"COUNT": 2, "ALGORITHM": int(algorithm), "BLOCK": ours.BLOCK, "PLAIN": True}
+        for algorithm in Algorithm
+    )
     jobs = (ours.sum_squares_kernel, adam), (ours.update_kernel, adam), (ours.update_kernel, sgd)
+    if capability == 90:
+        jobs += ((ours.update_kernel, adam | {"COUNT": 1, "PLAIN": False}),)
     for kernel, values in (*jobs, (ours.begin_step_kernel, adam), (ours.begin_step_kernel, sgd)):
         signature = {name: types.get(name, "constexpr") for name in kernel.arg_names}
         source = ASTSource(kernel, signature, {name: values[name] for name in signature if name in values})
@@ -98,7 +109,8 @@ def test_compiles_with_vectorised_loads_and_stores(capability, tmp_path):
     assert vectors(sgd) == [2 + 3 * 3, 1 + 3 * 3]
     assert "bar.sync" not in adam + sgd
     assert int(re.search(r"REG:(\d+)", adam)[1]) <= 64
-    assert not re.search(r"(sqrt|div)\.(approx|full)", adam)
+    assert not re.search(r"(sqrt|div)\.(approx|full)", output)
+    assert set(re.findall(r"STACK:(\d+)", output)) == {"0"}  # no registers are spilled
 
 
 @pytest.mark.gpu

@@ -107,6 +107,7 @@ class UpdateConfig(OptimizerArguments):
     name: OptimizerName = "adamw"
     lr: NonNegativeFloat = 3e-3
     max_grad_norm: PositiveFloat | None = 1.0
+    state: Literal["fp32", "bf16", "int8"] = "fp32"
     groups: list[GroupConfig] = []
     schedule: Literal["constant", "linear", "cosine", "piecewise", "wsd"] = "constant"
     warmup: StepOrEpoch = 0
@@ -144,6 +145,8 @@ class UpdateConfig(OptimizerArguments):
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         self._check_for(self.name, "optim.")
+        if self.state != "fp32" and not any(spec.is_fused for spec in self.optimizers().values()):
+            raise ValueError(f"optim.state is for adamw, adam and sgd; leave it out for {self.name}")
         if (self.schedule == "piecewise") != bool(self.milestones):
             raise ValueError(
                 "optim.schedule=piecewise and optim.milestones, such as [24ep, 32ep], go together"

@@ -1,6 +1,6 @@
 """The average of a model's weights."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import fields
 from fnmatch import fnmatchcase
@@ -17,6 +17,7 @@ from raywake.ema.model_tensors import ModelTensors
 from raywake.ema.tracker import AverageTracker
 from raywake.errors import InputError, RaywakeError, suggest
 from raywake.modules import is_dense, name_patterns, named_parameters, overwrite, plain_state
+from raywake.optim import remainders
 from raywake.optim.averaging import Tracker, tracker_of
 from raywake.optim.kernels.dispatch import Dispatcher
 from raywake.optim.kernels.table import Algorithm, TensorEntry
@@ -28,7 +29,7 @@ class EMA:
     """An exponential moving average of `model`'s parameters and buffers, kept in at least fp32.
 
     It starts as a copy of the weights. Give it to a fused optimizer, or call `update()` after each step
-    of any other.
+    of any other. An optimizer with `state="int8"` holds the parameters' averages in 24 bits.
 
     Args:
         decay: each step makes `ema = decay * ema + (1 - decay) * weights`. 0.999 if nothing replaces it.
@@ -102,7 +103,7 @@ class EMA:
             patterns=matched,
             skipped=set(found.tensors) - found.buffers if skip_frozen else set(),  # `bind` keeps the frozen
         )
-        self._alone: tuple[ModelTensors, Dispatcher] | None = None  # the kernel of `update`
+        self._alone: tuple[object, Dispatcher] | None = None  # the kernel of `update`
         self._tracker.bind()
 
     @property
@@ -132,18 +133,18 @@ class EMA:
             blueprint = Blueprint(tracker.model)
             self._module = AveragedModule(blueprint, named_parameters(tracker.model), shared=[self])
             tracker.on_change = self._refresh_module
-        self._module.link(live, live.tensors | tracker.averages)
+        self._module.link(live, live.tensors | tracker.whole_tensors())
 
     def update(self) -> None:
         """Move the average toward the weights. Call it once after each optimizer step."""
         tracker = self._tracker
         if tracker.owned:
             raise RaywakeError("This EMA belongs to an optimizer, whose step() updates it. Remove update().")
-        model_tensors = tracker.bind()
-        if self._alone is None or self._alone[0] is not model_tensors:
+        inputs = tracker.bind(), remainders.changes()
+        if self._alone is None or self._alone[0] != inputs:
             entries: list[TensorEntry] = []
             tracker.add_to(entries, 0)
-            self._alone = model_tensors, Dispatcher(entries, 1, Algorithm.SGD)
+            self._alone = inputs, Dispatcher(entries, 1, Algorithm.SGD)
         self._alone[1].update([], 1.0, [tracker.advance(1)], 1.0)
         tracker.changed()
 
@@ -156,11 +157,13 @@ class EMA:
         was_applied = tracker.applied
         tracker.applied = True
         try:
-            _copy(tracker.averages, live, own)
+            _copy(tracker.value, live, own)
             yield
         finally:
             tracker.applied = was_applied
-            _copy(own, ModelTensors(tracker.model).tensors, own)  # the block may have moved the model
+            _copy(
+                own.__getitem__, ModelTensors(tracker.model).tensors, own
+            )  # the block may have moved the model
 
     def weights(self) -> dict[str, Any]:
         """A copy of the averaged `state_dict`. It loads into the model without its wrappers."""
@@ -169,13 +172,19 @@ class EMA:
     def reset(self) -> None:
         """Start again from the model's present weights, at step 0."""
         tracker = self._tracker
-        _copy(tracker.bind().tensors, tracker.averages, tracker.distinct_names())
+        live = tracker.bind().tensors
+        for name in tracker.distinct_names():
+            tracker.overwrite(name, live[name])
+        torch.clear_autocast_cache()
         tracker.step = 0
         tracker.changed()
 
     def state_dict(self) -> dict[str, Any]:
-        """The state to resume from. As in torch, its tensors are the live ones. Settings are not in it."""
-        return {"version": STATE_VERSION, "step": self.step, "weights": self._view()}
+        """The state to resume from. As in torch, its tensors are the live ones. Settings are not in it.
+
+        Compact averages are given as fp32 copies on the host.
+        """
+        return {"version": STATE_VERSION, "step": self.step, "weights": self._view(copies_on="cpu")}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if state.get("version") != STATE_VERSION:
@@ -191,7 +200,9 @@ class EMA:
             if value is None or (value.shape != live[name].shape and name not in model_tensors.buffers):
                 found = "nothing" if value is None else f"shape {tuple(value.shape)}"
                 raise InputError(f"The EMA state has {found} for {name}, of shape {tuple(live[name].shape)}.")
-        _copy(loaded, tracker.averages, loaded)
+        for name, value in loaded.items():
+            tracker.overwrite(name, value)
+        torch.clear_autocast_cache()
         if any(value.shape != live[name].shape for name, value in loaded.items()):
             tracker.model_tensors = None
         tracker.step = state["step"]
@@ -204,6 +215,7 @@ class EMA:
         return state | {
             "_alone": None,
             "_module": None,
+            "_unpacked": None,
             "_on_change": None,
             "_owned": False,
             "_updated_by": {},
@@ -221,11 +233,13 @@ class EMA:
         """A blank for `__setstate__` to fill. An optimizer that the model refers to asks for it first."""
         return AverageTracker.__new__(AverageTracker)
 
-    def _view(self) -> dict[str, Any]:
-        """The averaged `state_dict`, sharing memory with the average."""
+    def _view(self, copies_on: str | None = None) -> dict[str, Any]:
+        """The averaged `state_dict`, sharing memory with the average unless that is compact."""
         tracker = self._tracker
         live = tracker.bind().tensors
         known = {id(tensor): tracker.averages.get(name, tensor).detach() for name, tensor in live.items()}
+        compact = (name for name in tracker.distinct_names() if name in tracker.remainders)
+        known |= {id(live[name]): tracker.value(name).to(copies_on) for name in compact}
         state = plain_state(tracker.model)
         known |= {
             id(item): item for item in state.values() if isinstance(item, Tensor) and not is_dense(item)
@@ -251,14 +265,14 @@ def moving_tensors(ema: EMA) -> set[str]:
 
 def averaged_tensors(ema: EMA) -> tuple[ModelTensors, Mapping[str, Tensor]]:
     """The model's present tensors, and the averages of those that have one, by name."""
-    return ema._tracker.bind(), ema._tracker.averages
+    return ema._tracker.bind(), ema._tracker.whole_tensors()
 
 
 def _copied(value: Any) -> Any:
     return value.detach().clone() if isinstance(value, Tensor) else value
 
 
-def _copy(source: Mapping[str, Any], target: Mapping[str, Tensor], names: Iterable[str]) -> None:
+def _copy(source: Callable[[str], Tensor], target: Mapping[str, Tensor], names: Iterable[str]) -> None:
     for name in names:
-        overwrite(target[name], source[name])
+        overwrite(target[name], source(name))
     torch.clear_autocast_cache()  # it would go on serving casts of the old weights

@@ -7,7 +7,7 @@ from typing import Protocol
 from torch import Tensor
 
 from raywake.errors import InputError
-from raywake.optim.kernels.table import Scalar, TensorEntry
+from raywake.optim.kernels.table import Move, Scalar, TensorEntry
 
 
 class Average(Protocol):
@@ -32,8 +32,11 @@ class Tracker(Protocol):
     def is_new_step(self, optimizer: int, params: Iterable[Tensor]) -> bool:
         """Whether a step of the optimizer with this `id` should move the average."""
 
-    def advance(self, steps: Scalar) -> Scalar:
-        """Count a step (1) or a skipped one (0), and return the lerp weight of a step taken now."""
+    def advance(self, steps: Scalar) -> Move:
+        """Count a step (1) or a skipped one (0), and return what a step taken now does to the average."""
+
+    def set_compact(self, is_compact: bool) -> None:
+        """Whether to hold the parameters' averages in three bytes."""
 
     def changed(self) -> None:
         """Called when the kernel has updated the average."""

@@ -12,20 +12,32 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT, _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from raywake.errors import InputError, RaywakeError
+from raywake.optim import remainders
 from raywake.optim.averaging import Average, tracker_of
 from raywake.optim.kernels.dispatch import Dispatcher
 from raywake.optim.kernels.fingerprint import fingerprint, locate
+from raywake.optim.kernels.formats import Packed, StateFormat, StateName
 from raywake.optim.kernels.table import (
     MAX_AVERAGES,
     Algorithm,
     Gradients,
     Group,
+    Move,
     Scalar,
     TensorEntry,
     match_layout,
     wide_dtype,
 )
 from raywake.optim.quick_start import QuickStartOptimizer
+from raywake.optim.state import (
+    MOMENTS,
+    REMAINDER,
+    can_be_compact,
+    exported,
+    fit_remainder,
+    fitted_moment,
+    state_format,
+)
 
 CLIP_EPSILON = 1e-6  # as in torch's clip_grad_norm_
 _GLOBAL_HOOKS = _global_optimizer_pre_hooks, _global_optimizer_post_hooks
@@ -57,6 +69,7 @@ class FusedOptimizer(QuickStartOptimizer):
     grad_scale: Scalar | None
     found_inf: Scalar | None
     _all_reduce_sum: Callable[[Scalar], Scalar] | None = None  # see `shard_gradient_norm`
+    _state_format = StateFormat.FP32
     _joint_squares: Scalar | None = None  # see `step_with_norm`
 
     def __init__(
@@ -66,7 +79,9 @@ class FusedOptimizer(QuickStartOptimizer):
         max_grad_norm: float | None,
         ema: Average | Iterable[Average] | None,
         skip_nonfinite: bool,
+        state: StateName = "fp32",
     ) -> None:
+        self._state_format = state_format(state)
         if max_grad_norm is not None and not max_grad_norm > 0:
             raise InputError(f"max_grad_norm must be above 0, or None for no clipping; got {max_grad_norm}.")
         self.max_grad_norm = max_grad_norm
@@ -86,6 +101,7 @@ class FusedOptimizer(QuickStartOptimizer):
         self._trackers = [tracker_of(ema) for ema in self.emas]
         for tracker in self._trackers:
             tracker.owned = True
+            tracker.set_compact(self._state_format == StateFormat.INT8)
 
     def _settings(self, group: dict[str, Any]) -> Group:
         raise NotImplementedError
@@ -94,15 +110,18 @@ class FusedOptimizer(QuickStartOptimizer):
         """The parameter's entry, with its state made if it has a gradient for the first time."""
         raise NotImplementedError
 
-    def _moment(self, param: Tensor, key: str) -> Tensor:
+    def _format_for(self, param: Tensor) -> StateFormat:
+        return self._state_format if can_be_compact(param) else StateFormat.FP32
+
+    def _moment(self, param: Tensor, key: str) -> Tensor | Packed:
         state = self.state[param]
-        if state.get(key) is None:
-            state[key] = torch.zeros_like(param, dtype=wide_dtype(param))
-        elif state[key].shape != param.shape:
-            shapes = f"{tuple(state[key].shape)}, but its parameter has {tuple(param.shape)}"
-            raise InputError(f"The optimizer's {key} has shape {shapes}. Is the state from another model?")
-        state[key] = match_layout(state[key], param, wide_dtype(param))
+        state[key] = fitted_moment(state.get(key), key, param, self._format_for(param))
         return state[key]
+
+    def _counter(self, param: Tensor) -> Tensor:
+        state = self.state[param]
+        state["step"] = torch.as_tensor(state.get("step", 0), dtype=torch.float32, device=param.device)
+        return state["step"]
 
     @property
     def grad_norm(self) -> Tensor:
@@ -152,11 +171,11 @@ class FusedOptimizer(QuickStartOptimizer):
                 clip = self.max_grad_norm / (norm + CLIP_EPSILON)
                 factor = factor * (clip.clamp(max=1.0) if isinstance(clip, Tensor) else min(clip, 1.0))
         self._should_step = should_step
-        lerp_weights = [
-            tracker.advance(should_step) if tracker.is_new_step(id(self), plan.params) else 0.0
+        moves = [
+            tracker.advance(should_step) if tracker.is_new_step(id(self), plan.params) else Move(0.0)
             for tracker in self._trackers
         ]
-        kernel.update(groups, factor, lerp_weights, should_step)
+        kernel.update(groups, factor, moves, should_step)
         # The kernels write through addresses, which autograd's check for changed inputs cannot see.
         torch.autograd.graph.increment_version(plan.active)
         for tracker in self._trackers:
@@ -167,7 +186,8 @@ class FusedOptimizer(QuickStartOptimizer):
         """A value that changes whenever a table of addresses built earlier would be wrong."""
         tensors = fingerprint([*(group["params"] for group in self.param_groups), *self.state.values()])
         momenta = [bool(group.get("momentum")) for group in self.param_groups]
-        return tensors, momenta, [*self.emas], [tracker.bind() for tracker in self._trackers]
+        averages = [(tracker.bind(), remainders.changes()) for tracker in self._trackers]
+        return tensors, momenta, [*self.emas], averages
 
     def _prepare(self) -> tuple[_Plan, Gradients]:
         """The plan and the gradients. In most steps nothing has changed, and no tensor is looked at twice."""
@@ -198,6 +218,8 @@ class FusedOptimizer(QuickStartOptimizer):
                     idle.add(id(param))
                 entry = TensorEntry(param) if id(param) in idle else self._entry(param, group)
                 entry.group = index
+                if id(param) not in idle:
+                    entry.remainder = fit_remainder(self.state[param], param, self._format_for(param))
                 entries.append(entry)
         params = [entry.weight for entry in entries]
         self._trackers = [tracker_of(ema) for ema in self.emas]
@@ -207,6 +229,16 @@ class FusedOptimizer(QuickStartOptimizer):
         active = [param for param in params if id(param) not in idle]
         self._plan = _Plan(kernel, self._fingerprint(), params, active, idle)
         return self._plan
+
+    def state_dict(self) -> dict[str, Any]:
+        """As torch's. Moments in int8 are given as bf16 copies, which hold them exactly."""
+        whole = super().state_dict()
+        if self._state_format == StateFormat.INT8:
+            own = whole["state"].items()
+            whole["state"] = {
+                key: {name: exported(item) for name, item in state.items()} for key, state in own
+            }
+        return whole
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load a state from this class, or from torch's optimizer of the same name."""
@@ -219,11 +251,17 @@ class FusedOptimizer(QuickStartOptimizer):
         for key, param in zip(keys, params, strict=True):
             for name, value in state_dict["state"].get(key, {}).items():
                 if isinstance(value, Tensor):
-                    dtype = torch.float32 if name == "step" else wide_dtype(param)
+                    dtype = {"step": torch.float32, REMAINDER: value.dtype}.get(name, wide_dtype(param))
                     self.state[param][name] = value.to(param.device, dtype, copy=True)
+                    if name in MOMENTS and value.shape == param.shape:  # else the next step says so
+                        self._moment(param, name)
+            if key in state_dict["state"]:
+                fit_remainder(self.state[param], param, self._format_for(param))
 
     def __getstate__(self) -> dict[str, Any]:
-        own = {name: getattr(self, name) for name in ("max_grad_norm", "skip_nonfinite", "emas")}
+        own = {
+            name: getattr(self, name) for name in ("max_grad_norm", "skip_nonfinite", "emas", "_state_format")
+        }
         return super().__getstate__() | own
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -3,13 +3,13 @@
 from collections.abc import Iterable
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from raywake.errors import InputError
 from raywake.optim.averaging import Average
 from raywake.optim.fused import FusedOptimizer
+from raywake.optim.kernels.formats import StateName
 from raywake.optim.kernels.table import Algorithm, Group, TensorEntry
 
 
@@ -37,6 +37,7 @@ class Adam(FusedOptimizer):
         max_grad_norm: clips the norm of all gradients together.
         ema: one `EMA` or several, which every step then updates.
         skip_nonfinite: a step whose gradient norm is infinite or NaN changes nothing.
+        state: "bf16" and "int8" hold the moments in fewer bytes, and "int8" the averages too.
     """
 
     algorithm = Algorithm.ADAM
@@ -53,13 +54,14 @@ class Adam(FusedOptimizer):
         max_grad_norm: float | None = None,
         ema: Average | Iterable[Average] | None = None,
         skip_nonfinite: bool = False,
+        state: StateName = "fp32",
         **torch_options: Any,
     ) -> None:
         defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
         defaults["decoupled_weight_decay"] = torch_options.pop("decoupled_weight_decay", self._decoupled)
         _check_options(torch_options, "amsgrad")
         self._settings(defaults)
-        super().__init__(params, defaults, max_grad_norm, ema, skip_nonfinite)
+        super().__init__(params, defaults, max_grad_norm, ema, skip_nonfinite, state)
 
     def _settings(self, group: dict[str, Any]) -> Group:
         _check(group, ("amsgrad", "maximize"))
@@ -72,10 +74,9 @@ class Adam(FusedOptimizer):
         return Group(float(group["lr"]), beta1, beta2, float(group["eps"]), l2=decay)
 
     def _entry(self, param: Tensor, group: dict[str, Any]) -> TensorEntry:
-        state = self.state[param]
-        state["step"] = torch.as_tensor(state.get("step", 0), dtype=torch.float32, device=param.device)
+        step = self._counter(param)
         first, second = self._moment(param, "exp_avg"), self._moment(param, "exp_avg_sq")
-        return TensorEntry(param, first=first, second=second, step=state["step"])
+        return TensorEntry(param, first=first, second=second, step=step)
 
 
 class AdamW(Adam):
@@ -94,6 +95,7 @@ class AdamW(Adam):
         max_grad_norm: float | None = None,
         ema: Average | Iterable[Average] | None = None,
         skip_nonfinite: bool = False,
+        state: StateName = "fp32",
         **torch_options: Any,
     ) -> None:
         super().__init__(
@@ -105,6 +107,7 @@ class AdamW(Adam):
             max_grad_norm=max_grad_norm,
             ema=ema,
             skip_nonfinite=skip_nonfinite,
+            state=state,
             **torch_options,
         )
 
@@ -125,6 +128,7 @@ class SGD(FusedOptimizer):
         max_grad_norm: float | None = None,
         ema: Average | Iterable[Average] | None = None,
         skip_nonfinite: bool = False,
+        state: StateName = "fp32",
         **torch_options: Any,
     ) -> None:
         defaults = {"lr": lr, "momentum": momentum, "weight_decay": weight_decay, "nesterov": nesterov}
@@ -133,7 +137,7 @@ class SGD(FusedOptimizer):
         if nesterov and not momentum:
             raise InputError("nesterov needs a momentum above 0.")
         self._settings(defaults)
-        super().__init__(params, defaults, max_grad_norm, ema, skip_nonfinite)
+        super().__init__(params, defaults, max_grad_norm, ema, skip_nonfinite, state)
 
     def _settings(self, group: dict[str, Any]) -> Group:
         _check(group, ("dampening", "maximize"))
@@ -141,4 +145,6 @@ class SGD(FusedOptimizer):
         return Group(lr, momentum, l2=decay, nesterov=float(group["nesterov"]))
 
     def _entry(self, param: Tensor, group: dict[str, Any]) -> TensorEntry:
-        return TensorEntry(param, first=self._moment(param, "momentum_buffer") if group["momentum"] else None)
+        momentum = self._moment(param, "momentum_buffer") if group["momentum"] else None
+        step = self._counter(param) if self._state_format else None  # for the noise of the rounding
+        return TensorEntry(param, first=momentum, step=step)

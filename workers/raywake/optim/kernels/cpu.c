@@ -3,91 +3,48 @@
  * Each tensor entry is a row of a table, and is cut into chunks of a fixed size. Threads take whole chunks
  * and the chunks' sums are added in order, so results do not depend on the number of threads.
  */
-#include <math.h>
-#include <stdint.h>
-#include <string.h>
+#include "formats.h"
 
 #if defined(__x86_64__)
 #include <xmmintrin.h>
 #endif
-#if defined(__x86_64__) && defined(__GLIBC__)
+#if defined(__x86_64__) && defined(__GLIBC__) && __GNUC__ >= 12
+/* Bytes are vectorised at full width only with the rest of AVX-512, which older compilers cannot ask for. */
+#define VECTORISED __attribute__((target_clones("arch=x86-64-v4", "avx2", "default")))
+#elif defined(__x86_64__) && defined(__GLIBC__)
 #define VECTORISED __attribute__((target_clones("avx512f", "avx2", "default")))
 #else
 #define VECTORISED
 #endif
-#define INLINE static inline __attribute__((always_inline))
 
-/* These four lists mirror table.py. */
-enum { WEIGHT, FIRST, SECOND, STEP, SIZE, DTYPE, GROUP, COPIED, AVERAGES };
-enum { FP32, BF16, FP16, BYTES };
+/* These lists mirror table.py. */
+enum { WEIGHT, FIRST, SECOND, STEP, REMAINDER, SIZE, DTYPE, GROUP, COPIED, FORMAT, AVERAGES };
 enum { LR, BETA1, BETA2, EPS, L2, DECOUPLED, NESTEROV, SETTINGS };
 enum { ADAM, SGD };
 
-enum {
-    BLOCK = 1024, /* elements worked on together; they stay in the L1 cache from one loop to the next */
-    LANES = 64,   /* independent sums, which let the compiler vectorise the norm */
-};
+enum { LANES = 64 }; /* independent sums, which let the compiler vectorise the norm */
 
 /* One tensor's numbers for this step. */
 typedef struct {
-    float factor, l2, shrink, beta1, gain1, beta2, gain2, correction, eps, rate, nesterov;
+    float factor, l2, shrink, beta1, gain1, beta2, gain2, correction, eps, rate, nesterov, count;
 } Step;
+
+typedef struct {
+    double lerp_weight, step;
+} Move;
 
 typedef struct {
     int64_t row, start, size;
 } Chunk;
 
 typedef struct {
-    const int64_t *table; /* [rows, AVERAGES + averages] */
+    const int64_t *table; /* [rows, AVERAGES + 2 * averages] */
     const int64_t *grads; /* [rows] addresses; 0 where there is no gradient */
     const Chunk *chunks;
     double *sums; /* [chunk_count] scratch */
     Step *steps;  /* [rows] scratch */
     int64_t rows, averages, chunk_count, algorithm;
 } Plan;
-
-INLINE float as_float(uint32_t bits) { float x; memcpy(&x, &bits, 4); return x; }
-INLINE uint32_t as_bits(float x) { uint32_t bits; memcpy(&bits, &x, 4); return bits; }
-
-INLINE float from_fp16(uint32_t half) {
-    uint32_t rest = (half & 0x7fff) << 13, exponent = half & 0x7c00;
-    uint32_t normal = rest + (exponent == 0x7c00 ? 224u << 23 : 112u << 23);
-    uint32_t tiny = as_bits(as_float(rest + (113u << 23)) - 0x1p-14f);
-    return as_float((exponent ? normal : tiny) | (half & 0x8000) << 16);
-}
-
-/* Both narrowings round to nearest, ties to even. */
-INLINE uint32_t to_fp16(float x) {
-    uint32_t bits = as_bits(x), rest = bits & 0x7fffffff;
-    uint32_t normal = (rest - (112u << 23) + 0xfff + (rest >> 13 & 1)) >> 13;
-    uint32_t tiny = as_bits(as_float(rest) + 0.5f) - as_bits(0.5f);
-    uint32_t huge = rest > 0x7f800000 ? 0x7e00 : 0x7c00;
-    return (rest >= 143u << 23 ? huge : rest < 113u << 23 ? tiny : normal) | (bits >> 16 & 0x8000);
-}
-
-INLINE uint32_t to_bf16(float x) {
-    uint32_t bits = as_bits(x);
-    return x != x ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
-}
-
-/* Elements [at, at + n) of a tensor as fp32: the tensor's own memory if it is fp32, else `buffer`. */
-INLINE float *load(int64_t address, int64_t dtype, int64_t at, int64_t n, float *restrict buffer) {
-    if (dtype == FP32) return (float *)address + at;
-    const uint16_t *restrict source = (const uint16_t *)address + at;
-    if (dtype == BF16)
-        for (int64_t i = 0; i < n; i++) buffer[i] = as_float((uint32_t)source[i] << 16);
-    else
-        for (int64_t i = 0; i < n; i++) buffer[i] = from_fp16(source[i]);
-    return buffer;
-}
-
-INLINE void store_half(int64_t address, int64_t dtype, int64_t at, int64_t n, const float *restrict values) {
-    uint16_t *restrict target = (uint16_t *)address + at;
-    if (dtype == BF16)
-        for (int64_t i = 0; i < n; i++) target[i] = to_bf16(values[i]);
-    else
-        for (int64_t i = 0; i < n; i++) target[i] = to_fp16(values[i]);
-}
 
 /* average + lerp_weight * (weight - average), measured from the nearer end so that a lerp weight of 1
  * is an exact copy. Where either is not finite, as in a mask, the average takes the weight. */
@@ -125,56 +82,68 @@ INLINE void sgd(float *restrict w, const float *restrict g, float *restrict m, f
     }
 }
 
-INLINE void optimise(const Plan *plan, const int64_t *row, int64_t at, float *w, const float *g,
-                     float *average, float lerp_weight, int64_t n, Step s) {
+INLINE void optimise(const Plan *plan, float *w, const float *g, float *m, float *v, float *average,
+                     float lerp_weight, int64_t n, Step s) {
     if (plan->algorithm == ADAM)
-        adam(w, g, (float *)row[FIRST] + at, (float *)row[SECOND] + at, average, lerp_weight, n, s);
-    else if (row[FIRST] && s.beta1)
-        sgd(w, g, (float *)row[FIRST] + at, average, lerp_weight, n, s);
+        adam(w, g, m, v, average, lerp_weight, n, s);
+    else if (m && s.beta1)
+        sgd(w, g, m, average, lerp_weight, n, s);
     else
         sgd(w, g, 0, average, lerp_weight, n, s);
 }
 
 INLINE const int64_t *row_of(const Plan *plan, int64_t index) {
-    return plan->table + index * (AVERAGES + plan->averages);
+    return plan->table + index * (AVERAGES + 2 * plan->averages);
 }
 
-VECTORISED static void update_chunk(const Plan *plan, Chunk chunk, const double *lerp_weights) {
-    const int64_t *row = row_of(plan, chunk.row), *averages = row + AVERAGES;
+VECTORISED static void update_chunk(const Plan *plan, Chunk chunk, const Move *moves) {
+    const int64_t *row = row_of(plan, chunk.row), *averages = row + AVERAGES; /* each with its remainder */
     const int64_t dtype = row[DTYPE], grad = plan->grads[chunk.row], end = chunk.start + chunk.size;
     if (dtype == BYTES) {
         for (int64_t k = 0; k < plan->averages; k++)
-            if (averages[k] && lerp_weights[k])
-                memcpy((char *)averages[k] + chunk.start, (char *)row[WEIGHT] + chunk.start, chunk.size);
+            if (averages[2 * k] && moves[k].lerp_weight)
+                memcpy((char *)averages[2 * k] + chunk.start, (char *)row[WEIGHT] + chunk.start, chunk.size);
         return;
     }
-    /* The average of a 16-bit weight is of its rounded value, so it cannot share the optimizer's loop. */
-    const int joined = grad && dtype == FP32 && plan->averages && averages[0] && !(row[COPIED] & 1) &&
-                       lerp_weights[0] > 0 && lerp_weights[0] < 1;
-    float weight_buffer[BLOCK], grad_buffer[BLOCK];
+    const int64_t format = row[FORMAT], size = row[SIZE], remainder = row[REMAINDER];
+    const int bytes = format == STATE_INT8 ? 1 : 2; /* of the remainder */
+    const Step s = plan->steps[chunk.row];
+    /* The first average shares the optimizer's loop if it is in fp32, and the weight is stored unrounded. */
+    const int joined = grad && (dtype == FP32 || remainder) && plan->averages && averages[0] && !averages[1] &&
+                       !(row[COPIED] & 1) && moves[0].lerp_weight > 0 && moves[0].lerp_weight < 1;
+    _Alignas(64) float weight_buffer[BLOCK], buffer[BLOCK], first_buffer[BLOCK], second_buffer[BLOCK];
     for (int64_t at = chunk.start; at < end; at += BLOCK) {
-        const int64_t n = end - at < BLOCK ? end - at : BLOCK;
-        float *w = load(row[WEIGHT], dtype, at, n, weight_buffer);
+        const int n = end - at < BLOCK ? end - at : BLOCK;
+        float *w = remainder ? load_joined(row[WEIGHT], remainder, dtype, bytes, at, n, weight_buffer)
+                             : load(row[WEIGHT], dtype, at, n, weight_buffer);
         if (grad) {
-            const float *g = load(grad, dtype, at, n, grad_buffer);
+            const float *g = load(grad, dtype, at, n, buffer);
+            float *m = row[FIRST] ? load_moment(row[FIRST], format, 1, size, at, n, first_buffer) : 0;
+            float *v = row[SECOND] ? load_moment(row[SECOND], format, 0, size, at, n, second_buffer) : 0;
             if (joined)
-                optimise(plan, row, at, w, g, (float *)averages[0] + at, lerp_weights[0], n,
-                         plan->steps[chunk.row]);
+                optimise(plan, w, g, m, v, (float *)averages[0] + at, moves[0].lerp_weight, n, s);
             else
-                optimise(plan, row, at, w, g, 0, 0, n, plan->steps[chunk.row]);
-            if (dtype != FP32) {
+                optimise(plan, w, g, m, v, 0, 0, n, s);
+            if (m) store_moment(row[FIRST], format, 1, size, at, n, m, FIRST_NOISE(at, s.count));
+            if (v) store_moment(row[SECOND], format, 0, size, at, n, v, SECOND_NOISE(at, s.count));
+            if (remainder) {
+                store_split(row[WEIGHT], remainder, dtype, bytes, at, n, w, WEIGHT_NOISE(at, s.count));
+            } else if (dtype != FP32) {
                 store_half(row[WEIGHT], dtype, at, n, w);
                 load(row[WEIGHT], dtype, at, n, weight_buffer);
             }
         }
         for (int64_t k = joined; k < plan->averages; k++) {
-            if (!averages[k] || !lerp_weights[k]) continue;
-            float *restrict average = (float *)averages[k] + at;
-            const float lerp_weight = lerp_weights[k];
-            if (lerp_weights[k] == 1 || row[COPIED] >> k & 1)
+            const int64_t address = averages[2 * k], rest = averages[2 * k + 1];
+            const float lerp_weight = moves[k].lerp_weight;
+            if (!address || !moves[k].lerp_weight) continue;
+            float *restrict average =
+                rest ? load_joined(address, rest, BF16, 1, at, n, buffer) : (float *)address + at;
+            if (moves[k].lerp_weight == 1 || row[COPIED] >> k & 1)
                 memcpy(average, w, n * sizeof(float));
             else
-                for (int64_t i = 0; i < n; i++) average[i] = blend(average[i], w[i], lerp_weight);
+                for (int i = 0; i < n; i++) average[i] = blend(average[i], w[i], lerp_weight);
+            if (rest) store_split(address, rest, BF16, 1, at, n, average, AVERAGE_NOISE(at, moves[k].step));
         }
     }
 }
@@ -209,17 +178,16 @@ static Step begin_step(const Plan *plan, const int64_t *row, const double *group
     Step s = {.factor = factor, .l2 = group[L2], .shrink = 1 - group[LR] * group[DECOUPLED],
               .beta1 = group[BETA1], .gain1 = 1 - group[BETA1], .beta2 = group[BETA2],
               .gain2 = 1 - group[BETA2], .eps = group[EPS], .rate = group[LR], .nesterov = group[NESTEROV]};
+    const double count = s.count = row[STEP] ? ++*(float *)row[STEP] : 0;
     if (plan->algorithm == ADAM) {
-        double count = ++*(float *)row[STEP];
         s.rate = group[LR] / (1 - pow(group[BETA1], count));
         s.correction = 1 / sqrt(1 - pow(group[BETA2], count));
     }
     return s;
 }
 
-/* Steps the tensors that have a gradient, times `factor`; then moves average k by `lerp_weights[k]`. */
-void raywake_update(const Plan *plan, const double *groups, double factor, const double *lerp_weights,
-                    int threads) {
+/* Steps the tensors that have a gradient, times `factor`; then moves the averages. */
+void raywake_update(const Plan *plan, const double *groups, double factor, const Move *moves, int threads) {
     for (int64_t r = 0; r < plan->rows; r++) {
         const int64_t *row = row_of(plan, r);
         if (plan->grads[r]) plan->steps[r] = begin_step(plan, row, groups + row[GROUP] * SETTINGS, factor);
@@ -232,7 +200,7 @@ void raywake_update(const Plan *plan, const double *groups, double factor, const
         _mm_setcsr(mode | _MM_FLUSH_ZERO_ON);
 #endif
 #pragma omp for schedule(dynamic, 8) nowait
-        for (int64_t c = 0; c < plan->chunk_count; c++) update_chunk(plan, plan->chunks[c], lerp_weights);
+        for (int64_t c = 0; c < plan->chunk_count; c++) update_chunk(plan, plan->chunks[c], moves);
 #if defined(__x86_64__)
         _mm_setcsr(mode);
 #endif

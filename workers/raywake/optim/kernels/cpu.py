@@ -14,6 +14,7 @@ from raywake.optim.kernels.table import (
     Algorithm,
     Gradients,
     Group,
+    Move,
     Scalar,
     TensorEntry,
     address_table,
@@ -21,7 +22,7 @@ from raywake.optim.kernels.table import (
 )
 
 CHUNK = 16_384  # part of the result: it fixes the order in which the norm is summed
-STEP_FLOATS = 11  # the size of `Step` in cpu.c
+STEP_FLOATS = 12  # the size of `Step` in cpu.c
 MIN_THREADED = 65_536  # elements below which waking a thread costs more than it saves
 
 
@@ -75,11 +76,11 @@ class CpuKernel:
         return self._native.raywake_sum_squares(self._plan, float(factor), self._threads())
 
     def update(
-        self, groups: Sequence[Group], factor: Scalar, lerp_weights: Sequence[Scalar], should_step: Scalar
+        self, groups: Sequence[Group], factor: Scalar, moves: Sequence[Move], should_step: Scalar
     ) -> None:
         if should_step:
             settings = array("d", chain.from_iterable(groups))
-            lerps = array("d", map(float, lerp_weights))
+            lerps = array("d", map(float, chain.from_iterable(moves)))
             self._native.raywake_update(
                 self._plan, settings.buffer_info()[0], float(factor), lerps.buffer_info()[0], self._threads()
             )

@@ -17,6 +17,7 @@ from raywake.optim.kernels.table import (
     Gradients,
     Group,
     KernelType,
+    Move,
     Scalar,
     TensorEntry,
     is_dense,
@@ -24,14 +25,19 @@ from raywake.optim.kernels.table import (
 )
 
 
-def fused_kernel(device: torch.device, averages: int, algorithm: Algorithm) -> KernelType | None:
+def fused_kernel(
+    device: torch.device, averages: int, algorithm: Algorithm, is_plain: bool = True
+) -> KernelType | None:
+    """`is_plain` says that no entry will have a remainder or compact state."""
     if device.type == "cuda":
-        return checked_triton(device, averages, algorithm)
+        return checked_triton(device, averages, algorithm, is_plain)
     return cpu.CpuKernel if device.type == "cpu" and cpu.library() is not None else None
 
 
 @cache
-def checked_triton(device: torch.device, averages: int, algorithm: Algorithm) -> KernelType | None:
+def checked_triton(
+    device: torch.device, averages: int, algorithm: Algorithm, is_plain: bool = True
+) -> KernelType | None:
     """The Triton kernel, or None if it fails its self-check.
 
     Each variant is compiled apart, so each is compared with the reference on its first use.
@@ -39,7 +45,7 @@ def checked_triton(device: torch.device, averages: int, algorithm: Algorithm) ->
     try:
         from raywake.optim.kernels.triton import TritonKernel
 
-        selfcheck.check(TritonKernel, device, averages, algorithm)
+        selfcheck.check(TritonKernel, device, averages, algorithm, is_plain)
     except Exception as error:
         reason = f"{type(error).__name__}: {error}"
         warnings.warn(
@@ -71,6 +77,7 @@ class Dispatcher:
 
     def __init__(self, entries: Sequence[TensorEntry], averages: int, algorithm: Algorithm) -> None:
         self._alive = entries
+        is_plain = all(entry.is_plain for entry in entries)
         uses = Counter(entry.weight.data_ptr() for entry in entries)
         fused: dict[torch.device, dict[int, TensorEntry]] = defaultdict(dict)
         plain: dict[int, TensorEntry] = {}
@@ -83,15 +90,18 @@ class Dispatcher:
             device = entry.weight.device
             # Two entries over one block of memory would be written by two threads at once.
             can_fuse = _is_addressable(entry.weight) and uses[entry.weight.data_ptr()] == 1
-            if not (can_fuse and fused_kernel(device, averages, algorithm)):
+            if not (can_fuse and fused_kernel(device, averages, algorithm, is_plain)):
                 plain[index] = entry
                 continue
             near = {k: average for k, average in entry.averages.items() if average.device == device}
-            fused[device][index] = replace(entry, averages=near)
+            rests = {k: rest for k, rest in entry.average_remainders.items() if k in near}
+            fused[device][index] = replace(entry, averages=near, average_remainders=rests)
             if far := {k: average for k, average in entry.averages.items() if k not in near}:
-                plain[len(entries) + index] = TensorEntry(entry.weight, averages=far, copied=entry.copied)
+                plain[len(entries) + index] = replace(entry, first=None, second=None, step=None, averages=far)
         # The reference comes last: it averages what the others have updated, for averages kept elsewhere.
-        parts = [(fused_kernel(device, averages, algorithm), part) for device, part in fused.items()]
+        parts = [
+            (fused_kernel(device, averages, algorithm, is_plain), part) for device, part in fused.items()
+        ]
         parts.append((ReferenceKernel, plain))
         self._parts = [
             (kernel([part[index] for index in sorted(part)], averages, algorithm), sorted(part))
@@ -116,7 +126,7 @@ class Dispatcher:
         return total
 
     def update(
-        self, groups: Sequence[Group], factor: Scalar, lerp_weights: Sequence[Scalar], should_step: Scalar
+        self, groups: Sequence[Group], factor: Scalar, moves: Sequence[Move], should_step: Scalar
     ) -> None:
         for kernel, _ in self._parts:
-            kernel.update(groups, factor, lerp_weights, should_step)
+            kernel.update(groups, factor, moves, should_step)

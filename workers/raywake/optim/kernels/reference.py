@@ -7,10 +7,13 @@ from itertools import zip_longest
 import torch
 from torch import Tensor
 
+from raywake.optim.kernels import formats
+from raywake.optim.kernels.formats import Packed
 from raywake.optim.kernels.table import (
     Algorithm,
     Gradients,
     Group,
+    Move,
     Scalar,
     TensorEntry,
     is_inexact,
@@ -43,10 +46,10 @@ class ReferenceKernel:
 
     @torch.no_grad()
     def update(
-        self, groups: Sequence[Group], factor: Scalar, lerp_weights: Sequence[Scalar], should_step: Scalar
+        self, groups: Sequence[Group], factor: Scalar, moves: Sequence[Move], should_step: Scalar
     ) -> None:
         # Reading a number that is on a GPU waits for it, so only those that matter are read.
-        lerps = {number: float(lerp_weights[number]) for number in self._averages}
+        lerps = {number: float(moves[number].lerp_weight) for number in self._averages}
         has_work = self._has_gradients() or any(lerps.values())
         grads = self._grads
         self._grads = []
@@ -54,15 +57,39 @@ class ReferenceKernel:
             return
         factor = float(factor)
         for entry, grad in zip_longest(self._entries, grads):
+            due = [k for k in entry.averages if lerps[k]]
             if grad is not None:
-                group = groups[entry.group]
-                weight = _wide(entry.weight)
-                self._optimise(entry, weight, (_wide(grad) * factor).add_(weight, alpha=group.l2), group)
-                if wide_dtype(entry.weight) != entry.weight.dtype:
-                    entry.weight.copy_(weight)
-            for k, average in entry.averages.items():
-                if lerps[k]:
-                    _blend(average, entry.weight, 1.0 if entry.copied >> k & 1 else lerps[k])
+                weight = self._step(entry, _wide(grad) * factor, groups[entry.group])
+            elif due:
+                weight = _unrounded(entry)
+            for k in due:
+                lerp_weight = 1.0 if entry.copied >> k & 1 else lerps[k]
+                if (rest := entry.average_remainders.get(k)) is None:
+                    _blend(entry.averages[k], weight, lerp_weight)
+                else:
+                    _blend(average := formats.joined(entry.averages[k], rest), weight, lerp_weight)
+                    noise = formats.AVERAGE_NOISE, int(moves[k].step)
+                    formats.split_into(entry.averages[k], rest, average, noise)
+
+    def _step(self, entry: TensorEntry, grad: Tensor, group: Group) -> Tensor:
+        """Returns what the averages are to take."""
+        count = 0 if entry.step is None else int(entry.step.add_(1))
+        stored = [item for item in (entry.first, entry.second) if item is not None]
+        weight = _wide(_unrounded(entry))
+        moments = [item.read() if isinstance(item, Packed) else _wide(item) for item in stored]
+        self._optimise(weight, grad.add_(weight, alpha=group.l2), moments, group, count)
+        noises = formats.FIRST_NOISE, formats.SECOND_NOISE
+        for item, moment, noise in zip(stored, moments, noises, strict=False):
+            if isinstance(item, Packed):
+                item.write(moment, (noise, count))
+            elif item.dtype == torch.bfloat16:
+                item.copy_(formats.rounded_to_bf16(moment, (noise, count)))
+        if entry.remainder is not None:
+            formats.split_into(entry.weight, entry.remainder, weight, (formats.WEIGHT_NOISE, count))
+            return weight
+        if wide_dtype(entry.weight) != entry.weight.dtype:
+            entry.weight.copy_(weight)
+        return entry.weight
 
     def _has_gradients(self) -> bool:
         return any(grad is not None for grad in self._grads)
@@ -73,21 +100,22 @@ def _wide(tensor: Tensor) -> Tensor:
     return torch.view_as_real(tensor) if tensor.is_complex() else tensor.to(wide_dtype(tensor))
 
 
-def _adam(entry: TensorEntry, weight: Tensor, grad: Tensor, group: Group) -> None:
-    assert entry.step is not None
-    assert entry.first is not None
-    assert entry.second is not None
-    count = float(entry.step.add_(1))
-    first = _wide(entry.first).lerp_(grad, 1 - group.beta1)
-    second = _wide(entry.second).mul_(group.beta2).addcmul_(grad, grad, value=1 - group.beta2)
+def _unrounded(entry: TensorEntry) -> Tensor:
+    return entry.weight if entry.remainder is None else formats.joined(entry.weight, entry.remainder)
+
+
+def _adam(weight: Tensor, grad: Tensor, moments: list[Tensor], group: Group, count: int) -> None:
+    first, second = moments
+    first.lerp_(grad, 1 - group.beta1)
+    second.mul_(group.beta2).addcmul_(grad, grad, value=1 - group.beta2)
     spread = second.sqrt().div_(math.sqrt(1 - group.beta2**count)).add_(group.eps)
     weight.mul_(1 - group.lr * group.decoupled)
     weight.addcdiv_(first, spread, value=-group.lr / (1 - group.beta1**count))
 
 
-def _sgd(entry: TensorEntry, weight: Tensor, grad: Tensor, group: Group) -> None:
-    if entry.first is not None and group.beta1:
-        momentum = _wide(entry.first).mul_(group.beta1).add_(grad)
+def _sgd(weight: Tensor, grad: Tensor, moments: list[Tensor], group: Group, count: int) -> None:
+    if moments and group.beta1:
+        momentum = moments[0].mul_(group.beta1).add_(grad)
         grad = grad.add_(momentum, alpha=group.beta1) if group.nesterov else momentum
     weight.add_(grad, alpha=-group.lr)
 

@@ -10,14 +10,15 @@ import torch
 from torch import Tensor
 
 from raywake.optim.kernels.fingerprint import address, locate
+from raywake.optim.kernels.formats import Packed, StateFormat
 
 Scalar = float | Tensor
 """A number on the host, or one that stays on an accelerator so that the host need not wait for it."""
 
 DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 BYTES = 3  # integers and booleans: copied, never averaged
-SIZE_COLUMN = 4
-AVERAGES_COLUMN = 8
+SIZE_COLUMN = 5
+AVERAGES_COLUMN = 10
 MAX_AVERAGES = 63  # the bits of `TensorEntry.copied`
 
 
@@ -44,11 +45,32 @@ class TensorEntry:
 
     weight: Tensor
     group: int = 0
-    first: Tensor | None = None  # Adam's first moment, or SGD's momentum
-    second: Tensor | None = None
+    first: Tensor | Packed | None = None  # Adam's first moment, or SGD's momentum
+    second: Tensor | Packed | None = None
     step: Tensor | None = None
     averages: dict[int, Tensor] = field(default_factory=dict)  # by the average's number
     copied: int = 0  # bit k set: average k takes the value itself
+    remainder: Tensor | None = None  # of a 16-bit weight; formats.py describes it
+    average_remainders: dict[int, Tensor] = field(default_factory=dict)  # of those averages that are compact
+
+    @property
+    def state_format(self) -> StateFormat:
+        if isinstance(self.first, Packed) or (self.remainder is not None and self.remainder.itemsize == 1):
+            return StateFormat.INT8
+        is_bf16 = self.first is not None and self.first.dtype == torch.bfloat16
+        return StateFormat.BF16 if is_bf16 else StateFormat.FP32
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it has nothing of formats.py."""
+        return self.remainder is None and not self.average_remainders and not self.state_format
+
+
+class Move(NamedTuple):
+    """What one step does to an average."""
+
+    lerp_weight: Scalar  # the share of the way to the weight
+    step: Scalar = 0  # of the average, for the noise with which a compact one is rounded
 
 
 class Gradients(NamedTuple):
@@ -74,9 +96,9 @@ class Kernel(Protocol):
         """The sum of (factor * gradient)^2."""
 
     def update(
-        self, groups: Sequence[Group], factor: Scalar, lerp_weights: Sequence[Scalar], should_step: Scalar
+        self, groups: Sequence[Group], factor: Scalar, moves: Sequence[Move], should_step: Scalar
     ) -> None:
-        """Step with factor * gradient, then move average k `lerp_weights[k]` of the way to the weight.
+        """Step with factor * gradient, then move each average toward the unrounded weight.
 
         Nothing changes if `should_step` is 0.
         """
@@ -123,16 +145,20 @@ def match_layout(
 
 
 def address_table(entries: Sequence[TensorEntry], averages: int) -> np.ndarray:
-    """An int64 row for each entry: weight, first, second, step, size, dtype, group, copied, *averages."""
-    table = np.zeros((len(entries), AVERAGES_COLUMN + averages), np.int64)
+    """An int64 row for each entry.
+
+    It has the addresses of the weight, the two moments, the step and the remainder; the size, dtype, group,
+    `copied` and state format; and for each average its address and that of its remainder.
+    """
+    table = np.zeros((len(entries), AVERAGES_COLUMN + 2 * averages), np.int64)
     for row, entry in zip(table, entries, strict=True):
         dtype = DTYPE_CODES.get(entry.weight.dtype, BYTES)
         size = entry.weight.nbytes if dtype == BYTES else entry.weight.numel()
-        row[:SIZE_COLUMN] = [
-            address(tensor) for tensor in (entry.weight, entry.first, entry.second, entry.step)
-        ]
-        row[SIZE_COLUMN:AVERAGES_COLUMN] = size, dtype, entry.group, entry.copied
-        row[AVERAGES_COLUMN:] = [address(entry.averages.get(k)) for k in range(averages)]
+        moments = (item.data if isinstance(item, Packed) else item for item in (entry.first, entry.second))
+        row[:SIZE_COLUMN] = list(map(address, (entry.weight, *moments, entry.step, entry.remainder)))
+        row[SIZE_COLUMN:AVERAGES_COLUMN] = size, dtype, entry.group, entry.copied, entry.state_format
+        row[AVERAGES_COLUMN::2] = [address(entry.averages.get(k)) for k in range(averages)]
+        row[AVERAGES_COLUMN + 1 :: 2] = [address(entry.average_remainders.get(k)) for k in range(averages)]
     return table
 
 

@@ -14,66 +14,48 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from raywake.optim.kernels import table
-from raywake.optim.kernels.table import Algorithm, Gradients, Group, Scalar, TensorEntry
+from raywake.optim.kernels import formats, table
+from raywake.optim.kernels.table import Algorithm, Gradients, Group, Move, Scalar, TensorEntry
+from raywake.optim.kernels.triton_formats import (
+    BF16,
+    BYTES,
+    FP16,
+    FP32,
+    STATE_INT8,
+    load,
+    load_joined,
+    load_moment,
+    noise_of,
+    pointers_to,
+    store,
+    store_moment,
+    store_split,
+)
 
 # Four elements a thread are one 16-byte access, and keep the registers few enough for many warps.
 BLOCK = 512  # elements that a program loads at once
 WARPS = 4
 BLOCKS_IN_CHUNK = 8  # blocks that one program works through
 
-WEIGHT, FIRST, SECOND, STEP, SIZE, DTYPE, GROUP, COPIED, AVERAGES = map(tl.constexpr, range(9))
-FP32, BF16, FP16, BYTES = map(tl.constexpr, range(4))
+WEIGHT, FIRST, SECOND, STEP, REMAINDER, SIZE, DTYPE, GROUP, COPIED, FORMAT, AVERAGES = map(
+    tl.constexpr, range(11)
+)
 LR, BETA1, BETA2, EPS, L2, DECOUPLED, NESTEROV, SETTINGS = map(tl.constexpr, range(8))
-SHOULD_STEP, FACTOR, LERP_WEIGHTS = map(tl.constexpr, range(3))  # `numbers`: these, then the groups' settings
+SHOULD_STEP, FACTOR, MOVES = map(tl.constexpr, range(3))  # `numbers`: these, then the groups' settings
 ADAM = tl.constexpr(int(Algorithm.ADAM))
-
-
-@triton.jit
-def _pointers(address, at, kind: tl.constexpr, BLOCK: tl.constexpr, WHOLE: tl.constexpr):
-    """Loads and stores are vectorised only with these hints and no mask: for a whole, aligned block."""
-    start = address.to(tl.pointer_type(kind)) + at
-    if WHOLE:
-        start = tl.multiple_of(start, 16)
-    return start + tl.arange(0, BLOCK)
-
-
-@triton.jit
-def _load(address, at, left, KIND: tl.constexpr, BLOCK: tl.constexpr, WHOLE: tl.constexpr):
-    kind: tl.constexpr = tl.float32 if KIND == FP32 else (tl.float16 if KIND == FP16 else tl.uint16)
-    pointers = _pointers(address, at, kind, BLOCK, WHOLE)
-    values = tl.load(pointers) if WHOLE else tl.load(pointers, tl.arange(0, BLOCK) < left, other=0)
-    if KIND == BF16:
-        values = (values.to(tl.uint32) << 16).to(tl.float32, bitcast=True)
-    return values.to(tl.float32)
-
-
-@triton.jit
-def _store(address, at, left, values, KIND: tl.constexpr, BLOCK: tl.constexpr, WHOLE: tl.constexpr):
-    """Store the values, and return them as they were rounded for that."""
-    if KIND == BF16:  # by hand, since Triton's interpreter does not round as a GPU does
-        bits = values.to(tl.uint32, bitcast=True)
-        bits = tl.where(values != values, 0x7FC0, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16)
-        stored, values = bits.to(tl.uint16), (bits << 16).to(tl.float32, bitcast=True)
-    elif KIND == FP16:
-        stored = values.to(tl.float16)
-        values = stored.to(tl.float32)
-    else:
-        stored = values
-    pointers = _pointers(address, at, stored.dtype, BLOCK, WHOLE)
-    if WHOLE:
-        tl.store(pointers, stored)
-    else:
-        tl.store(pointers, stored, tl.arange(0, BLOCK) < left)
-    return values
+STEP_NUMBERS = tl.constexpr(11)  # what `begin_step_kernel` works out for each tensor
+WEIGHT_PLACE, WEIGHT_STEP = map(tl.constexpr, formats.WEIGHT_NOISE)
+AVERAGE_PLACE, AVERAGE_STEP = map(tl.constexpr, formats.AVERAGE_NOISE)
+FIRST_PLACE, FIRST_STEP = map(tl.constexpr, formats.FIRST_NOISE)
+SECOND_PLACE, SECOND_STEP = map(tl.constexpr, formats.SECOND_NOISE)
 
 
 @triton.jit
 def _squares(grad, at, left, factor, KIND: tl.constexpr, BLOCK: tl.constexpr):
     if (left >= BLOCK) & (grad % 16 == 0):
-        values = _load(grad, at, left, KIND, BLOCK, True)
+        values = load(grad, at, left, KIND, BLOCK, True)
     else:
-        values = _load(grad, at, left, KIND, BLOCK, False)
+        values = load(grad, at, left, KIND, BLOCK, False)
     return (values * factor) * (values * factor)
 
 
@@ -83,7 +65,7 @@ def sum_squares_kernel(rows, grads, chunks, numbers, sums, COUNT: tl.constexpr, 
     chunk = chunks + 3 * tl.program_id(0)
     index, at = tl.load(chunk), tl.load(chunk + 1)
     end, grad = at + tl.load(chunk + 2), tl.load(grads + index)
-    kind = tl.load(rows + index * (AVERAGES + COUNT) + DTYPE)
+    kind = tl.load(rows + index * (AVERAGES + 2 * COUNT) + DTYPE)
     factor = tl.load(numbers + FACTOR).to(tl.float32)
     total = tl.zeros([BLOCK], tl.float32)
     while (at < end) & (grad != 0):
@@ -102,16 +84,17 @@ def begin_step_kernel(rows, grads, numbers, steps, COUNT: tl.constexpr, ALGORITH
     """Count this step for one tensor, and work out its coefficients in double precision."""
     index = tl.program_id(0)
     if (tl.load(grads + index) != 0) & (tl.load(numbers + SHOULD_STEP) != 0):
-        row = rows + index * (AVERAGES + COUNT)
-        group = numbers + (LERP_WEIGHTS + COUNT) + tl.load(row + GROUP) * SETTINGS
+        row = rows + index * (AVERAGES + 2 * COUNT)
+        group = numbers + (MOVES + 2 * COUNT) + tl.load(row + GROUP) * SETTINGS
         lr, beta1, beta2 = tl.load(group + LR), tl.load(group + BETA1), tl.load(group + BETA2)
-        step = steps + index * 10
+        step = steps + index * STEP_NUMBERS
         rate = lr
+        counter, counts = tl.load(row + STEP).to(tl.pointer_type(tl.float32)), tl.load(row + STEP) != 0
+        count = tl.load(counter, counts, other=-1.0) + 1
+        tl.debug_barrier()  # every thread has read the counter before one writes it
+        tl.store(counter, count, counts)
+        tl.store(step + 10, count)
         if ALGORITHM == ADAM:
-            counter = tl.load(row + STEP).to(tl.pointer_type(tl.float32))
-            count = tl.load(counter) + 1
-            tl.debug_barrier()  # every thread has read the counter before one writes it
-            tl.store(counter, count)
             rate = lr / (1 - tl.exp(tl.log(beta1) * count.to(tl.float64)))
             tl.store(step + 9, 1 / tl.sqrt(1 - tl.exp(tl.log(beta2) * count.to(tl.float64))))
         tl.store(step + 0, rate)
@@ -123,6 +106,82 @@ def begin_step_kernel(rows, grads, numbers, steps, COUNT: tl.constexpr, ALGORITH
         tl.store(step + 6, 1 - beta2)
         tl.store(step + 7, tl.load(group + EPS))
         tl.store(step + 8, 1 - lr * tl.load(group + DECOUPLED))
+
+
+@triton.jit
+def _load_weights(
+    row, at, left, KIND: tl.constexpr, BLOCK: tl.constexpr, WHOLE: tl.constexpr, PLAIN: tl.constexpr
+):
+    address, remainder = tl.load(row + WEIGHT), tl.load(row + REMAINDER)
+    if PLAIN or KIND == FP32 or remainder == 0:
+        w = load(address, at, left, KIND, BLOCK, WHOLE)
+    elif tl.load(row + FORMAT) == STATE_INT8:
+        w = load_joined(address, remainder, at, left, KIND, 8, BLOCK, WHOLE)
+    else:
+        w = load_joined(address, remainder, at, left, KIND, 16, BLOCK, WHOLE)
+    return w
+
+
+@triton.jit
+def _store_weights(
+    row, count, at, left, w, KIND: tl.constexpr, BLOCK: tl.constexpr, WHOLE: tl.constexpr, PLAIN: tl.constexpr
+):
+    """Returns what the averages are to take."""
+    address, remainder = tl.load(row + WEIGHT), tl.load(row + REMAINDER)
+    if PLAIN or KIND == FP32 or remainder == 0:
+        w = store(address, at, left, w, KIND, BLOCK, WHOLE)
+    else:
+        noise = noise_of(WEIGHT_PLACE, WEIGHT_STEP, at, count, BLOCK)
+        if tl.load(row + FORMAT) == STATE_INT8:
+            store_split(address, remainder, at, left, w, noise, KIND, 8, BLOCK, WHOLE)
+        else:
+            store_split(address, remainder, at, left, w, noise, KIND, 16, BLOCK, WHOLE)
+    return w
+
+
+@triton.jit
+def _load_moment(
+    row, at, left, IS_FIRST: tl.constexpr, BLOCK: tl.constexpr, WHOLE: tl.constexpr, PLAIN: tl.constexpr
+):
+    address = tl.load(row + (FIRST if IS_FIRST else SECOND))
+    if PLAIN:
+        values = load(address, at, left, FP32, BLOCK, WHOLE)
+    else:
+        values = load_moment(
+            address, tl.load(row + FORMAT), tl.load(row + SIZE), at, left, IS_FIRST, BLOCK, WHOLE
+        )
+    return values
+
+
+@triton.jit
+def _store_moment(
+    row,
+    count,
+    at,
+    left,
+    values,
+    IS_FIRST: tl.constexpr,
+    BLOCK: tl.constexpr,
+    WHOLE: tl.constexpr,
+    PLAIN: tl.constexpr,
+):
+    address = tl.load(row + (FIRST if IS_FIRST else SECOND))
+    if PLAIN:
+        store(address, at, left, values, FP32, BLOCK, WHOLE)
+    else:
+        if IS_FIRST:
+            noise = noise_of(FIRST_PLACE, FIRST_STEP, at, count, BLOCK)
+        else:
+            noise = noise_of(SECOND_PLACE, SECOND_STEP, at, count, BLOCK)
+        state, size = tl.load(row + FORMAT), tl.load(row + SIZE)
+        store_moment(address, state, size, at, left, values, noise, IS_FIRST, BLOCK, WHOLE)
+
+
+@triton.jit
+def _blend(old, w, lerp_weight):
+    gap = w - old
+    moved = tl.where(lerp_weight < 0.5, old + lerp_weight * gap, w + (lerp_weight - 1) * gap)
+    return tl.where(tl.abs(gap) < float("inf"), moved, w)
 
 
 @triton.jit
@@ -138,61 +197,83 @@ def _update_block(
     COUNT: tl.constexpr,
     ALGORITHM: tl.constexpr,
     BLOCK: tl.constexpr,
+    PLAIN: tl.constexpr,
 ):
-    w = _load(tl.load(row + WEIGHT), at, left, KIND, BLOCK, WHOLE)
+    w = _load_weights(row, at, left, KIND, BLOCK, WHOLE, PLAIN)
     if grad != 0:
-        first, second = tl.load(row + FIRST), tl.load(row + SECOND)
-        rate, l2 = tl.load(step + 0), tl.load(step + 1)
-        g = _load(grad, at, left, KIND, BLOCK, WHOLE) * tl.load(numbers + FACTOR).to(tl.float32) + l2 * w
+        rate, l2, count = tl.load(step + 0), tl.load(step + 1), tl.load(step + 10)
+        g = load(grad, at, left, KIND, BLOCK, WHOLE) * tl.load(numbers + FACTOR).to(tl.float32) + l2 * w
         if ALGORITHM == ADAM:
             gain1, beta2, gain2 = tl.load(step + 4), tl.load(step + 5), tl.load(step + 6)
             eps, shrink, correction = tl.load(step + 7), tl.load(step + 8), tl.load(step + 9)
-            m, v = _load(first, at, left, FP32, BLOCK, WHOLE), _load(second, at, left, FP32, BLOCK, WHOLE)
-            m = _store(first, at, left, m + gain1 * (g - m), FP32, BLOCK, WHOLE)
-            v = _store(second, at, left, v * beta2 + gain2 * g * g, FP32, BLOCK, WHOLE)
+            m = _load_moment(row, at, left, True, BLOCK, WHOLE, PLAIN)
+            v = _load_moment(row, at, left, False, BLOCK, WHOLE, PLAIN)
+            m, v = m + gain1 * (g - m), v * beta2 + gain2 * g * g
+            _store_moment(row, count, at, left, m, True, BLOCK, WHOLE, PLAIN)
+            _store_moment(row, count, at, left, v, False, BLOCK, WHOLE, PLAIN)
             # `tl.sqrt` and `/` would compile to approximate instructions.
             w = w * shrink - tl.div_rn(rate * m, tl.sqrt_rn(v) * correction + eps)
         else:
             beta1, nesterov = tl.load(step + 2), tl.load(step + 3)
-            if (first != 0) & (beta1 != 0):
-                m = _load(first, at, left, FP32, BLOCK, WHOLE) * beta1 + g
-                _store(first, at, left, m, FP32, BLOCK, WHOLE)
+            if (tl.load(row + FIRST) != 0) & (beta1 != 0):
+                m = _load_moment(row, at, left, True, BLOCK, WHOLE, PLAIN) * beta1 + g
+                _store_moment(row, count, at, left, m, True, BLOCK, WHOLE, PLAIN)
                 g = tl.where(nesterov != 0, g + beta1 * m, m)
             w = w - rate * g
-        w = _store(tl.load(row + WEIGHT), at, left, w, KIND, BLOCK, WHOLE)
+        w = _store_weights(row, count, at, left, w, KIND, BLOCK, WHOLE, PLAIN)
     for k in tl.static_range(COUNT):
-        address, lerp_weight = tl.load(row + AVERAGES + k), tl.load(numbers + LERP_WEIGHTS + k).to(tl.float32)
-        if (address != 0) & (lerp_weight != 0):
+        address, lerp_weight = (
+            tl.load(row + AVERAGES + 2 * k),
+            tl.load(numbers + MOVES + 2 * k).to(tl.float32),
+        )
+        is_due = (address != 0) & (lerp_weight != 0)
+        blends = (lerp_weight != 1) & ((tl.load(row + COPIED) >> k) & 1 == 0)
+        if not PLAIN:
+            remainder = tl.load(row + AVERAGES + 2 * k + 1)
+            if is_due & (remainder != 0):
+                old = load_joined(address, remainder, at, left, BF16, 8, BLOCK, WHOLE)
+                noise = noise_of(AVERAGE_PLACE, AVERAGE_STEP, at, tl.load(numbers + MOVES + 2 * k + 1), BLOCK)
+                compact = tl.where(blends, _blend(old, w, lerp_weight), w)
+                store_split(address, remainder, at, left, compact, noise, BF16, 8, BLOCK, WHOLE)
+            is_due &= remainder == 0
+        if is_due:
             average = w
-            if (lerp_weight != 1) & ((tl.load(row + COPIED) >> k) & 1 == 0):
-                old = _load(address, at, left, FP32, BLOCK, WHOLE)
-                gap = w - old
-                moved = tl.where(lerp_weight < 0.5, old + lerp_weight * gap, w + (lerp_weight - 1) * gap)
-                average = tl.where(tl.abs(gap) < float("inf"), moved, w)
-            _store(address, at, left, average, FP32, BLOCK, WHOLE)
+            if blends:
+                average = _blend(load(address, at, left, FP32, BLOCK, WHOLE), w, lerp_weight)
+            store(address, at, left, average, FP32, BLOCK, WHOLE)
 
 
 @triton.jit
 def _copy_bytes(row, numbers, at, left, COUNT: tl.constexpr, BLOCK: tl.constexpr):
     inside = tl.arange(0, BLOCK) < left
-    values = tl.load(_pointers(tl.load(row + WEIGHT), at, tl.uint8, BLOCK, False), inside)
+    values = tl.load(pointers_to(tl.load(row + WEIGHT), at, tl.uint8, BLOCK, False), inside)
     for k in tl.static_range(COUNT):
-        address = tl.load(row + AVERAGES + k)
-        if (address != 0) & (tl.load(numbers + LERP_WEIGHTS + k) != 0):
-            tl.store(_pointers(address, at, tl.uint8, BLOCK, False), values, inside)
+        address = tl.load(row + AVERAGES + 2 * k)
+        if (address != 0) & (tl.load(numbers + MOVES + 2 * k) != 0):
+            tl.store(pointers_to(address, at, tl.uint8, BLOCK, False), values, inside)
 
 
 @triton.jit
 def update_kernel(
-    rows, grads, chunks, numbers, steps, COUNT: tl.constexpr, ALGORITHM: tl.constexpr, BLOCK: tl.constexpr
+    rows,
+    grads,
+    chunks,
+    numbers,
+    steps,
+    COUNT: tl.constexpr,
+    ALGORITHM: tl.constexpr,
+    BLOCK: tl.constexpr,
+    PLAIN: tl.constexpr,
 ):
+    """With `PLAIN`, no tensor has a remainder or compact state, and the code for them is left out."""
     chunk = chunks + 3 * tl.program_id(0)
     index, at = tl.load(chunk), tl.load(chunk + 1)
     end, grad = at + tl.load(chunk + 2), tl.load(grads + index)
-    row, step = rows + index * (AVERAGES + COUNT), steps + index * 10
+    row, step = rows + index * (AVERAGES + 2 * COUNT), steps + index * STEP_NUMBERS
     kind, should_step = tl.load(row + DTYPE), tl.load(numbers + SHOULD_STEP) != 0
     addresses = grad | tl.load(row + WEIGHT) | tl.load(row + FIRST) | tl.load(row + SECOND)
-    for k in tl.static_range(COUNT):
+    addresses |= tl.load(row + REMAINDER)
+    for k in tl.static_range(2 * COUNT):
         addresses |= tl.load(row + AVERAGES + k)
     # Masked blocks are narrower. At one width, Triton would give their loads the layout of the vectorised
     # ones, and send each store through shared memory to undo that.
@@ -200,10 +281,12 @@ def update_kernel(
     for KIND in tl.static_range(BYTES):
         if should_step & (kind == KIND):
             while (at + BLOCK <= end) & (addresses % 16 == 0):
-                _update_block(row, grad, step, numbers, at, BLOCK, KIND, True, COUNT, ALGORITHM, BLOCK)
+                _update_block(row, grad, step, numbers, at, BLOCK, KIND, True, COUNT, ALGORITHM, BLOCK, PLAIN)
                 at += BLOCK
             while at < end:
-                _update_block(row, grad, step, numbers, at, end - at, KIND, False, COUNT, ALGORITHM, NARROW)
+                _update_block(
+                    row, grad, step, numbers, at, end - at, KIND, False, COUNT, ALGORITHM, NARROW, PLAIN
+                )
                 at += NARROW
     while should_step & (kind == BYTES) & (at < end):
         _copy_bytes(row, numbers, at, end - at, COUNT, NARROW)
@@ -216,13 +299,13 @@ class TritonKernel:
     def __init__(self, entries: Sequence[TensorEntry], averages: int, algorithm: Algorithm) -> None:
         self._alive = entries  # what the addresses point at
         self._device = entries[0].weight.device
-        self._count = averages
+        self._count, self._is_plain = averages, all(entry.is_plain for entry in entries)
         self._algorithm = int(algorithm)
         addresses = table.address_table(entries, averages)
         self._table = self._upload(torch.from_numpy(addresses))
         self._chunks = self._upload(torch.from_numpy(table.cut_chunks(addresses, BLOCK * BLOCKS_IN_CHUNK)))
         self._sums = torch.empty(len(self._chunks), dtype=torch.float64, device=self._device)
-        self._steps = torch.empty(len(entries), 10, dtype=torch.float32, device=self._device)
+        self._steps = torch.empty(len(entries), STEP_NUMBERS.value, dtype=torch.float32, device=self._device)
         self._grad_addresses: bytes | None = None
         self.take(Gradients.of([]))
 
@@ -239,15 +322,17 @@ class TritonKernel:
         return self._sums.sum()
 
     def update(
-        self, groups: Sequence[Group], factor: Scalar, lerp_weights: Sequence[Scalar], should_step: Scalar
+        self, groups: Sequence[Group], factor: Scalar, moves: Sequence[Move], should_step: Scalar
     ) -> None:
-        numbers = self._numbers(should_step, factor, *lerp_weights, *chain.from_iterable(groups))
+        numbers = self._numbers(
+            should_step, factor, *chain.from_iterable(moves), *chain.from_iterable(groups)
+        )
         rest = numbers, self._steps, self._count, self._algorithm
         with self._current():
             if groups:
                 begin_step_kernel[(len(self._table),)](self._table, self._grads, *rest, num_warps=1)
             tables = self._table, self._grads, self._chunks
-            update_kernel[(len(self._chunks),)](*tables, *rest, BLOCK, num_warps=WARPS)
+            update_kernel[(len(self._chunks),)](*tables, *rest, BLOCK, self._is_plain, num_warps=WARPS)
 
     def _numbers(self, *values: Scalar) -> Tensor:
         known = [0.0 if isinstance(value, Tensor) else value for value in values]

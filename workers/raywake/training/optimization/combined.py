@@ -108,7 +108,7 @@ def _build(
 ) -> RunOptimizer:
     if spec.is_fused:
         fused = {"max_grad_norm": config.max_grad_norm, "ema": emas, "skip_nonfinite": True}
-        return FUSED[spec.name](groups, **spec.arguments, **fused)
+        return FUSED[spec.name](groups, **spec.arguments, **fused, state=config.state)
     try:
         optimizer = classes[spec.name](groups, **spec.arguments)
     except ValueError as error:
