@@ -74,4 +74,10 @@ def figures(name: str, model: nn.Module, device: torch.device) -> Iterator[Figur
     yield Figure(what, measured, copying, floor / ours, 0.85)
     peer = f"`clip_grad_norm_`, `AdamW(fused=True)`, `_foreach_lerp_`: {theirs:.2f} ms"
     yield Figure(what, measured, peer, theirs / ours, 1.25)
-    yield Figure(f"{what}, bf16 weights and int8 state", f"{compact:.2f} ms", f"In fp32: {measured}", ours / compact, 1.3)
+    yield Figure(
+        f"{what}, bf16 weights and int8 state",
+        f"{compact:.2f} ms",
+        f"In fp32: {measured}",
+        ours / compact,
+        1.3,
+    )

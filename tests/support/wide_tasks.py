@@ -198,3 +198,25 @@ class Penalised(Stacked):
     def loss(self, model, batch):
         penalty = sum(param.square().sum() for param in model.parameters())
         return model.predict(batch).sum() + penalty
+
+
+class InBf16(raywake.Task):
+    """Its weights start at 1, and every gradient lowers them."""
+
+    class Config(raywake.Task.Config):
+        dtype: str = "bfloat16"
+        teacher: bool = False
+
+    def build_model(self):
+        model = nn.Sequential(nn.Linear(37, 5, bias=False), nn.Linear(5, 1, bias=False))
+        for param in model.parameters():
+            nn.init.ones_(param)
+        return model.to(getattr(torch, self.config.dtype))
+
+    def dataset(self, split):
+        return None if split == "test" else 1 + torch.rand(64, 37)
+
+    def loss(self, model, batch):
+        inputs = batch.to(getattr(torch, self.config.dtype))
+        target = 0.9 * self.context.average()(inputs) if self.config.teacher else 0
+        return (model(inputs) - target).float().square().mean()

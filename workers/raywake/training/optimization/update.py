@@ -11,6 +11,7 @@ from raywake.checkpoint.save_load import Component
 from raywake.config.optimizers import MAIN, OptimConfig, PhaseConfig, UpdateConfig, section_of
 from raywake.errors import InputError
 from raywake.job import overrides
+from raywake.optim.kernels.formats import HALF_TYPES
 from raywake.task import Task
 from raywake.training.cadence import Cadence
 from raywake.training.optimization.combined import CombinedOptimizer, RunOptimizer, inner
@@ -19,6 +20,11 @@ from raywake.training.optimization.scaler import LossScaler
 from raywake.training.optimization.scheduler import TaskScheduler, task_scheduler
 from raywake.training.optimization.torch_optimizer import TorchOptimizer
 from raywake.training.parallel.model_state import ReplicatedState
+
+DROPS_SMALL_UPDATES = (
+    "{} has 16-bit weights. Unless it keeps fp32 copies of its own, updates below their last place are lost. "
+    "Build the model in fp32 and set train.precision=bf16, or use adamw, adam or sgd, which keep them."
+)
 
 
 def component_name(kind: str, phase: str | None, key: str = MAIN) -> str:
@@ -69,6 +75,8 @@ class Update:
         self._warn: Callable[[str], None] | None = partial(context.note, warning=True)  # None once it has
         for wrapped in optimizer.torch_parts:
             wrapped.warn = self._warn
+            if any(param.dtype in HALF_TYPES for group in wrapped.param_groups for param in group["params"]):
+                context.note(DROPS_SMALL_UPDATES.format(type(wrapped.inner).__name__), warning=True)
         self.schedulers: dict[str, TaskScheduler] = {}
         self._peak_rates: dict[str, list[Any]] = {}  # of the optimizers that follow the config's schedule
         self._rates_set: dict[str, list[Any]] = {}
