@@ -99,7 +99,7 @@ class Run:
 
     def _read(self, folder: StoragePath) -> None:
         self._folder = folder
-        self.path = str(self._folder)
+        self.path = self._folder.address
         if not self._folder.has(RECORD):
             raise InputError(f"{self.path} is not a run: it has no {RECORD}. {_hint(self._folder)}")
         self._record = RunRecord.read(self._folder)

@@ -53,6 +53,10 @@ class ObjectStore:
         """A new client. With `patience`, it retries each request of a transfer for about so many seconds."""
         return fs.FileSystem.from_uri(self._uri.escaped())[0]
 
+    def reader(self, timeout: float) -> fs.FileSystem:
+        """A new client, with that limit on the silence of a connection, where Arrow can set one."""
+        return self.connect(None)
+
     def entries(self, path: str, recursive: bool) -> list[fs.FileInfo]:
         return self.client.get_file_info(fs.FileSelector(path, True, recursive))
 
@@ -87,7 +91,10 @@ class S3(ObjectStore):
     # pyarrow's constructor has no argument for these, so a URI with one keeps Arrow's timeouts and retries.
     _ONLY_IN_A_URI = frozenset({"tls_verify_certificates", "tls_ca_dir_path", "smart_defaults"})
 
-    def connect(self, patience: float | None) -> fs.FileSystem:
+    def reader(self, timeout: float) -> fs.FileSystem:
+        return self.connect(None, connect_timeout=timeout, request_timeout=timeout)
+
+    def connect(self, patience: float | None, **changes: Any) -> fs.FileSystem:
         options = parse_qs(self._uri.options)
         if not self._ONLY_IN_A_URI.isdisjoint(options):
             return super().connect(patience)
@@ -99,7 +106,7 @@ class S3(ObjectStore):
         }
         if "allow_delayed_open" not in options:
             settings["allow_delayed_open"] = True  # a small file is then one request, and not three
-        return fs.S3FileSystem(**settings)
+        return fs.S3FileSystem(**settings | changes)
 
 
 class GoogleCloudStorage(ObjectStore):

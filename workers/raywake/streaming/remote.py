@@ -62,9 +62,10 @@ class FolderRemote:
         self.address = str(folder)
         self.directory = folder.path if folder.is_local else None
         self._path = folder.path
-        self._make_filesystem, self._filesystem_arguments = folder.filesystem.__reduce__()
-        if isinstance(folder.filesystem, fs.S3FileSystem):
-            self._filesystem_arguments[0].update(connect_timeout=timeout, request_timeout=timeout)
+        # A copy of Arrow's client for a bucket would lose some of the URI's options.
+        self._make_filesystem, self._filesystem_arguments = (
+            (folder.store.reader, (timeout,)) if folder.store else folder.filesystem.__reduce__()
+        )
         self._filesystems: dict[int, fs.FileSystem] = {}
 
     def where(self, name: str) -> str:

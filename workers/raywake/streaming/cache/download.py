@@ -41,7 +41,9 @@ class Access:
     retry_seconds: float
 
     def retried(self, operation: Callable[[], T], name: str) -> T:
-        return RetryPolicy(self.retry_seconds).attempt(operation, f"read {self.remote.where(name)}")
+        # The index has been read with these credentials, so a refusal may be a passing one.
+        retry = RetryPolicy(self.retry_seconds, was_let_in=True)
+        return retry.attempt(operation, f"read {self.remote.where(name)}")
 
     def stamp(self, name: str) -> str:
         return self.retried(partial(self.remote.stamp, name), name)
