@@ -210,6 +210,7 @@ def partition(home: Path, options: argparse.Namespace) -> None:
     from linked_hosts import linked_hosts
 
     job, start = Job(home / "partition", 2), (sys.executable, "-m", "ray.scripts.scripts", "start")
+    task = f"task.name=chaos_tasks:{options.task}"
     with linked_hosts(job.folder) as (head, other):
         address = f"{head.address}:6379"
         roles = {
@@ -219,7 +220,7 @@ def partition(home: Path, options: argparse.Namespace) -> None:
         for host, role in roles.items():
             own = f"--node-ip-address={host.address}", "--num-cpus=2", f"--object-store-memory={2**27}"
             host.run("env", f"PYTHONPATH={import_path()}", *start, *role, *own)
-        command = head.command(*job.raywake("workers.placement=spread"), "--address", address)
+        command = head.command(*job.raywake(task, "workers.placement=spread"), "--address", address)
         with job.running(command, head.environment):
             job.wait_for_a_finished_step(0, 0)
             time.sleep(1)
@@ -230,7 +231,7 @@ def partition(home: Path, options: argparse.Namespace) -> None:
             seconds = job.wait_for_a_finished_step(0, cut_at + 1) - cut_at
             job.stop_soon()
     require("its node does not answer" in job.output(), f"no node was lost:\n{job.output()}")
-    compare_with_uninterrupted(job)
+    compare_with_uninterrupted(job, task)
     print(
         f"A silent partition: {sum(job.steps_redone())} finished steps redone, {seconds:.0f} s to the next."
     )
