@@ -62,10 +62,12 @@ class FolderRemote:
         self.address = str(folder)
         self.directory = folder.path if folder.is_local else None
         self._path = folder.path
-        # A copy of Arrow's client for a bucket would lose some of the URI's options.
-        self._make_filesystem, self._filesystem_arguments = (
-            (folder.store.reader, (timeout,)) if folder.store else folder.filesystem.__reduce__()
-        )
+        self._make_filesystem: Callable[[], fs.FileSystem]
+        if folder.store:  # a copy of Arrow's client would lose some of the URI's options
+            self._make_filesystem = partial(folder.store.reader, timeout)
+        else:
+            make, arguments = folder.filesystem.__reduce__()
+            self._make_filesystem = partial(make, *arguments)
         self._filesystems: dict[int, fs.FileSystem] = {}
 
     def where(self, name: str) -> str:
@@ -99,7 +101,7 @@ class FolderRemote:
     def _filesystem(self) -> fs.FileSystem:
         """This process's own file system: a forked child must not use or close its parent's connections."""
         if os.getpid() not in self._filesystems:
-            self._filesystems[os.getpid()] = self._make_filesystem(*self._filesystem_arguments)
+            self._filesystems[os.getpid()] = self._make_filesystem()
         return self._filesystems[os.getpid()]
 
 
