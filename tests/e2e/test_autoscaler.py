@@ -39,11 +39,11 @@ def test_a_job_scales_its_group_from_zero_and_saves_when_the_head_is_deleted(tmp
     variables = {item["name"]: item["value"] for item in head["env"]}
 
     (project := tmp_path / "project").mkdir()
-    (project / "mine.py").write_text(TASK.format(marker=str(marker := tmp_path / "step")))
+    (project / "waiting.py").write_text(TASK.format(marker=str(marker := tmp_path / "step")))
     monkeypatch.chdir(project)
     config = {
         "run": {"dir": str(tmp_path / "run")},
-        "task": {"name": "mine:Waiting"},
+        "task": {"name": "waiting:Waiting"},
         "train": {"batch_size": 4, "max_steps": 10**6},
         "workers": {"count": 1, "backend": "gloo", "accelerator_type": "A100", "labels": {"zone": "a"}},
         "checkpoint": {"every": None},

@@ -99,7 +99,7 @@ def print_rollbacks(run: StoredRun) -> None:
     for item in run.record.rollbacks:
         skipping = f", skipping the batches of steps {Skips.of(item.steps)}" if item.steps else ""
         print(f"Rolled back from step {item.from_step} to step {item.step}{skipping}.")
-        print(f"  The later steps are in {run.folder / item.folder}")
+        print(f"  The later steps are in {(run.folder / item.folder).address}")
     if skips := run.record.skips:
         print(f"Batches skipped in all: {len(skips)} ({skips})")
 

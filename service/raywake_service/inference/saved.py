@@ -38,6 +38,7 @@ def open_saved(
         exported_from, exported_name = record["run"], record["weights"]
     else:
         run = StoredRun(folder)
+        run.record.refuse_unfinished_rollback(folder)
         config, directory, checkpoint = run.config, run.record.directory, run.checkpoint(which)
         skips = run.record.skips  # --recompute-bn reads training batches
     if not os.path.isdir(directory):  # the run was submitted to a cluster, or has moved

@@ -14,13 +14,14 @@ from raywake.data.sampling.skips import Span
 from raywake.errors import DamageError, InputError
 from raywake.job import Job
 from raywake.source_code import MAIN
+from raywake.storage.path import StoragePath
 from raywake.storage.run_layout import (
     RECORD,
 )
 from raywake.training.init_lookup import InitSource, find_init_source, inherited_skips
 from raywake.training.preflight import monitored_mode, steps_in_epoch
 from raywake_service.config.redaction import is_redacted, redacted_config
-from raywake_service.runs.run import Rollback, Run, RunRecord
+from raywake_service.runs.run import Rollback, RunRecord, StoredRun
 
 # A change to one of these would give a run that is neither the old one nor a new one.
 FIXED = (
@@ -119,8 +120,7 @@ def plan_resume(job: Job, overwrite: bool = False) -> ResumePlan:
     if overwrite:
         return _start_anew(job)
     previous = RunRecord.read(run)
-    if previous.rollbacks and not previous.rollbacks[-1].is_finished:
-        raise InputError(previous.rollbacks[-1].cut_short(str(run)))
+    previous.refuse_unfinished_rollback(run)
     scan = CheckpointScan(run, config)
     if scan.latest is None and previous.status == "finished":
         if _changes(job, previous):
@@ -156,13 +156,20 @@ def _first_start(job: Job, previous: RunRecord | None) -> ResumePlan:
     if job.config.run.resume == "must":
         raise InputError(f"run.resume is must, but {job.run} has no checkpoint. Check run.dir.")
     source = find_init_source(job.config, _checkpoint_of_run)
-    return ResumePlan(
-        previous, init_source=source, inherited_skips=[*inherited_skips(job.config, source).spans]
-    )
+    skips = inherited_skips(job.config, source)
+    if (origin := job.config.init.checkpoint) and source and _is_run(place := StoragePath.at(origin)):
+        skips = RunRecord.read(place).skips  # also those of a rollback since that checkpoint
+    return ResumePlan(previous, init_source=source, inherited_skips=[*skips.spans])
+
+
+def _is_run(place: StoragePath) -> bool:
+    return not place.info().is_file and place.has(RECORD)
 
 
 def _checkpoint_of_run(location: str, which: str | int) -> Checkpoint:
-    return Run(location).checkpoint(which)
+    run = StoredRun(StoragePath.at(location))
+    run.record.refuse_unfinished_rollback(run.folder)
+    return run.checkpoint(which)
 
 
 def _start_anew(job: Job) -> ResumePlan:

@@ -62,8 +62,9 @@ def _parse_steps(text: str) -> Span:
 def _carry_out(run: StoredRun, to: str | int | None, steps: Sequence[Span], lock: RunLock) -> None:
     folder, record = run.folder, run.record
     earlier = list(record.rollbacks)
-    # With no training since the last rollback, steps still mean what they meant to it, and this replaces it.
-    replaced = earlier.pop() if earlier and earlier[-1].mark == record.mark else None
+    # With no new step since the last rollback, steps still mean what they meant to it, and this replaces it.
+    is_untrained = earlier and (earlier[-1].mark == record.mark or run.step <= earlier[-1].step)
+    replaced = earlier.pop() if is_untrained else None
     checkpoint = _target(run, to, steps, replaced)
     before = replace(record, rollbacks=earlier).skips
     entry = Rollback(

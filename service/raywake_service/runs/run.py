@@ -61,6 +61,11 @@ class RunRecord:
     def skips(self) -> Skips:
         return Skips.of([*self.inherited_skips, *(span for item in self.rollbacks for span in item.batches)])
 
+    def refuse_unfinished_rollback(self, run: StoragePath) -> None:
+        """Such a run may still list the checkpoints that were to be set aside."""
+        if self.rollbacks and not self.rollbacks[-1].is_finished:
+            raise InputError(self.rollbacks[-1].cut_short(run.address))
+
     @classmethod
     def read(cls, folder: StoragePath) -> "RunRecord":
         try:

@@ -190,6 +190,10 @@ def test_a_rollback_that_is_killed_anywhere_ends_the_same_when_run_again(tmp_pat
         if changes == 6:
             with pytest.raises(InputError, match=f"raywake rollback {folder} --to 6 --skip 8-9"):
                 train(folder, "test_rollback:Pictured", *EVERYTHING)
+            with pytest.raises(InputError, match="A rollback is unfinished"):
+                raywake_service.load(folder)
+            with pytest.raises(InputError, match="A rollback is unfinished"):
+                train(tmp_path / "fork", "test_rollback:Pictured", f"init.weights={folder}")
         rollback(folder, skip="8-9")
         assert files(folder) == files(tmp_path / "whole")
         if not was_killed:
@@ -221,6 +225,23 @@ def test_before_training_goes_on_another_rollback_replaces_the_last(tmp_path):
     path = f"{tmp_path}/abandoned/1"
     assert record["rollbacks"] == [{"step": 6, "from_step": 12, "skipped_steps": [[10, 11]], "path": path}]
     assert (record["skipped_batches"], steps(Run(path))) == ([[10, 11]], [9, 12])
+
+
+def test_a_start_that_takes_no_step_leaves_a_rollback_to_be_replaced(tmp_path, monkeypatch):
+    train(tmp_path, "Regression", *KEYS)
+    rollback(tmp_path, 6, "8-9")
+    monkeypatch.setattr(tasks.Regression, "loss", lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        train(tmp_path, "Regression", *KEYS)
+    assert rollback(tmp_path, 6, "8-9").to_dict()["skipped_batches"] == [[8, 9]]
+
+
+def test_a_fork_of_a_run_that_was_just_rolled_back_skips_as_that_run_does(tmp_path):
+    train(tmp_path / "run", "Regression", *KEYS)
+    rollback(tmp_path / "run", skip="8-9")
+    fork = train(tmp_path / "fork", "Regression", *KEYS, f"init.checkpoint={tmp_path / 'run'}")
+    assert fork.to_dict()["skipped_batches"] == [[8, 9]]
+    assert_same_weights(fork, train(tmp_path / "run", "Regression", *KEYS))
 
 
 def test_a_refused_rollback_says_why_and_changes_nothing(tmp_path, cli):
