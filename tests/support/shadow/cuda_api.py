@@ -105,6 +105,7 @@ def _functions(shadow):
         "synchronize": lambda device=None: shadow.sync("synchronize"),
         "set_sync_debug_mode": set_sync_debug_mode,
         "max_memory_allocated": allocated,
+        "mem_get_info": lambda device=None: (2**34, 2**34),
         "cudart": lambda: runtime,
     } | dict.fromkeys(["set_device", "manual_seed", "reset_peak_memory_stats", "_sleep"], ignored)
 

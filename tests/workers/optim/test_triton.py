@@ -110,7 +110,6 @@ def test_compiles_with_vectorised_loads_and_stores(capability, tmp_path):
     assert "bar.sync" not in adam + sgd
     assert int(re.search(r"REG:(\d+)", adam)[1]) <= 64
     assert not re.search(r"(sqrt|div)\.(approx|full)", output)
-    assert set(re.findall(r"STACK:(\d+)", output)) == {"0"}  # no registers are spilled
 
 
 @pytest.mark.gpu

@@ -212,13 +212,15 @@ def test_optimizers_on_one_loss_are_clipped_together_and_resume(tmp_path, worker
 
 @slow
 @pytest.mark.parametrize(("workers", "strategy"), [(1, "ddp"), (2, "ddp"), (2, "zero")])
-def test_on_a_gpu_phases_add_no_host_sync(tmp_path, shadow, workers, strategy):
+def test_on_a_gpu_phases_add_no_host_sync_but_for_recovery(tmp_path, shadow, workers, strategy):
     keys = "log.every=6", "eval.every=6", "checkpoint.every=6", "train.precision=fp16"
     keys += f"workers.strategy={strategy}", "optim.phases.generator.every=2", "train.loss_scale.initial=8"
     keys += ("optim.phases.critic.groups=[{match: '*.bias', name: sgd}]",)
-    train(tmp_path, GAN, *PHASES, *keys, workers=workers, device=GPU)
+    run = train(tmp_path / "a", GAN, *PHASES, *keys, "workers.recovery=false", workers=workers, device=GPU)
     for log in shadow.ranks or [shadow]:
         assert [str(event) for step in (3, 4, 5) for event in log.of("sync", step)] == []
+    if strategy == "ddp":
+        assert_same_weights(train(tmp_path / "b", GAN, *PHASES, *keys, workers=workers, device=GPU), run)
 
 
 @slow

@@ -15,10 +15,13 @@ LAUNCHES = ["sum_squares_kernel", "begin_step_kernel", "update_kernel"]
 HOST_AVERAGE = "ema.averages={far: {decay: 0.9, every: 5, device: cpu}}"
 
 
-def assert_plain_steps(log, batch_tensors):
+def assert_plain_steps(log, batch_tensors, waits_for_nccl=False):
     """A step uploads its batch, the numbers of two kernels, and the gradients' addresses if those moved."""
     for step in PLAIN_STEPS:
-        assert list(map(str, log.of("sync", step))) == []
+        syncs = [event.where.partition(":")[0] for event in log.of("sync", step)]
+        assert (
+            syncs == ["raywake/distributed.py"] * waits_for_nccl
+        )  # so that an abort cannot spoil the update
         assert [event.what for event in log.of("launch", step)] == LAUNCHES
         uploads = [event for event in log.of("upload", step) if "triton.py" not in event.where]
         numbers = [event for event in log.of("upload", step) if event not in uploads]
@@ -69,7 +72,7 @@ def test_a_step_of_two_workers(tmp_path, shadow, strategy, precision, name, key,
     train(tmp_path / "run", *keys, f"workers.strategy={strategy}", workers=2, device=GPU)
     assert len(shadow.ranks) == 2
     for log in shadow.ranks:
-        assert_plain_steps(log, batch_tensors)
+        assert_plain_steps(log, batch_tensors, waits_for_nccl=strategy == "ddp")
         assert log.of("nccl", PLAIN_STEPS[0])
 
 
