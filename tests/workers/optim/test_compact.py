@@ -129,11 +129,13 @@ def test_a_resume_is_exact_and_threads_play_no_part(kernel, dtype, state):
     take_steps(*straight[:2], range(2))
     for source, target in zip(straight, resumed, strict=True):
         target.load_state_dict(source.state_dict())
-    pickled = pickle.loads(pickle.dumps(straight))
-    for threads, parts in enumerate([straight, resumed, pickled], 1):
+    others = [resumed]
+    if kernel != "gpu":  # the shadow GPU's tensors would be unpickled on the host, for another kernel
+        others.append(pickle.loads(pickle.dumps(straight)))
+    for threads, parts in enumerate([straight, *others], 1):
         torch.set_num_threads(threads)
         take_steps(*parts[:2], range(2, 4))
-    for parts in resumed, pickled:
+    for parts in others:
         torch.testing.assert_close(everything(*parts), everything(*straight), rtol=0, atol=0)
 
 
