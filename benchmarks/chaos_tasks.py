@@ -81,7 +81,7 @@ def _alternate_recovery() -> None:
     before_step = Loop.before_step
 
     def switching(loop: Loop) -> None:
-        loop.train_state.is_recoverable = loop.replica._is_on = loop.train_state.step % 2 == 0
+        loop.train_state.is_recoverable = loop.train_state.step % 2 == 0
         before_step(loop)
 
     Loop.before_step = switching

@@ -18,7 +18,7 @@ from raywake.storage.path import StoragePath
 from raywake.storage.run_layout import (
     RECORD,
 )
-from raywake.training.init_lookup import InitSource, find_init_source, inherited_skips
+from raywake.training.init_lookup import InitSource, find_init_source, inherited_skips, is_run
 from raywake.training.preflight import monitored_mode, steps_in_epoch
 from raywake_service.config.redaction import is_redacted, redacted_config
 from raywake_service.runs.run import Rollback, RunRecord, StoredRun
@@ -157,13 +157,9 @@ def _first_start(job: Job, previous: RunRecord | None) -> ResumePlan:
         raise InputError(f"run.resume is must, but {job.run} has no checkpoint. Check run.dir.")
     source = find_init_source(job.config, _checkpoint_of_run)
     skips = inherited_skips(job.config, source)
-    if (origin := job.config.init.checkpoint) and source and _is_run(place := StoragePath.at(origin)):
+    if (origin := job.config.init.checkpoint) and source and is_run(place := StoragePath.at(origin)):
         skips = RunRecord.read(place).skips  # also those of a rollback since that checkpoint
     return ResumePlan(previous, init_source=source, inherited_skips=[*skips.spans])
-
-
-def _is_run(place: StoragePath) -> bool:
-    return not place.info().is_file and place.has(RECORD)
 
 
 def _checkpoint_of_run(location: str, which: str | int) -> Checkpoint:

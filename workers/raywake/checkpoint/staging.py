@@ -53,7 +53,7 @@ class Staging:
         for gpu in _gpus(sources.values()):
             torch.cuda.current_stream(gpu).synchronize()
         return {
-            file: {name: copies[_identity(tensor)] for name, tensor in tensors.items()}
+            file: {name: copies[identity(tensor)] for name, tensor in tensors.items()}
             for file, tensors in groups.items()
         }
 
@@ -87,13 +87,14 @@ def _gpus(tensors: Iterable[Tensor]) -> list[torch.device]:
     return list({tensor.device for tensor in tensors if tensor.is_cuda})
 
 
-def _identity(tensor: Tensor) -> tuple[Any, ...]:
+def identity(tensor: Tensor) -> tuple[Any, ...]:
+    """Equal for tensors that are the same view of the same memory."""
     address = tensor.data_ptr() or id(tensor)  # a subclass that wraps other tensors has none
     return tensor.device, address, tensor.dtype, tensor.shape, tensor.stride()
 
 
 def _distinct(groups: Groups) -> dict[tuple[Any, ...], Tensor]:
-    return {_identity(tensor): tensor for tensors in groups.values() for tensor in tensors.values()}
+    return {identity(tensor): tensor for tensors in groups.values() for tensor in tensors.values()}
 
 
 def _pages(size: int) -> Tensor:

@@ -57,12 +57,16 @@ def inherited_skips(config: Config, init_source: InitSource | None) -> Skips:
     return Skips.of(save_load.describe_components(init_source.source)["data"].get("skips", ()))
 
 
+def is_run(place: StoragePath) -> bool:
+    return not place.info().is_file and place.has(RECORD)
+
+
 def _checkpoint(
     place: StoragePath, config: Config, key: str, checkpoint_of_run: RunLookup
 ) -> tuple[Checkpoint, str | None] | None:
     """The checkpoint that is meant, and its weights if the path is that of their file."""
     step, named = config.init.step, None
-    if not place.info().is_file and place.has(RECORD):
+    if is_run(place):
         run = config.init.checkpoint or config.init.weights or ""  # as typed, with a URI's options
         default = "last" if config.init.checkpoint else "best"
         return checkpoint_of_run(run, default if step is None else step), None

@@ -63,14 +63,15 @@ class Replica:
         contents: Callable[[], CheckpointState],
     ) -> None:
         self._train_state, self._ranks, self._contents = train_state, ranks, contents
-        self._context, self._is_on = task.context, train_state.is_recoverable
+        self._context = task.context
         self._buddies = buddies_of(ranks.nodes())
         kind = type(task)
         self._step_has_parts = bool(config.optim.phases) or overrides(kind, "after_step")
         self._validation_may_write = overrides(kind, "after_validation")
         self._always_shares = self._step_has_parts or overrides(kind, "state_dict")
         self._is_changing = True  # whether the last step has changed some rank's model or own state
-        self._digest = digest(self._own_state()) if self._is_on and not self._always_shares else ""
+        needs_digest = train_state.is_recoverable and not self._always_shares
+        self._digest = digest(self._own_state()) if needs_digest else ""
         self._version, self._shared_at = 0, train_state.step
         self._own_states: dict[tuple[int, int], bytes] = {}
         self._live: Point | None = None
@@ -85,7 +86,7 @@ class Replica:
         """The update and the hooks have run. This is no collective, so `share` may follow after some."""
         train_state = self._train_state
         is_due = self._always_shares or self._is_changing or train_state.has_side_effects
-        if self._is_on:
+        if train_state.is_recoverable:
             self._live = Point(train_state.step, False, self._version + is_due)
         train_state.is_torn = False
 
@@ -121,7 +122,7 @@ class Replica:
 
     def copy_save(self) -> None:
         """While rank 0 writes a checkpoint, its buddies keep a copy. It may turn out to be the best one."""
-        if not self._is_on or self._ranks.size == 1:
+        if not self._train_state.is_recoverable or self._ranks.size == 1:
             return
         own = pickle.dumps(self._own_state())
         self._has_save = False

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from raywake.checkpoint.save_load import CheckpointState
+from raywake.checkpoint.staging import identity
 from raywake.checkpoint.state_tree import pack, unpack
 
 HEADROOM = 3  # memory is used for a copy only if this many times its size is free
@@ -28,7 +29,7 @@ class StateCopy:
         tensors: dict[str, Tensor] = {}
         tree = pack([contents.weights, contents.components], tensors)
         # Tied weights, and frozen ones in an average, share one copy.
-        sources = {_identity(tensor): tensor for tensor in tensors.values()}
+        sources = {identity(tensor): tensor for tensor in tensors.values()}
         layout = [(tensor.dtype, tensor.shape, tensor.device) for tensor in sources.values()]
         if layout != self._layout:
             self._buffers, self._tensors = None, {}  # first, so that there are never two copies
@@ -38,7 +39,7 @@ class StateCopy:
         copies = dict(zip(sources, self._buffers, strict=True))
         for key, source in sources.items():
             copies[key].copy_(source)
-        self._tree, self._tensors = tree, {name: copies[_identity(item)] for name, item in tensors.items()}
+        self._tree, self._tensors = tree, {name: copies[identity(item)] for name, item in tensors.items()}
         return True
 
     def read(self) -> CheckpointState:
@@ -53,8 +54,3 @@ class StateCopy:
         if psutil.virtual_memory().available >= needed:
             return [torch.empty(item.shape, dtype=item.dtype, device="cpu") for item in tensors]
         return None
-
-
-def _identity(tensor: Tensor) -> tuple[Any, ...]:
-    address = tensor.data_ptr() or id(tensor)  # a subclass that wraps other tensors has none
-    return tensor.device, address, tensor.dtype, tensor.shape, tensor.stride()
