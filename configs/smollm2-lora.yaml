@@ -9,4 +9,4 @@ train: {batch_size: 4, micro_batch_size: 1, epochs: 2, precision: auto}
 optim: {lr: 3.0e-4, weight_decay: 0, schedule: cosine, warmup: 0.1ep}
 ema: {decay: 0.98, warmup: ratio}
 eval: {every: 0.5ep, batch_size: 1}
-checkpoint: {every: "${eval.every}", keep: 1}
+checkpoint: {every: "${eval.every}", keep: 3, frozen: once, final: null}

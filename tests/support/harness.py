@@ -186,7 +186,7 @@ def train(
 
 def weights(run, name="base", which="last"):
     checkpoint = run.checkpoint(which)
-    if checkpoint.ranks:
+    if not checkpoint.is_plain:
         return save_load.load_weights(checkpoint, name)
     return load(checkpoint.folder.read("model.safetensors" if name == "base" else "model-EMA.safetensors"))
 

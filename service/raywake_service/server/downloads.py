@@ -11,7 +11,7 @@ from raywake.storage.transfer import COPY_BYTES, Bytes
 
 def weights_of(checkpoint: Checkpoint, weights: str) -> tuple[int, Iterator[Bytes]]:
     """Its size and its chunks. Damage is found before the first is sent."""
-    if checkpoint.ranks:
+    if not checkpoint.is_plain:
         chunks = encode_weights(checkpoint, weights)
         return sum(map(len, chunks)), iter(chunks)
     with checkpoint.verified(checkpoint.weights_file(weights)) as path:

@@ -94,6 +94,17 @@ def test_an_export_loads_with_peft_and_merges(cli, home, tuned, tmp_path, name):
     assert AutoTokenizer.from_pretrained(tmp_path / "merged").chat_template == tiny_tokenizer().chat_template
 
 
+@pytest.mark.parametrize("keys", [[LORA, "checkpoint.frozen=once"], ["optim.state=int8"]])
+def test_a_model_in_bf16_learns_as_in_fp32_and_exports(cli, home, tmp_path, keys):
+    keys = *keys, f"task.val_files={home}/val.parquet", "optim.lr=1e-3"
+    wide, run = (tune(home, tmp_path / it, *keys, f"task.dtype={it}") for it in ("float32", "bfloat16"))
+    assert column(run, "train/loss") == pytest.approx(column(wide, "train/loss"), rel=0.01)
+    assert next(it.dtype for key, it in weights(run).items() if "embed_tokens" in key) == torch.bfloat16
+    assert cli("export", run.path, "-o", tmp_path / "out", "--checkpoint", "last")[0] == 0
+    model = AutoModelForCausalLM.from_pretrained(tmp_path / "out")
+    assert loss_of(model, VAL).item() == pytest.approx(column(run, "val/ema/loss")[6], rel=0.005)
+
+
 def test_an_adapter_is_trained_further_or_merged_first(cli, home, tuned, tmp_path):
     out = tmp_path / "out"
     assert cli("export", tuned.path, "-o", out, "--checkpoint", "last")[0] == 0
@@ -210,3 +221,4 @@ def test_lora_learns_text_with_the_keys_of_a_saved_adapter(home, tmp_path):
     run = tune(home, tmp_path / "run", f"task.lora={' '.join(saved.split())}", f"task.files={__file__}")
     trained = [key for key, item in weights(run).items() if "lora_B" in key and item.any()]
     assert len(trained) == 2
+    assert max(column(run, "train/tokens_per_sample").values()) == 96

@@ -56,11 +56,40 @@ def test_small_updates_add_up_through_changes_of_the_state_and_the_workers(tmp_p
     assert (weights(run)["0.weight"] < 1).all()
 
 
-def test_other_optimizers_warn_of_16_bit_weights_and_refuse_compact_state(tmp_path):
-    other = "optim.name=torch.optim.RMSprop"
-    assert "RMSprop has 16-bit weights" in train(tmp_path / "a", TASK, other).notes
+OTHERS = ["muon", "torch.optim.RMSprop", "schedulefree.AdamWScheduleFree"]
+
+
+@pytest.mark.parametrize("name", OTHERS)
+def test_other_optimizers_keep_small_updates_and_resume_exactly(tmp_path, name):
+    """No single update is half of a weight's last place."""
+    settings = f"optim.name={name}", "optim.lr=1e-4", "optim.weight_decay=0", "log.every=20"
+    settings += "eval.every=20", "checkpoint.every=20", "train.max_steps=40"
+    run, wide = (
+        train(tmp_path / dtype, TASK, *settings, f"task.dtype={dtype}") for dtype in ("bfloat16", "float32")
+    )
+    moved, wanted = (1 - weights(one, "ema")["1.weight"] for one in (run, wide))
+    assert wanted.min() > 5e-4
+    torch.testing.assert_close(moved, wanted, rtol=0.05, atol=0)
+    assert weights(run)["1.weight"].dtype == torch.bfloat16
+    train(tmp_path / "resumed", TASK, *settings, stop_at=13)
+    resumed = train(tmp_path / "resumed", TASK, *settings)
+    assert training_state(resumed.checkpoint("last")) == training_state(run.checkpoint("last"))
+
+
+@pytest.mark.slow
+def test_another_optimizers_remainders_go_from_shards_to_whole_weights_and_back(tmp_path):
+    settings = TASK, "optim.name=torch.optim.RMSprop", "optim.lr=1e-4", "optim.weight_decay=0"
+    for number, (workers, strategy) in enumerate([(2, "zero"), (2, "ddp"), (3, "fsdp")], 1):
+        keys = f"workers.strategy={strategy}", f"train.max_steps={3 * number}"
+        run = train(tmp_path / "run", *settings, *keys, workers=workers)
+    wide = train(tmp_path / "wide", *settings, "task.dtype=float32", "train.max_steps=9")
+    moved, wanted = (1 - weights(one, "ema")["0.weight"] for one in (run, wide))
+    torch.testing.assert_close(moved, wanted, rtol=0.05, atol=0)
+
+
+def test_other_optimizers_refuse_compact_state(tmp_path):
     with pytest.raises(InputError, match=r"optim\.state is for adamw, adam and sgd"):
-        train(tmp_path / "b", TASK, other, "optim.state=int8")
+        train(tmp_path, TASK, "optim.name=torch.optim.RMSprop", "optim.state=int8")
 
 
 def test_a_teacher_follows_a_compact_average(tmp_path):

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import math
+import os
 import re
 import time
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
@@ -14,16 +15,19 @@ from typing import Any
 
 from raywake.errors import DamageError, InputError, suggest
 from raywake.storage.path import Entries, StoragePath, finite_json
-from raywake.storage.run_layout import CHECKPOINTS, EXPORT, FINAL
+from raywake.storage.run_layout import ABANDONED, CHECKPOINTS, EXPORT, FINAL, FROZEN
 from raywake.storage.transfer import Bytes, read_chunks
 
-FORMAT, VERSION = "raywake.checkpoint", 3
+FORMAT, VERSION = "raywake.checkpoint", 4
+SELF_CONTAINED = 3  # the version that is written unless a checkpoint needs the run's frozen weights
 ALWAYS_SHARDED = 2  # the version: 1 is never sharded, and 3 is sharded if its manifest has "ranks"
 MANIFEST = "manifest.json"
 STATE = "state.json"
 STATE_TENSORS = "state.safetensors"
 NO_AVERAGE = "Unable to find the associated EMA weights"
 SETTLED_SECONDS = 5  # a file that is newer could change again, and keep its size and its time
+FROZEN_DIGITS = 16  # of a hash, which name a folder of frozen weights
+FROZEN_NAME = re.compile(f"[0-9a-f]{{{FROZEN_DIGITS}}}")
 PLAIN_NAME = re.compile(r"\w[\w.-]*")  # of a file in a checkpoint: never a path that leads out of it
 
 
@@ -63,6 +67,7 @@ class Checkpoint:
     files: Mapping[str, Mapping[str, Any]]
     name: str  # of the directory that it was saved in. Under any other name it is someone's copy.
     ranks: int | None = None  # if it is sharded, the number of ranks: each has its own safetensors files
+    frozen: Mapping[str, str] | None = None  # the `reference` of the frozen weights that it leaves out
 
     @classmethod
     def read(cls, folder: StoragePath) -> "Checkpoint":
@@ -70,6 +75,8 @@ class Checkpoint:
         kinds = {"step": int, "metrics": dict, "weights": list, "files": dict}
         if record["version"] == ALWAYS_SHARDED or "ranks" in record:
             kinds["ranks"] = int
+        if "frozen" in record:
+            kinds["frozen"] = dict
         for name, kind in kinds.items():
             if not isinstance(record.get(name), kind):
                 raise DamageError(f"{folder / MANIFEST} is damaged: it has no valid {name!r}.")
@@ -78,6 +85,8 @@ class Checkpoint:
         named = all(isinstance(name, str) and PLAIN_NAME.fullmatch(name) for name in record["weights"])
         if not (named and all(isinstance(score, int | float | None) for score in record["metrics"].values())):
             raise DamageError(f"{folder / MANIFEST} is damaged: its weights or its scores are not valid.")
+        if "frozen" in record and not FROZEN_NAME.fullmatch(str(record["frozen"].get("name", ""))):
+            raise DamageError(f"{folder / MANIFEST} is damaged: it has no valid 'frozen'.")
         saved_as = record.get("name", step_name(record["step"]))
         found = cls(folder, name=saved_as, **{name: record[name] for name in kinds})
         sealed = "name" in record or "sha256" in record  # both are optional, but they come together
@@ -87,18 +96,55 @@ class Checkpoint:
 
     def commit(self) -> None:
         """Write the manifest, which makes the checkpoint visible."""
-        self.folder.write_record(MANIFEST, FORMAT, VERSION, self._record())
+        self.folder.write_record(MANIFEST, FORMAT, VERSION if self.frozen else SELF_CONTAINED, self._record())
 
     def _record(self) -> dict[str, Any]:
         names = ["name", "step", "metrics", "weights", "files"]
-        if self.ranks:
-            names.append("ranks")
+        names += [name for name in ("ranks", "frozen") if getattr(self, name)]
         fields = finite_json({name: getattr(self, name) for name in names})
         return fields | {"sha256": hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()}
 
     @property
     def path(self) -> str:
         return self.folder.address
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether each set of weights is one file that holds the whole model."""
+        return not (self.ranks or self.frozen)
+
+    @property
+    def reference(self) -> dict[str, str]:
+        """Names these very files, for another manifest."""
+        return {"name": self.name, "sha256": self._record()["sha256"]}
+
+    def frozen_weights(self) -> "Checkpoint | None":
+        """Those that it leaves out, if any. Raises `DamageError` if the run no longer has them."""
+        if not self.frozen:
+            return None
+        places = [home / FROZEN / str(self.frozen["name"]) for home in (self._run(), self.folder)]
+        for folder in places:
+            with suppress(FileNotFoundError, NotADirectoryError):
+                found = Checkpoint.read(folder)
+                if found.reference != self.frozen:
+                    raise DamageError(f"{folder} holds other weights than the run had stored there.")
+                return found
+        raise DamageError(
+            f"{places[0] / MANIFEST} is missing. With checkpoint.frozen=once, a checkpoint needs that folder "
+            f"of its run. If the checkpoint is a copy, also copy the run's {FROZEN}/ into it."
+        )
+
+    def _run(self) -> StoragePath:
+        """The run that the checkpoint lies in, be it in use, damaged or abandoned by a rollback."""
+        folder = self.folder
+        if folder.is_local and os.path.islink(folder.path):
+            folder = replace(folder, path=os.path.realpath(folder.path))
+        run = folder.parent.parent
+        return run.parent.parent if run.parent.name == ABANDONED and run.name.isdigit() else run
+
+    def parts(self) -> list["Checkpoint"]:
+        """The checkpoint, and any frozen weights that it needs."""
+        return [self, frozen] if (frozen := self.frozen_weights()) else [self]
 
     def score(self, monitor: str | None) -> float | None:
         value = self.metrics.get(monitor or "")
@@ -128,7 +174,11 @@ class Checkpoint:
         )
 
     def verify(self) -> None:
-        """Read every file, and raise `DamageError` unless it has its size and hash."""
+        """Read every file that it needs, and raise `DamageError` unless each has its size and hash."""
+        for part in self.parts():
+            part.verify_own_files()
+
+    def verify_own_files(self) -> None:
         for name in self.files:
             self.verify_file(name)
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cache, partial
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from safetensors.torch import load_file
 from torch import Tensor, nn
@@ -38,10 +38,18 @@ class Component(Protocol):
     def load_state_dict(self, state: Any, /) -> None: ...
 
 
+class LeftOut(NamedTuple):
+    """The weights that a checkpoint takes from its run's frozen ones."""
+
+    reference: dict[str, str]
+    keys: dict[str, dict[str, str]]  # by "base" or average: the model's keys, each with the stored one
+
+
 @dataclass
 class CheckpointState:
     weights: dict[str, dict[str, Any]]  # "base" and each average, as a state_dict of the user's model
     components: dict[str, Any]  # the state of everything else, by name
+    frozen: LeftOut | None = None  # what `weights` lacks
 
 
 @dataclass
@@ -52,6 +60,7 @@ class SavePlan:
     tensors: dict[str, dict[str, Any]]  # by file
     tree: str  # all the rest, as JSON
     slices: dict[str, dict[str, Any]]  # by file: the tensors of which each rank has a part
+    frozen: dict[str, str] | None  # for the manifest
 
     @classmethod
     def of(cls, contents: CheckpointState) -> "SavePlan":
@@ -73,7 +82,10 @@ class SavePlan:
                     check_storable(key, group[key])
         if slices:
             tree["slices"] = slices
-        return cls(list(contents.weights), tensors, json.dumps(tree), slices)
+        reference = None
+        if contents.frozen:
+            reference, tree["frozen"] = contents.frozen
+        return cls(list(contents.weights), tensors, json.dumps(tree), slices, reference)
 
     def whole_size(self, file: str) -> int:
         """The bytes of a file's tensors, with all the ranks' parts of each."""
@@ -85,7 +97,7 @@ class SavePlan:
         """Write every file and then the manifest, so that a killed save leaves no checkpoint."""
         with atomic.saving(folder, [*self.tensors, STATE]):
             files = _write_files(folder, self.tensors, self.tree)
-            checkpoint = Checkpoint(folder, step, dict(metrics), self.weights, files, folder.name)
+            checkpoint = self._checkpoint(folder, step, metrics, files, None)
             checkpoint.commit()
         return checkpoint
 
@@ -115,7 +127,7 @@ class SavePlan:
             folder = parent / ranks.all_gather_object(begin)[0]
             written = ranks.all_gather_object(lambda: _write_files(folder, own, tree))
             files = {file: entry for entries in written for file, entry in entries.items()}
-            checkpoint = Checkpoint(folder, step, dict(metrics), self.weights, files, folder.name, ranks.size)
+            checkpoint = self._checkpoint(folder, step, metrics, files, ranks.size)
 
             def commit() -> None:
                 if is_first:
@@ -123,6 +135,11 @@ class SavePlan:
 
             ranks.all_gather_object(commit)
         return checkpoint
+
+    def _checkpoint(
+        self, folder: StoragePath, step: int, metrics: Metrics, files: dict[str, Any], ranks: int | None
+    ) -> Checkpoint:
+        return Checkpoint(folder, step, dict(metrics), self.weights, files, folder.name, ranks, self.frozen)
 
 
 def is_plain(item: Any) -> bool:
@@ -176,12 +193,32 @@ def load_weights(checkpoint: Checkpoint, weights: str, lazy: bool = False) -> di
 
     With `lazy`, sharded tensors stay `LazyShardedTensor`, and reading one later may raise `DamageError`.
     """
-    name = checkpoint.weights_file(weights)
+    return _load_weights(checkpoint, weights, _read_frozen(checkpoint), lazy)
+
+
+def _load_weights(checkpoint: Checkpoint, weights: str, frozen: dict[str, Any], lazy: bool) -> dict[str, Any]:
     tree = _read_tree(checkpoint)
-    state = _read_tensors(checkpoint, name, tree)
+    state = _read_weight_tensors(checkpoint, weights, tree, frozen)
     if extras := tree["extras"][weights]:
         state |= unpack(extras, _read_tensors(checkpoint, STATE_TENSORS, tree))
     return state if lazy else assembled(state)
+
+
+def _read_weight_tensors(
+    checkpoint: Checkpoint, weights: str, tree: dict[str, Any], frozen: dict[str, Any]
+) -> dict[str, Any]:
+    own = _read_tensors(checkpoint, checkpoint.weights_file(weights), tree)
+    return own | {key: frozen[stored] for key, stored in tree.get("frozen", {}).get(weights, {}).items()}
+
+
+def _read_frozen(checkpoint: Checkpoint) -> dict[str, Any]:
+    frozen = checkpoint.frozen_weights()
+    return _read_tensors(frozen, weights_file("base"), _read_tree(frozen)) if frozen else {}
+
+
+def frozen_keys(checkpoint: Checkpoint, weights: str) -> dict[str, str]:
+    """The keys that the checkpoint leaves out of these weights, each with its key in the frozen ones."""
+    return _read_tree(checkpoint)["frozen"][weights]
 
 
 def describe_components(checkpoint: Checkpoint) -> dict[str, Any]:
@@ -211,8 +248,9 @@ def for_inference(checkpoint: Checkpoint) -> dict[str, Any]:
 def copy_weights(source: Checkpoint, weights: str, folder: StoragePath) -> dict[str, Any]:
     """Write one set of weights into `folder` as one file. Returns its entry for a manifest."""
     name = weights_file(weights)
-    if source.ranks:
-        return _write_files(folder, {name: _read_tensors(source, name, _read_tree(source))}, None)
+    if not source.is_plain:
+        tensors = _read_weight_tensors(source, weights, _read_tree(source), _read_frozen(source))
+        return _write_files(folder, {name: tensors}, None)
     source.copy_file(name, folder)
     return {name: source.files[name]}
 
@@ -230,7 +268,8 @@ def copy_inference_state(source: Checkpoint, weights: Sequence[str], folder: Sto
 def load(checkpoint: Checkpoint, lazy: bool = False) -> CheckpointState:
     tree = _read_tree(checkpoint)
     components = unpack(tree["components"], _read_tensors(checkpoint, STATE_TENSORS, tree))
-    weights = {name: load_weights(checkpoint, name, lazy) for name in checkpoint.weights}
+    frozen = _read_frozen(checkpoint)
+    weights = {name: _load_weights(checkpoint, name, frozen, lazy) for name in checkpoint.weights}
     return CheckpointState(weights, components if lazy else assembled(components))
 
 

@@ -20,7 +20,7 @@ from raywake.config.schema import Config
 from raywake.errors import DamageError, InputError
 from raywake.events import Message
 from raywake.storage.path import Entries, StoragePath
-from raywake.storage.run_layout import CHECKPOINTS, FINAL, METRICS, SNAPSHOTS
+from raywake.storage.run_layout import CHECKPOINTS, FINAL, FROZEN, METRICS, SNAPSHOTS
 
 VERIFIED_BEFORE_PRUNING = 5  # the best so many, and the latest
 
@@ -46,6 +46,8 @@ class CheckpointScan:
         self.valid: list[Checkpoint] = []
         self.damaged: list[Damage] = []
         self.copies: list[StoragePath] = []
+        self._frozen_damage: dict[str, str | None] = {}  # many checkpoints share their frozen weights
+        self._verified: set[str] = set()  # the paths of checkpoints and of frozen weights
         inspected = (run / CHECKPOINTS).for_each_folder(self._inspect)
         whole = sorted(filter(None, inspected), key=lambda pair: pair[0].step)
         for checkpoint, lost in whole:
@@ -67,15 +69,17 @@ class CheckpointScan:
         if checkpoint.name != folder.name:
             self.copies.append(folder)
             return None
-        sizes = {name: info.size for name, info in entries.items()}
-        lost = lost_averages(checkpoint, sizes)
-        for name, entry in checkpoint.without(lost).files.items():
-            size = sizes.get(name)
-            if size != entry["bytes"]:
-                reason = f"{folder / name} has {size} bytes, and should have {entry['bytes']}."
-                self.damaged.append(Damage(folder, checkpoint.missing(name) if size is None else reason))
-                return None
+        lost = lost_averages(checkpoint, entries)
+        if reason := _wrong_size(checkpoint.without(lost), entries) or self._inspect_frozen(checkpoint):
+            self.damaged.append(Damage(folder, reason))
+            return None
         return checkpoint, lost
+
+    def _inspect_frozen(self, checkpoint: Checkpoint) -> str | None:
+        key = str(checkpoint.frozen)
+        if key not in self._frozen_damage:
+            self._frozen_damage[key] = frozen_damage(checkpoint)
+        return self._frozen_damage[key]
 
     def _without_manifest(self, folder: StoragePath, entries: Entries, error: Exception) -> None:
         names = {name.removeprefix(rank_file("", 0)) for name in entries}
@@ -92,7 +96,7 @@ class CheckpointScan:
         """The newest valid checkpoint. Raises if all are damaged, so the run does not silently restart."""
         if self.valid:
             return self.valid[-1]
-        if reasons := [item.reason for item in self.damaged if item.committed]:
+        if reasons := dict.fromkeys(item.reason for item in self.damaged if item.committed):
             raise InputError(
                 "\n".join([f"{self._run} has no sound checkpoint to resume from.", *reasons])
                 + "\nRestore the files, or choose another run.dir to start from the beginning."
@@ -106,7 +110,10 @@ class CheckpointScan:
     def verify(self, checkpoint: Checkpoint) -> bool:
         """Whether its files match their hashes. If not, the checkpoint is marked corrupt."""
         try:
-            checkpoint.verify()
+            for part in checkpoint.parts():
+                if part.path not in self._verified:
+                    part.verify_own_files()
+                    self._verified.add(part.path)
         except DamageError as error:
             self.mark_corrupt(checkpoint, str(error))
             return False
@@ -133,6 +140,25 @@ class CheckpointScan:
             target = atomic.quarantine(self._run, folder)
             emit(Message(f"{reason} That checkpoint is set aside in {target}.", warning=True))
         self.damaged = []
+
+
+def _wrong_size(checkpoint: Checkpoint, entries: Entries) -> str | None:
+    for name, entry in checkpoint.files.items():
+        size = entries[name].size if name in entries else None
+        if size is None:
+            return checkpoint.missing(name)
+        if size != entry["bytes"]:
+            return f"{checkpoint.folder / name} has {size} bytes, and should have {entry['bytes']}."
+    return None
+
+
+def frozen_damage(checkpoint: Checkpoint) -> str | None:
+    """What shows, without reading them, to be wrong with the frozen weights that a checkpoint needs."""
+    try:
+        frozen = checkpoint.frozen_weights()
+    except DamageError as error:
+        return str(error)
+    return _wrong_size(frozen, frozen.folder.entries()) if frozen else None
 
 
 def lost_averages(checkpoint: Checkpoint, present: Mapping[str, object]) -> list[str]:
@@ -164,7 +190,7 @@ def clear_leftovers(run: StoragePath, config: Config) -> None:
         if name_template.could_give(config.checkpoint.name, folder.name):
             folder.delete_if_empty()  # the kill came just before its marker, or just after
 
-    for kind in (CHECKPOINTS, SNAPSHOTS):
+    for kind in (CHECKPOINTS, SNAPSHOTS, FROZEN):
         (run / kind).for_each_folder(clear)
     if not (run / FINAL).info().is_file:
         clear(run / FINAL, (run / FINAL).entries())

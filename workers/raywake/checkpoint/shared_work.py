@@ -30,12 +30,22 @@ def share(ranks: "Ranks", jobs: Sequence[Callable[[], T]]) -> list[T]:
 def find_damage(ranks: "Ranks", checkpoint: Checkpoint) -> str | None:
     """Check every file against its hash. All ranks call this, and get the same answer."""
 
-    def check(name: str) -> str | None:
+    def find_parts() -> list[Checkpoint] | str:
         try:
-            checkpoint.verify_file(name)
+            return checkpoint.parts()
+        except DamageError as error:
+            return str(error)
+
+    def check(part: Checkpoint, name: str) -> str | None:
+        try:
+            part.verify_file(name)
         except DamageError as error:
             return str(error)
         return None
 
-    largest_first = sorted(checkpoint.files, key=lambda name: -checkpoint.files[name]["bytes"])
-    return next(filter(None, share(ranks, [partial(check, name) for name in largest_first])), None)
+    parts = ranks.broadcast_from_rank0(find_parts) if checkpoint.frozen else [checkpoint]
+    if isinstance(parts, str):
+        return parts
+    files = [(part, name) for part in parts for name in part.files]
+    files.sort(key=lambda file: -file[0].files[file[1]]["bytes"])  # the largest first
+    return next(filter(None, share(ranks, [partial(check, *file) for file in files])), None)

@@ -2,15 +2,16 @@
 
 import re
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 
 from raywake import ray_internals
 from raywake.checkpoint import atomic
 from raywake.checkpoint.assets import remove_assets
-from raywake.checkpoint.manifest import Checkpoint, list_checkpoints, read_final, weights_file
+from raywake.checkpoint.manifest import FROZEN_NAME, Checkpoint, list_checkpoints, read_final, weights_file
 from raywake.checkpoint.retention import ranked
 from raywake.checkpoint.scan import CheckpointScan, clear_leftovers, lost_averages
 from raywake.config.schema import Config
-from raywake.errors import DamageError
+from raywake.errors import DamageError, InputError
 from raywake.events import Message
 from raywake.storage.path import StoragePath
 from raywake.storage.run_layout import (
@@ -18,6 +19,7 @@ from raywake.storage.run_layout import (
     ASSETS,
     CHECKPOINTS,
     DAMAGED,
+    FROZEN,
     IMAGES,
     LOGS,
     METRICS,
@@ -90,7 +92,10 @@ def problems(run: StoragePath, config: Config) -> Iterator[str]:
 
 
 def remove_all(run: StoragePath, config: Config) -> None:
-    """Delete the run's checkpoints, snapshots, final model and assets. Renamed copies stay."""
+    """Delete the run's checkpoints, snapshots, final model and assets.
+
+    Renamed copies stay, with the frozen weights that they need.
+    """
     clear_leftovers(run, config)
     if final := read_final(run):
         atomic.remove(final)
@@ -99,11 +104,22 @@ def remove_all(run: StoragePath, config: Config) -> None:
     damaged = [damage.folder for damage in CheckpointScan(run, config).damaged]
     for folder in [*damaged, *(run / DAMAGED).folders()]:
         _remove_damaged(folder)
-    for name in (CHECKPOINTS, SNAPSHOTS, DAMAGED):
+    _remove_unused_frozen(run)
+    for name in (CHECKPOINTS, SNAPSHOTS, DAMAGED, FROZEN):
         (run / name).delete_if_empty()
     ray_internals.forget_checkpoints(run)
     if run.has(ASSET_MANIFEST):
         remove_assets(run)
+
+
+def _remove_unused_frozen(run: StoragePath) -> None:
+    needed = set()
+    for folder in (*(run / CHECKPOINTS).folders(), *run.folders()):
+        with suppress(FileNotFoundError, InputError):
+            needed.add((Checkpoint.read(folder).frozen or {}).get("name"))
+    for folder in (run / FROZEN).folders():
+        if FROZEN_NAME.fullmatch(folder.name) and folder.name not in needed:
+            _remove_damaged(folder)
 
 
 def _remove_damaged(folder: StoragePath) -> None:

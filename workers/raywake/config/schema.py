@@ -253,6 +253,7 @@ class CheckpointConfig(Section):
     mode: Literal["min", "max"] | None = None
     name: Annotated[str, AfterValidator(name_template.check)] = "step-{step:08d}"
     final: Literal["best", "last"] | None = "best"
+    frozen: Literal["always", "once"] = "always"
 
 
 class LogConfig(Section):

@@ -21,6 +21,7 @@ from raywake.storage.run_layout import (
     EXPORT_FORMAT,
     EXPORT_VERSION,
     FINAL,
+    FROZEN,
     RECORD,
     SNAPSHOTS,
 )
@@ -58,7 +59,7 @@ def _what_one_file_lacks(saved: SavedModel, state: dict[str, Any]) -> str | None
 
 def check_target(saved: SavedModel, target: StoragePath) -> None:
     """Refuse a place where an export would overwrite something other than an earlier export."""
-    own = saved.checkpoint.folder, *(saved.job.run / name for name in (CHECKPOINTS, SNAPSHOTS, FINAL))
+    own = saved.checkpoint.folder, *(saved.job.run / name for name in (CHECKPOINTS, SNAPSHOTS, FINAL, FROZEN))
     if any(f"{target}/".startswith(f"{folder}/") for folder in own):
         raise InputError(f"{target} is among the run's own checkpoints. Export to another place.")
     if not is_one_file(target) and target.entries() and (target.has(RECORD) or not target.has(EXPORT)):

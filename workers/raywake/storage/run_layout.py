@@ -5,6 +5,7 @@ CHECKPOINTS = "checkpoints"
 DAMAGED = "damaged"
 ABANDONED = "abandoned"  # a numbered folder for each rollback
 FINAL = "final"
+FROZEN = "frozen"
 SNAPSHOTS = "snapshots"
 METRICS = "metrics"
 TENSORBOARD = "tensorboard"
@@ -27,6 +28,7 @@ FOLDERS = (
     CHECKPOINTS,
     DAMAGED,
     FINAL,
+    FROZEN,
     SNAPSHOTS,
     METRICS,
     TENSORBOARD,

@@ -24,6 +24,7 @@ from raywake.events import Message
 from raywake.storage.path import StoragePath
 from raywake.storage.run_layout import CHECKPOINTS, FINAL
 from raywake.training.bad_samples import BadSamples
+from raywake.training.frozen_weights import FrozenWeights
 from raywake.training.runtime import Runtime
 from raywake.training.save_clock import SaveClock
 from raywake.training.train_state import TrainState
@@ -62,6 +63,7 @@ class Checkpointer:
         sliced = train_state.strategy.model_state.is_sliced
         self._writers = ranks.for_another_thread() if sliced else Ranks(ranks.device, alone=True)
         self._writes = sliced or ranks.rank == 0
+        self._frozen = FrozenWeights(run, ranks, self._writers, sliced)
         self.clock = SaveClock(config)
         self._top_scores: list[float] = []  # of the saved checkpoints, signed so that the best is least
         self.stored_step: int | None = None
@@ -147,10 +149,16 @@ class Checkpointer:
         """Raises now, and not at the first save, if some state cannot be saved."""
         self._train_state.workers.gather()
         if self._writes:
-            plan = self._save_plan()
+            plan = SavePlan.of(self.contents())
             if self._config.checkpoint.final:
                 for file in map(weights_file, plan.weights):
                     (self._run / FINAL / file).check_size(plan.whole_size(file))
+
+    def store_frozen(self, resumed: Checkpoint | None) -> None:
+        """Before the first step: store the frozen weights, if saves are to leave them out."""
+        if self._config.checkpoint.frozen == "once":
+            state = self._train_state
+            self._frozen.begin(state.base_weights(), state.structure.frozen_keys(), resumed)
 
     def preallocate(self) -> None:
         """Allocate the staging memory once the optimizer has its state, so that the first save is quick."""
@@ -175,7 +183,7 @@ class Checkpointer:
         """After a failure, on any one rank: store this step, unless it is stored."""
         if all(checkpoint.step != step for checkpoint in list_checkpoints(self._run)):
             atomic.clear_leftovers(self._run / CHECKPOINTS / self._name(step, scores))  # of a lost rank 0
-            self._start(SavePlan.of(contents), step, scores, lambda: None)
+            self._start(SavePlan.of(self._frozen.left_out_of(contents)), step, scores, lambda: None)
             self._saver.collect()
 
     def commit_pending(self) -> None:
@@ -250,7 +258,7 @@ class Checkpointer:
         return contents
 
     def _save_plan(self) -> SavePlan:
-        return SavePlan.of(self.contents())
+        return SavePlan.of(self._frozen.left_out_of(self.contents()))
 
     def _name(self, step: int, scores: Mapping[str, float]) -> str:
         template = self._config.checkpoint.name

@@ -43,6 +43,9 @@ def startup_report(
         workers = f"in this process, on the {'GPU' if ranks.device.type == 'cuda' else 'CPU'}"
     strategy = f", {config.workers.strategy}" if train_state.strategy.model_state.is_sliced else ""
     yield Message(f"{size:,} parameters{share}, {steps:,} steps ({epochs}), {workers}{strategy}.")
+    if 2 * trainable < size and config.checkpoint.frozen == "always":
+        fix = "With checkpoint.frozen=once, they are stored one time"
+        yield Message(f"Most of the weights are frozen, and each checkpoint holds them. {fix}.")
     if ranks.size > 1 and config.workers.strategy == "fsdp" and not train_state.strategy.has_blocks:
         yield Message(
             "The task's blocks() gives none, so fsdp gathers the whole model in each step.", warning=True

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from raywake.checkpoint import save_load
 from raywake.checkpoint.init_source import INDEX, InitSource, weight_files
 from raywake.checkpoint.manifest import MANIFEST, STATE, Checkpoint, weights_file
-from raywake.checkpoint.scan import lost_averages, require_averages
+from raywake.checkpoint.scan import frozen_damage, lost_averages, require_averages
 from raywake.config.averages import POSTHOC_PREFIX
 from raywake.config.schema import Config
 from raywake.data.sampling.skips import NO_SKIPS, Skips
@@ -102,6 +102,8 @@ def _from_checkpoint(checkpoint: Checkpoint, named: str | None, config: Config, 
     present = folder.entries()
     if lost := checkpoint.lacks(name, present):
         raise InputError(checkpoint.missing(lost))
+    if damage := frozen_damage(checkpoint):
+        raise InputError(damage)
     profiles = [item for item in checkpoint.weights if item.startswith(POSTHOC_PREFIX) and item != name]
     return InitSource(checkpoint.without([*lost_averages(checkpoint, present), *profiles]), name)
 

@@ -207,6 +207,7 @@ class Loop:
             self.runtime.emit(note)
         self.checkpointer.clock.start(has_scores)
         self.checkpointer.check_storable()
+        self.checkpointer.store_frozen(self.found[-1] if self.found else None)
         self.ranks.broadcast_from_rank0(lambda: weight_names.store_config(self.job.run, model))
         if self.config.ema and self.config.ema.posthoc:
             self.snapshot_writer.begin(self.checkpointer.step)

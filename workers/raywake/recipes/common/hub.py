@@ -35,14 +35,16 @@ def loading(problem: str) -> Iterator[None]:
         raise InputError(f"{problem}. {reason}") from None
 
 
-def load_model(auto: Any, name: str, config: Any, pretrained: bool, key: str = "task.model") -> Any:
-    """Load a model in float32, from safetensors only, and without running code from its repository."""
+def load_model(
+    auto: Any, name: str, config: Any, pretrained: bool, key: str = "task.model", dtype: str = "float32"
+) -> Any:
+    """Load a model from safetensors only, and without running code from its repository."""
     with loading(f"{key}: the weights of {name} do not load"):
         if not pretrained:
-            return auto.from_config(config, dtype="float32")
+            return auto.from_config(config, dtype=dtype)
         options = {"ignore_mismatched_sizes": True, "use_safetensors": True, "trust_remote_code": False}
         # On a GPU the library would fetch kernels from the Hub, which a resumed run's model would not have.
-        return auto.from_pretrained(name, config=config, dtype="float32", use_kernels=False, **options)
+        return auto.from_pretrained(name, config=config, dtype=dtype, use_kernels=False, **options)
 
 
 def one_sequence_a_row() -> AbstractContextManager[None]:

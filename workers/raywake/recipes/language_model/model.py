@@ -42,7 +42,14 @@ class Transformer(nn.Module):
     freqs_cis: Tensor
 
     def __init__(
-        self, width: int, layers: int, heads: int, context: int, dropout: float, vocabulary: int = BYTES
+        self,
+        width: int,
+        layers: int,
+        heads: int,
+        context: int,
+        dropout: float,
+        vocabulary: int = BYTES,
+        dtype: torch.dtype = torch.float32,
     ) -> None:
         super().__init__()
         self.embedding = nn.Embedding(vocabulary, width)
@@ -50,6 +57,7 @@ class Transformer(nn.Module):
         self.blocks = nn.ModuleList(Block(width, heads, dropout) for _ in range(layers))
         self.norm = nn.LayerNorm(width)
         self.head = nn.Linear(width, vocabulary)
+        self.to(dtype)  # before the angles, which stay in fp32
         pairs = width // heads // 2
         angles = torch.outer(torch.arange(context), 10_000 ** (-torch.arange(pairs) / pairs))
         angles = torch.stack([angles, angles, 0 * angles], dim=1).unsqueeze(2)  # values are not turned

@@ -60,6 +60,7 @@ class LanguageModel(Task):
         token_dtype: Literal["uint8", "uint16", "uint32", "int16", "int32", "int64"] | None = None
         model: Literal["transformer"] | ModelName = BUILT_IN
         pretrained: bool = True
+        dtype: Literal["float32", "bfloat16"] = "float32"
         tokenizer: ModelName | None = None
         lora: dict[str, Any] | None = None
         packing: bool = True
@@ -213,13 +214,11 @@ class LanguageModel(Task):
     def build_model(self) -> nn.Module:
         config = self.config
         if config.model == BUILT_IN:
-            return Transformer(
-                config.width, config.layers, config.heads, self.window, config.dropout, self.vocabulary
-            )
+            sizes = config.width, config.layers, config.heads, self.window
+            return Transformer(*sizes, config.dropout, self.vocabulary, getattr(torch, config.dtype))
         pretrained = config.pretrained and not self.context.restoring
-        model = hub.load_model(
-            hub.transformers().AutoModelForCausalLM, config.model, self.hub_config, pretrained
-        )
+        auto = hub.transformers().AutoModelForCausalLM
+        model = hub.load_model(auto, config.model, self.hub_config, pretrained, dtype=config.dtype)
         if self.generation_config is not None:
             model.generation_config = self.generation_config
         if self.chats and config.packing:
@@ -262,6 +261,8 @@ class LanguageModel(Task):
             logits = batches.answer_logits(model, batch).float()
             return Loss(F.cross_entropy(logits, batch.targets, reduction="sum"), len(batch.targets))
         tokens, labels = batch if isinstance(batch, Labelled) else (batch, batch)
+        if self.context.split is None:
+            self.context.log("tokens_per_sample", (tokens[:, 1:] != IGNORED).sum() / len(tokens))
         # Padding comes last, where a causal model's earlier positions do not see it.
         logits = self._logits(model, tokens[:, :-1].clamp(min=0))
         targets = labels[:, 1:].flatten()

@@ -22,6 +22,11 @@ class Structure:
         self.trained = self._built.keys() - self._frozen.keys()
         self._has_warned = False
 
+    def frozen_keys(self) -> dict[str, str]:
+        """The keys of the parameters that were built frozen, each with the first key of that parameter."""
+        first: dict[nn.Parameter, str] = {}
+        return {name: first.setdefault(param, name) for name, param in self._frozen.items()}
+
     def check_frozen(self) -> None:
         for name, param in self._frozen.items():
             if param.requires_grad:

@@ -13,6 +13,7 @@ from raywake.optim import SGD, Adam, AdamW
 from raywake.optim.fused import FusedOptimizer, shard_gradient_norm, squared_norm, step_with_norm
 from raywake.optim.kernels.table import Scalar
 from raywake.training.optimization.groups import Group
+from raywake.training.optimization.master_weights import MasterWeights
 from raywake.training.optimization.torch_optimizer import TorchOptimizer
 
 FUSED: dict[str, Any] = {"adamw": AdamW, "adam": Adam, "sgd": SGD}
@@ -50,6 +51,8 @@ class CombinedOptimizer:
             shard_gradient_norm(self.main, all_reduce_sum)
 
     def has_gradients(self) -> bool:
+        for part in self.torch_parts:
+            part.masters.take_gradients()
         groups = (group for part in self.parts.values() for group in part.param_groups)
         return any(param.grad is not None for group in groups for param in group["params"])
 
@@ -109,8 +112,9 @@ def _build(
     if spec.is_fused:
         fused = {"max_grad_norm": config.max_grad_norm, "ema": emas, "skip_nonfinite": True}
         return FUSED[spec.name](groups, **spec.arguments, **fused, state=config.state)
+    masters = MasterWeights(groups)
     try:
-        optimizer = classes[spec.name](groups, **spec.arguments)
+        optimizer = classes[spec.name](masters.groups, **spec.arguments)
     except ValueError as error:
         raise InputError(f"optim: {spec.name} refuses its arguments: {error}") from None
-    return TorchOptimizer(optimizer, config.max_grad_norm, emas, config.has_schedule)
+    return TorchOptimizer(optimizer, masters, config.max_grad_norm, emas, config.has_schedule)

@@ -9,6 +9,8 @@ from torch import Tensor
 from raywake.checkpoint.state_tree import map_tensors, tensors_in
 from raywake.modules import named_parameters
 from raywake.optim.fused import FusedOptimizer
+from raywake.optim.state import REMAINDER
+from raywake.training.optimization.master_weights import MasterWeights
 from raywake.training.optimization.torch_optimizer import TorchOptimizer
 from raywake.training.parallel.model_state import ReplicatedState
 
@@ -27,8 +29,15 @@ class OptimizerState:
         self._inner = optimizer.inner if isinstance(optimizer, TorchOptimizer) else optimizer
         names = {param: name for name, param in reversed(named_parameters(model_state.module).items())}
         # In the order in which torch numbers them. Whether a parameter rests at some moment plays no part.
-        self._params = {
-            names[param]: param for group in self._inner.param_groups for param in group["params"]
+        own = [param for group in self._inner.param_groups for param in group["params"]]
+        masters = self._torch_optimizer.masters if self._torch_optimizer else MasterWeights([])
+        self._params = {names[masters.param_of(param)]: param for param in own}
+        self._model_params = {name: masters.param_of(param) for name, param in self._params.items()}
+        # A fused optimizer has the remainders of 16-bit weights in its own state.
+        self._remainders = {
+            name: {REMAINDER: remainder}
+            for name, param in self._params.items()
+            if (remainder := masters.remainder_of(param)) is not None
         }
 
     def state_dict(self) -> dict[str, Any]:
@@ -42,7 +51,9 @@ class OptimizerState:
         }
         if self._torch_optimizer is None:
             return saved
-        saved |= self._torch_optimizer.state_dict(self._params)
+        saved |= self._torch_optimizer.state_dict(self._model_params)
+        if self._remainders:
+            saved["remainders"] = self._model_state.moments_to_save(self._remainders)
         if "state" in whole or "param_groups" not in whole:  # it has a form of its own
             return saved | {"verbatim": whole}
         del whole["param_groups"]
@@ -53,7 +64,8 @@ class OptimizerState:
 
     def select(self, saved: Mapping[str, Any]) -> dict[str, Any]:
         """Read this worker's part of a state that was opened lazily."""
-        return {**saved, "parameters": self._model_state.select_moments(saved["parameters"])}
+        by_parameter = saved.keys() & {"parameters", "remainders"}
+        return {**saved, **{key: self._model_state.select_moments(saved[key]) for key in by_parameter}}
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         """From what `select` gave."""
@@ -67,8 +79,13 @@ class OptimizerState:
             whole = fresh | self._on_device(rest, fresh)
             self._inner.load_state_dict(whole | {"state": whole["state"] | state})
         if self._torch_optimizer is not None:
-            self._restore_types(stored)
-            self._torch_optimizer.load_state_dict(saved, self._params)
+            kept = saved.get("remainders", {})
+            for name in kept.keys() & self._remainders.keys():
+                self._remainders[name][REMAINDER].copy_(kept[name][REMAINDER])
+            # State that was saved for a 16-bit weight with no master stays in fp32, as torch has cast it.
+            widened = self._remainders.keys() - kept.keys()
+            self._restore_types({name: item for name, item in stored.items() if name not in widened})
+            self._torch_optimizer.load_state_dict(saved, self._model_params)
 
     def _on_device(self, state: Any, fresh: Any) -> Any:
         """torch moves only the parameters' own state. The rest goes where a new optimizer has it, or else,

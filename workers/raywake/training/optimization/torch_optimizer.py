@@ -17,6 +17,7 @@ from raywake.ema import EMA
 from raywake.errors import InputError
 from raywake.optim.fused import CLIP_EPSILON
 from raywake.optim.kernels.table import Scalar
+from raywake.training.optimization.master_weights import MasterWeights
 from raywake.training.optimization.nested_optimizers import NestedOptimizers
 
 TRAINED_WEIGHTS = "trained_weights"  # in the state of an optimizer with train and eval modes
@@ -34,12 +35,13 @@ class TorchOptimizer:
     def __init__(
         self,
         optimizer: torch.optim.Optimizer,
+        masters: MasterWeights,
         max_grad_norm: float | None,
         emas: Sequence[EMA],
         is_scheduled: bool,
     ) -> None:
         self.inner, self._max_grad_norm, self._emas = optimizer, max_grad_norm, emas
-        self.is_scheduled = is_scheduled
+        self.masters, self.is_scheduled = masters, is_scheduled
         self._nested = NestedOptimizers(optimizer)
         self._first_settings = copy.deepcopy(self._settings())
         self.grad_norm, self.skipped = torch.tensor(math.nan), torch.tensor(False)
@@ -59,6 +61,7 @@ class TorchOptimizer:
         return self._norm(self._gradients()).square()
 
     def _gradients(self) -> list[Tensor]:
+        self.masters.take_gradients()
         params = [param for group in self.param_groups for param in group["params"] if param.grad is not None]
         for param in params:
             if param.grad.is_sparse:
@@ -85,7 +88,9 @@ class TorchOptimizer:
         clip = min(1.0, (self._max_grad_norm or math.inf) / (float(self.grad_norm) + CLIP_EPSILON))
         if grads:
             torch._foreach_mul_(grads, clip / scale)
+        self.masters.read()
         self._step_inner()
+        self.masters.write()
         self._check_nested_rates()
         self.move_averages()
 
@@ -103,9 +108,12 @@ class TorchOptimizer:
         if not self.has_modes:
             yield
             return
-        params = [param for group in self.param_groups for param in group["params"]]
+        params = [self.masters.param_of(param) for group in self.param_groups for param in group["params"]]
+        params += self.masters.remainders()
         trained = [param.detach().clone() for param in params]
+        self.masters.read()
         self.inner.eval()  # type: ignore[attr-defined]
+        self.masters.write()
         try:
             yield
         finally:

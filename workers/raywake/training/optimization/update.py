@@ -22,8 +22,8 @@ from raywake.training.optimization.torch_optimizer import TorchOptimizer
 from raywake.training.parallel.model_state import ReplicatedState
 
 DROPS_SMALL_UPDATES = (
-    "{} has 16-bit weights. Unless it keeps fp32 copies of its own, updates below their last place are lost. "
-    "Build the model in fp32 and set train.precision=bf16, or use adamw, adam or sgd, which keep them."
+    "{} has 16-bit weights of a subclass of Tensor. Unless it keeps fp32 copies of its own, updates below "
+    "their last place are lost. Build the model in fp32, and set train.precision=bf16."
 )
 
 
