@@ -90,7 +90,7 @@ def test_lm_tiny_reaches_its_loss_and_keeps_to_itself(tmp_path):
     assert re.search(rf"val loss +{base:.4f} +{ema:.4f}", out)
     assert 3 <= len(run.checkpoints) <= 4
     assert all(item.path in out for item in run.checkpoints)
-    assert re.search(r"step \d+/\d+  loss \S+  lr \S+  \S+ samples/s  \S+ left", err)
+    assert re.search(r"step \d+/\d+  loss \S+  lr \S+  \S+ samples/s  \S+ tokens/s  \S+ left", err)
     assert "pid=" not in out + err
     assert "pid=" in next((tmp_path / "runs/lm-tiny/logs").iterdir()).read_text()
 

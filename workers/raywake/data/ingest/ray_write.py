@@ -50,9 +50,10 @@ def write_records(
                 ray.get(started[number - at_once])
             started.append(store.remote(encoder, folder, number, ranges))
         stored = ray.get(started)
-    except BaseException:
-        for task in started[-at_once:]:
-            ray.cancel(task)
+    except Exception:
+        # None may write into a later attempt's dataset. `ray.cancel` could abort this process.
+        if running := started[-at_once:]:
+            ray.wait(running, num_returns=len(running))
         raise
     if not stored:
         clear(folder)

@@ -1,9 +1,11 @@
 """Goes through all rows of some input files once, to learn their columns before any row is converted."""
 
 import sys
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
+from typing import Any
 
 from raywake.data.ingest.column_type import ColumnType
 from raywake.data.ingest.discovery import InputFile, Inputs
@@ -13,6 +15,7 @@ from raywake.files.lines import Row
 from raywake.tracebacks import as_raywake_error
 
 CHUNK_ROWS = 256
+TASKS_PER_CPU = 4
 OnProgress = Callable[[int, float], None]  # gets the rows and the share that are done
 
 
@@ -87,12 +90,15 @@ def _each(reader: RowReader, parts: Sequence[Sequence[InputFile]]) -> Iterator[S
         yield from (_of_part(reader, None, part) for part in parts)
         return
     task = ray.remote(_of_part)
-    started = [task.remote(reader, None, part) for part in parts]
+    # Few tasks are started ahead, since after an error they are left to end: Ray 2.61 can abort this process
+    # if a task is cancelled just as a worker takes it.
+    ahead = TASKS_PER_CPU * int(ray.cluster_resources().get("CPU", 1))
+    started: deque[Any] = deque()
     try:
+        for part in parts:
+            started.append(task.remote(reader, None, part))
+            if len(started) > ahead:
+                yield ray.get(started.popleft())
         yield from map(ray.get, started)
-    except BaseException as error:
-        for reference in started:
-            ray.cancel(reference)
-        if isinstance(error, Exception):
-            raise as_raywake_error(error, "to read the files") from None
-        raise
+    except Exception as error:
+        raise as_raywake_error(error, "to read the files") from None
