@@ -10,6 +10,7 @@ from raywake_service.cli.features import app as features_app
 from raywake_service.cli.jobs import app as jobs_app
 from raywake_service.cli.serve import app as serve_app
 from raywake_service.cli.shard import app as shard_app
+from raywake_service.cli.tune import app as tune_app
 from raywake_service.config.redaction import redact
 from raywake_service.console.exit_status import run_command
 
@@ -26,6 +27,7 @@ app = typer.Typer(
 app.add_typer(features_app)
 app.add_typer(jobs_app)
 app.add_typer(serve_app)
+app.add_typer(tune_app)
 app.add_typer(shard_app, name="shard")
 
 RunArgument = Annotated[str, typer.Argument(metavar="RUN", help="A run's directory or URI.")]

@@ -96,7 +96,11 @@ def submit(
         except InputError as fault:
             raise InputError(f"{fault}\n{error}") from None
         raise
-    job = client.submit(keys, pip=pip or [], env=plain, secrets=hidden, name=name).id
+    announce(client, client.submit(keys, pip=pip or [], env=plain, secrets=hidden, name=name).id, detach)
+
+
+def announce(client: "Client", job: str, detach: bool) -> None:
+    """Print the id of a job that has been submitted, and follow it unless `detach`."""
     print(job, flush=True)
     if detach:
         print(_how_to_go_on(client, job), file=sys.stderr)

@@ -105,7 +105,6 @@ def print_rollbacks(run: StoredRun) -> None:
 
 
 def print_runs(runs: Sequence[Summary]) -> None:
-    """One line for each run. Lines are never wrapped, so that a path can be copied."""
     rows = [("RUN", "STATUS", "STEP", "TASK", "BEST")]
     for run in runs:
         best = (
@@ -114,6 +113,11 @@ def print_runs(runs: Sequence[Summary]) -> None:
             else f"{run.monitor} {_number(run.best_score)} at step {run.best_step}"
         )
         rows.append((run.name, run.status, str(run.step), run.task or "", best))
+    print_table(rows)
+
+
+def print_table(rows: Sequence[Sequence[str]]) -> None:
+    """Lines are never wrapped, so that a path can be copied."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())

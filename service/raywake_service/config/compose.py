@@ -47,6 +47,26 @@ def compose(source: ConfigSource, overrides: Sequence[str]) -> tuple[dict[Any, A
     """The keys, not yet validated, and what to call their origin in an error."""
     if isinstance(overrides, str) and overrides:
         overrides = [overrides]
+    tree, name = _tree(source)
+    return _resolved(tree, overrides, name)
+
+
+def portable_keys(source: ConfigSource, overrides: Sequence[str]) -> dict[str, Any]:
+    """Keys that need neither these files nor this environment. Those that refer to other keys still do."""
+
+    def settled(raw: Any, resolved: Any) -> Any:
+        if isinstance(raw, dict):
+            return {key: settled(item, resolved[key]) for key, item in raw.items()}
+        if isinstance(raw, list):
+            return list(map(settled, raw, resolved))
+        return _escaped(resolved) if isinstance(raw, str) and "oc.env" in raw else raw
+
+    tree, name = _tree(source)
+    resolved = _resolved(tree, overrides, name)[0]  # this puts the overrides into the tree
+    return settled(OmegaConf.to_container(tree), resolved)
+
+
+def _tree(source: ConfigSource) -> tuple[DictConfig, str]:
     if isinstance(source, Mapping):
         name = "the config"
         default_dir = {}
@@ -58,8 +78,7 @@ def compose(source: ConfigSource, overrides: Sequence[str]) -> tuple[dict[Any, A
         default_dir = {"run": {"dir": f"runs/{path.stem}"}}
         tree = _read(path, [], count())
     with reported(name):
-        tree = _merged([OmegaConf.create(default_dir), tree], name)
-    return _resolved(tree, overrides, name)
+        return _merged([OmegaConf.create(default_dir), tree], name), name
 
 
 def override(config: Config, overrides: Sequence[str]) -> Config:

@@ -3,6 +3,8 @@
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
+from typing import Any
 
 from raywake.config.schema import Config
 from raywake.errors import InputError, RaywakeError, suggest
@@ -119,3 +121,23 @@ class Client:
                     return
                 heard = time.monotonic()
             time.sleep(POLL_SECONDS)
+
+
+def submit_sweep(
+    client: Client,
+    config: Config,
+    plan: Mapping[str, Any],
+    pip: Sequence[str],
+    env: Mapping[str, str],
+    secrets: Mapping[str, str],
+) -> JobInfo:
+    """`config` is that of one trial, with the sweep's folder as its `run.dir`."""
+    from raywake_service.jobs.submission import Submission  # late: it imports torch
+
+    if not isinstance(client._backend, RayJobs):
+        raise InputError(
+            f"--address: the service at {client.address} takes no sweeps. Give a cluster's dashboard."
+        )
+    if config.workers.in_process:  # for a trial, that is in its actor on the cluster
+        config = override(config, ["workers.count=auto"])
+    return client._backend.start(replace(Submission.of(config, pip, env, secrets), sweep=plan), None)

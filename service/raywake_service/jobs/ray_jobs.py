@@ -91,7 +91,9 @@ class RayJobs:
             )
         if packages := [*cluster_env.lacking(), *submission.pip]:
             print(f"The cluster will install: {', '.join(packages)}", file=sys.stderr)
-        arguments = submission.arguments("train", cluster_env, self._api.upload)
+        arguments = submission.arguments(
+            "tune" if submission.sweep else "train", cluster_env, self._api.upload
+        )
         return self.job(
             self._api.submit_job(submission_id=name, metadata=metadata | {_RUN: run}, **arguments)
         )

@@ -34,6 +34,7 @@ class Submission:
     variables: dict[str, str]
     secrets: dict[str, str]
     files: bundle.Files
+    sweep: Mapping[str, Any] | None = None  # a sweep's plan, which the job gets in place of the config
 
     @classmethod
     def of(
@@ -62,7 +63,7 @@ class Submission:
     def arguments(
         self, command: str, cluster_env: ClusterEnv, upload: Callable[[bundle.Files], str]
     ) -> dict[str, Any]:
-        keys = self.config.model_dump(mode="json") if self.config else None
+        keys = self.sweep or (self.config.model_dump(mode="json") if self.config else None)
         variables = {"RAY_JOB_STOP_WAIT_TIME_S": str(STOP_SECONDS), **self.variables}
         variables |= {LISTED: ",".join(self.secrets)} if self.secrets else {}
         own = (

@@ -228,15 +228,15 @@ def _flat_keys(job: Job, config: Config) -> dict[str, Any]:
     if config.task.name == job.config.task.name:  # with defaults, so that spelling one out is no change
         fields = job.task_class().Config.model_fields.items()
         keys["task"] = {name: item.default for name, item in fields if not item.is_required()} | keys["task"]
-    flat = _flatten(keys) | {"optim.phases": list(config.optim.phases)}
+    flat = flatten(keys) | {"optim.phases": list(config.optim.phases)}
     for phase, update in config.optim.updates.items():
         named = {", ".join(rule.match): rule.name for rule in update.groups if rule.name}
         flat[f"{section_of(phase)}.groups with an optimizer"] = list(named.items())
     return flat
 
 
-def _flatten(keys: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+def flatten(keys: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for key, value in keys.items():
-        flat |= _flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
+        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
     return flat

@@ -80,7 +80,7 @@ def launch(
     if not overwrite:
         with storage_errors(run):
             job = with_stored_settings(job)
-    backend = backend or _choose_backend(job.config, address)
+    backend = backend or choose_backend(job.config, address)
     with StopSignals() as signals, output_expendable(), backend.scope():
         job = _checked(job, backend)
         with storage_errors(run):
@@ -100,7 +100,7 @@ def launch(
                 _train_and_record(replace(job, init_source=plan.init_source), plan, backend, driver)
 
 
-def _choose_backend(config: Config, address: str | None) -> Backend:
+def choose_backend(config: Config, address: str | None) -> Backend:
     if address is not None:
         config.workers.refuse_in_process()
     if config.workers.in_process:

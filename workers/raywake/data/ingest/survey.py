@@ -89,7 +89,7 @@ def _each(reader: RowReader, parts: Sequence[Sequence[InputFile]]) -> Iterator[S
     if len(parts) == 1 or ray is None or not ray.is_initialized():
         yield from (_of_part(reader, None, part) for part in parts)
         return
-    task = ray.remote(_of_part)
+    task = ray.remote(scheduling_strategy="DEFAULT")(_of_part)  # and not within what a trial has reserved
     # Few tasks are started ahead, since after an error they are left to end: Ray 2.61 can abort this process
     # if a task is cancelled just as a worker takes it.
     ahead = TASKS_PER_CPU * int(ray.cluster_resources().get("CPU", 1))
