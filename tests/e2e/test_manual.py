@@ -8,6 +8,7 @@ import gzip
 import json
 import os
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -193,6 +194,18 @@ def test_clusters(home, nodes):
     log = follow("docs/clusters.md", home, after="python call.py", env=nodes.env)
     assert "bucket/run: finished at step 2" in log
     assert log.endswith("\n0 2\n")
+
+
+def test_sweeps(home, nodes):
+    for name in ("cnn.py", "cnn.yaml", "signals.py"):
+        shutil.copy(REPOSITORY / "examples" / name, home)
+    short = "train.max_steps=2 --concurrent 1"
+    stand_ins = {"--trials 16": f"--trials 1 {short}", "http://127.0.0.1:8265": f"{nodes.url} {short}"}
+    log = follow("docs/sweeps.md", home, stand_ins=stand_ins, env=nodes.env)
+    assert re.findall(r"The best run, .*\n  (.*)/trial-00", log) == [
+        "runs/cnn-sweep",
+        f"{home}/bucket/sweeps/cnn",
+    ]
 
 
 def test_service(home, nodes):

@@ -72,6 +72,10 @@ class _OnRequest(tune.Stopper):
     def stop_all(self) -> bool:
         return self._is_requested()
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Tune pickles it among its own files, which are never read."""
+        return {}
+
 
 def run_trials(
     plan: SweepPlan, progress: SweepProgress, placement: Placement, stop_requested: Callable[[], bool]

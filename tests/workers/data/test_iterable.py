@@ -89,9 +89,9 @@ def run(folder, kind, *settings, **options):
 
 
 @pytest.mark.parametrize("kind", ["augmented", "sized", "huggingface"])
-def test_each_row_comes_once_an_epoch_and_a_resume_is_exact(tmp_path, kind):
-    if kind == "huggingface":
-        pytest.importorskip("datasets")
+def test_each_row_comes_once_an_epoch_and_a_resume_is_exact(tmp_path, kind, monkeypatch):
+    if kind == "huggingface":  # it sleeps for seconds at the end of each shuffled pass over Parquet
+        monkeypatch.setattr(pytest.importorskip("datasets").config, "SLEEP_TIME_ON_THREADS_SHUTDOWN", 0)
     length = "train.max_steps=null", "train.epochs=2"
     straight, rows = run(tmp_path / "straight", kind, *length)
     assert sorted(rows[:37]) == sorted(rows[37:]) == list(range(37))
