@@ -130,9 +130,9 @@ def _items(argument: str, inner: str) -> tuple[str, ...]:
     """Split at the commas that are outside brackets and quotes."""
     text = f"[{inner}]"
     try:
-        nodes = yaml.compose(text, yaml.SafeLoader).value
+        parsed = yaml.compose(text, yaml.SafeLoader)
     except yaml.YAMLError:
-        raise InputError(
-            f"{argument}: the values are not a list. Put text with odd signs in quotes."
-        ) from None
-    return tuple(text[node.start_mark.index : node.end_mark.index] for node in nodes)
+        parsed = None
+    if not isinstance(parsed, yaml.SequenceNode):
+        raise InputError(f"{argument}: the values are not a list. Put text with odd signs in quotes.")
+    return tuple(text[node.start_mark.index : node.end_mark.index] for node in parsed.value)

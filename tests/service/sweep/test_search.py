@@ -29,7 +29,8 @@ RATES = "optim.lr=loguniform(1e-4,1e-1)"
 def planned(tmp_path, monkeypatch):
     monkeypatch.chdir(SUPPORT)
     (tmp_path / "job.yaml").write_text(
-        'task: {name: "tasks:Regression", file: "${oc.env:PLACE}"}\neval: {every: 3}\ncheckpoint: {every: "${eval.every}"}'
+        'task: {name: "tasks:Regression", file: "${oc.env:PLACE}"}\n'
+        'eval: {every: 3}\ncheckpoint: {every: "${eval.every}"}'
     )
     monkeypatch.setenv("PLACE", "here")
 

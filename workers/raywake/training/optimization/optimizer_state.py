@@ -27,7 +27,8 @@ class OptimizerState:
         self._model_state, self._name = model_state, name
         self._torch_optimizer = optimizer if isinstance(optimizer, TorchOptimizer) else None
         self._inner = optimizer.inner if isinstance(optimizer, TorchOptimizer) else optimizer
-        names = {param: name for name, param in reversed(named_parameters(model_state.module).items())}
+        named = named_parameters(model_state.module)
+        names: dict[Tensor, str] = {param: name for name, param in reversed(named.items())}
         # In the order in which torch numbers them. Whether a parameter rests at some moment plays no part.
         own = [param for group in self._inner.param_groups for param in group["params"]]
         masters = self._torch_optimizer.masters if self._torch_optimizer else MasterWeights([])
