@@ -44,6 +44,17 @@ class Writing(Adapted):
             values.copy_(values.roll(2, 0))
 
 
+class Assigning(Adapted):
+    """Its hooks give a frozen and a trained weight new memory, as a hand-written teacher's update does."""
+
+    def after_step(self, model):
+        model[0][2].weight.data = 0.9 * model[0][2].weight.data.t()
+        model[1].weight.data = 0.9 * model[1].weight.data
+
+    def after_validation(self, model, scores):
+        self.after_step(model)
+
+
 def fail_once(file):
     if os.path.exists(file):
         os.remove(file)

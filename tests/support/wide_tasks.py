@@ -206,6 +206,7 @@ class InBf16(raywake.Task):
     class Config(raywake.Task.Config):
         dtype: str = "bfloat16"
         teacher: bool = False
+        rows: int = 64
 
     def build_model(self):
         model = nn.Sequential(nn.Linear(37, 5, bias=False), nn.Linear(5, 1, bias=False))
@@ -214,7 +215,7 @@ class InBf16(raywake.Task):
         return model.to(getattr(torch, self.config.dtype))
 
     def dataset(self, split):
-        return None if split == "test" else 1 + torch.rand(64, 37)
+        return None if split == "test" else 1 + torch.rand(self.config.rows, 37)
 
     def loss(self, model, batch):
         inputs = batch.to(getattr(torch, self.config.dtype))

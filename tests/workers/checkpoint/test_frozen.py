@@ -158,6 +158,13 @@ def test_they_are_stored_by_several_workers_and_read_by_another_number(tmp_path,
     assert len(list((tmp_path / "once/frozen").iterdir())) == 1
 
 
+@pytest.mark.slow
+def test_weights_that_hooks_assign_to_are_saved_under_zero(tmp_path):
+    keys = "frozen_tasks:Assigning", ONCE, "optim.name=sgd"
+    ddp, zero = (train(tmp_path / it, *keys, f"workers.strategy={it}", workers=2) for it in ("ddp", "zero"))
+    assert_same_weights(zero, ddp, rtol=1e-4, atol=1e-6)
+
+
 def test_they_are_stored_on_s3(whole, s3):
     train(s3.uri, TASK, ONCE, "train.max_steps=3")
     run = train(s3.uri, TASK, ONCE)

@@ -62,6 +62,18 @@ def test_pairs_and_weights_learn_only_what_they_name(file):
     assert shown(file(*rows, {"prompt": "a", "completion": "b"})) == [whole, whole, f"{asked}[b<|end|>\n]"]
 
 
+def test_a_system_column_and_a_train_flag_are_followed(tmp_path):
+    system, messages = {"role": "system", "content": "blue"}, turns("cat", "red", "dog", "green")
+    messages[1]["train"] = False
+    rows = [
+        {"system": "blue", "prompt": "cat", "completion": "red"},
+        {"system": "blue", "messages": messages},
+    ]
+    pair, chat = read_chats(write_jsonl(tmp_path / "chats.jsonl", rows), None)
+    assert (pair.messages, pair.answers) == ([system, *turns("cat", "red")], [2])
+    assert (chat.messages, chat.answers) == ([system, *turns("cat", "red", "dog", "green")], [4])
+
+
 def test_without_a_template_a_pair_is_joined_and_a_chat_is_refused(file):
     pairs = {"prompt": "cat:", "completion": " dog"}, {"prompt": "cat ", "completion": "dog"}
     assert shown(file(*pairs), None) == ["cat:[ dog<eos>]", "cat[ dog<eos>]"]

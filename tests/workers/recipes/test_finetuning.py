@@ -116,6 +116,27 @@ def test_an_adapter_is_trained_further_or_merged_first(cli, home, tuned, tmp_pat
     assert (status, "is not empty" in err) == (2, True)
 
 
+@pytest.mark.parametrize("more", [{}, {"use_dora": True, "modules_to_save": ["norm"]}])
+def test_an_adapter_that_peft_has_saved_is_a_start(home, tmp_path, more):
+    keys = {"r": 2, "target_modules": ["q_proj", "v_proj"], **more}
+    model = peft.get_peft_model(AutoModelForCausalLM.from_pretrained(home / "model"), peft.LoraConfig(**keys))
+    for param in filter(lambda param: param.requires_grad, model.parameters()):
+        param.data += torch.randn_like(param) / 4
+    model.save_pretrained(tmp_path / "adapter")
+    start = f"init.weights={tmp_path}/adapter", f"task.val_files={home}/val.parquet", "train.max_steps=0"
+    run = tune(home, tmp_path / "run", f"task.lora={json.dumps(keys)}", *start)
+    assert column(run, "val/ema/loss")[0] == pytest.approx(loss_of(model, VAL).item(), rel=1e-5)
+
+
+def test_replicated_layers_come_from_the_whole_model_and_a_bias_cannot_merge(cli, home, tmp_path):
+    keys = "task.lora={layer_replication: [[1, 2]], lora_bias: true}", "train.max_steps=1"
+    run = tune(home, tmp_path / "run", *keys)
+    second = AutoModelForCausalLM.from_pretrained(home / "model").model.layers[1].mlp.up_proj.weight
+    assert torch.equal(weights(run)["base_model.model.model.layers.0.mlp.up_proj.weight"], second)
+    status, _, err = cli("export", run.path, "-o", tmp_path / "merged", "--merge")
+    assert (status, "Traceback" in err, "bias" in err) == (2, False, True), err
+
+
 def test_packed_batches_do_not_depend_on_workers_or_stops(home, tuned, tmp_path):
     keys = LORA, f"task.val_files={home}/val.parquet"
     assert tune(home, tmp_path / "stopped", *keys, stop_at=2).checkpoint("last").step == 2
@@ -151,6 +172,7 @@ def test_predict_answers_as_it_was_taught_and_stops(cli, home, tmp_path):
     second = {"prompt": turns("dog", "blue", "cat"), "text": "green"}
     assert answers(write_jsonl(tmp_path / "asked.jsonl", rows)) == [first, second]
     assert "line 1: the prompt has" in answers(write_jsonl(tmp_path / "long.jsonl", [{"prompt": "x" * 600}]))
+    assert "would be read as one question" in answers(write_jsonl(tmp_path / "asked.csv", rows))
     status, _, err = cli("export", run.path, "-o", tmp_path / "merged", "--merge")
     assert (status, "no adapter layers" in err) == (2, True)
 

@@ -87,6 +87,58 @@ def test_another_optimizers_remainders_go_from_shards_to_whole_weights_and_back(
     torch.testing.assert_close(moved, wanted, rtol=0.05, atol=0)
 
 
+TINY = "optim.lr=5e-5", "optim.weight_decay=0", "eval.every=20", "checkpoint.every=20", "log.every=20"
+
+
+def moved_by(run):
+    return 1 - weights(run, "ema")["0.weight"]
+
+
+@pytest.mark.parametrize("second", ["adamw", "torch.optim.Adam"])
+def test_phases_that_share_a_weight_keep_each_others_small_updates(tmp_path, second):
+    phases = f"optim.phases={{a: {{match: '*'}}, b: {{match: '*', name: {second}}}}}"
+    settings = TASK, *TINY, phases, "train.max_steps=20"
+    wide = train(tmp_path / "wide", *settings, "task.dtype=float32")
+    train(tmp_path / "run", *settings, stop_at=8)
+    run, straight = (train(tmp_path / name, *settings) for name in ("run", "straight"))
+    torch.testing.assert_close(moved_by(run), moved_by(wide), rtol=0.03, atol=0)
+    assert training_state(run.checkpoint("last")) == training_state(straight.checkpoint("last"))
+    with pytest.raises(InputError, match="only some of them hold their state in int8"):
+        train(tmp_path / "mixed", *settings, "optim.phases.a.state=int8")
+
+
+@pytest.mark.parametrize(
+    ("before", "keys", "workers"),
+    [
+        ("bfloat16", ["init.checkpoint={}", "task.dtype=float32"], 1),
+        ("bfloat16", ["init.checkpoint={}", "init.use=ema"], 1),
+        ("bfloat16", ["init.weights={}", "init.use=ema", "optim.state=int8"], 1),
+        ("float32", ["init.checkpoint={}"], 1),
+        ("float32", ["init.weights={}", "optim.name=torch.optim.RMSprop"], 1),
+        pytest.param("bfloat16", ["init.checkpoint={}", "task.dtype=float32"], 2, marks=pytest.mark.slow),
+        pytest.param("float32", ["init.weights={}"], 2, marks=pytest.mark.slow),
+    ],
+)
+def test_a_start_from_weights_of_another_type_does_not_round_them(tmp_path, before, keys, workers):
+    """They have moved by less than half of bf16's last place. The new run's EMA comes to rest on them."""
+    settings = TASK, *TINY, "train.max_steps=20", "ema.decay=0.9"
+    source = train(tmp_path / "source", *settings, f"task.dtype={before}")
+    wide = train(tmp_path / "wide", *settings, "task.dtype=float32")
+    wanted = 1 - weights(wide, "ema" if "init.use=ema" in keys else "base")["0.weight"]
+    at_rest = "optim.lr=1e-12", "ema.decay=0.1", "train.max_steps=26", "workers.strategy=zero"
+    keys = [key.format(source.path) for key in keys]
+    run = train(tmp_path / "run", *settings, *at_rest, *keys, workers=workers)
+    torch.testing.assert_close(moved_by(run), wanted, rtol=0.05, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("size", "dtype", "warns"), [(65, "bfloat16", True), (64, "bfloat16", False), (65, "float32", False)]
+)
+def test_many_micro_batches_of_16_bit_gradients_give_a_warning(tmp_path, size, dtype, warns):
+    keys = "train.max_steps=1", "train.micro_batch_size=1", "task.rows=65", f"train.batch_size={size}"
+    assert ("summed in 16 bits" in train(tmp_path, TASK, *keys, f"task.dtype={dtype}").notes) == warns
+
+
 def test_other_optimizers_refuse_compact_state(tmp_path):
     with pytest.raises(InputError, match=r"optim\.state is for adamw, adam and sgd"):
         train(tmp_path, TASK, "optim.name=torch.optim.RMSprop", "optim.state=int8")

@@ -130,8 +130,8 @@ class Checkpoint:
                     raise DamageError(f"{folder} holds other weights than the run had stored there.")
                 return found
         raise DamageError(
-            f"{places[0] / MANIFEST} is missing. With checkpoint.frozen=once, a checkpoint needs that folder "
-            f"of its run. If the checkpoint is a copy, also copy the run's {FROZEN}/ into it."
+            f"The run's {FROZEN}/{self.frozen['name']}/ is missing, and has the weights that its checkpoints "
+            f"leave out. Restore it, or for a copied checkpoint also copy the run's {FROZEN}/ into it."
         )
 
     def _run(self) -> StoragePath:
@@ -166,9 +166,13 @@ class Checkpoint:
     def without(self, averages: Sequence[str]) -> "Checkpoint":
         """This checkpoint as if it had been saved without these averages. Nothing changes in storage."""
         gone = {name for average in averages for name in self.stored_as(weights_file(average))}
+
+        def is_gone(metric: str) -> bool:
+            return metric.partition("/")[2].partition("/")[0] in averages
+
         return replace(
             self,
-            metrics={name: item for name, item in self.metrics.items() if name.split("/")[1] not in averages},
+            metrics={name: item for name, item in self.metrics.items() if not is_gone(name)},
             weights=[name for name in self.weights if name not in averages],
             files={name: item for name, item in self.files.items() if name not in gone},
         )
@@ -221,7 +225,10 @@ class Checkpoint:
 
     def _compare(self, name: str, found: Mapping[str, Any]) -> None:
         if found != self.files.get(name):
-            raise DamageError(f"{self.folder / name} does not match its hash: it is damaged.")
+            shared = (
+                " The run's checkpoints need it, so restore it." if self.folder.parent.name == FROZEN else ""
+            )
+            raise DamageError(f"{self.folder / name} does not match its hash: it is damaged.{shared}")
 
 
 def _is_entry(item: Any) -> bool:

@@ -16,7 +16,7 @@ from raywake.optim import remainders
 from raywake.optim.averaging import Average, tracker_of
 from raywake.optim.kernels.dispatch import Dispatcher
 from raywake.optim.kernels.fingerprint import fingerprint, locate
-from raywake.optim.kernels.formats import Packed, StateFormat, StateName
+from raywake.optim.kernels.formats import HALF_TYPES, Packed, StateFormat, StateName
 from raywake.optim.kernels.table import (
     MAX_AVERAGES,
     Algorithm,
@@ -256,7 +256,7 @@ class FusedOptimizer(QuickStartOptimizer):
                     if name in MOMENTS and value.shape == param.shape:  # else the next step says so
                         self._moment(param, name)
             if key in state_dict["state"]:
-                fit_remainder(self.state[param], param, self._format_for(param))
+                fit_remainder(self.state[param], param, self._format_for(param), is_loaded=True)
 
     def __getstate__(self) -> dict[str, Any]:
         own = {
@@ -267,6 +267,13 @@ class FusedOptimizer(QuickStartOptimizer):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._attach()
+
+
+def remainder_in(optimizer: FusedOptimizer, param: Tensor) -> Tensor | None:
+    """That of a 16-bit parameter, even before the first step."""
+    if param.dtype not in HALF_TYPES:
+        return None
+    return fit_remainder(optimizer.state[param], param, optimizer._format_for(param))
 
 
 def shard_gradient_norm(optimizer: FusedOptimizer, all_reduce_sum: Callable[[Scalar], Scalar]) -> None:

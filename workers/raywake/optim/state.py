@@ -45,8 +45,13 @@ def fitted_moment(
     return torch.zeros_like(param, dtype=dtype) if stored is None else match_layout(stored, param, dtype)
 
 
-def fit_remainder(state: dict[str, Any], param: Tensor, wanted: StateFormat) -> Tensor | None:
-    """Give a 16-bit parameter's state a remainder of the width that goes with that format."""
+def fit_remainder(
+    state: dict[str, Any], param: Tensor, wanted: StateFormat, is_loaded: bool = False
+) -> Tensor | None:
+    """Give a 16-bit parameter's state a remainder of the width that goes with that format.
+
+    If optimizers share the remainder, that in `state` replaces theirs only if `is_loaded`.
+    """
     stored = state.pop(REMAINDER, None)
     if param.dtype not in HALF_TYPES or not can_be_compact(param):
         return None
@@ -55,6 +60,8 @@ def fit_remainder(state: dict[str, Any], param: Tensor, wanted: StateFormat) -> 
         stored = torch.zeros_like(param, dtype=dtype)
     elif stored.dtype != dtype:
         stored = stored >> 8 if dtype == torch.int8 else stored.short() << 8
+    if (common := remainders.shared(param)) is not None and common is not stored:
+        stored = common.copy_(stored) if is_loaded else common
     state[REMAINDER] = remainder = match_layout(stored, param, dtype)
     remainders.publish(param, remainder)
     return remainder

@@ -10,6 +10,7 @@ from raywake.config.schema import Config
 from raywake.data.pytree import map_leaves
 from raywake.data.sampling.partition import MicroBatch
 from raywake.distributed import Ranks
+from raywake.optim.kernels.formats import HALF_TYPES
 from raywake.seeds import SeedDomain, derive, seed_all
 from raywake.task import Context, recorded
 from raywake.training.losses import autocast
@@ -18,6 +19,8 @@ from raywake.training.metrics.step_timer import StepTimer
 from raywake.training.optimization.scaler import LossScaler
 from raywake.training.parallel.base import Strategy
 from raywake.training.teachers import Teachers
+
+MOST_16_BIT_TERMS = 64
 
 
 class Accumulated(NamedTuple):
@@ -40,6 +43,7 @@ class GradientAccumulator:
         self._config, self._context, self._strategy = config, context, strategy
         self._teachers, self._ranks, self._timer = teachers, ranks, timer
         self._phase_numbers = {name: number for number, name in enumerate(config.optim.updates)}
+        self._has_checked_types = False
 
     def run(
         self,
@@ -51,6 +55,7 @@ class GradientAccumulator:
         """For the context's step and phase. `flags` is called after the last forward pass."""
         strategy, device, record = self._strategy, self._ranks.device, recorded(self._context)
         tally = torch.zeros(2 + logged.room, dtype=torch.float64, device=device)
+        self._warn_of_long_sums(len(micro_batches))
         self._teachers.catch_up()
         for number, micro_batch in enumerate(micro_batches):
             last = number == len(micro_batches) - 1
@@ -82,6 +87,20 @@ class GradientAccumulator:
             logged.take_from(tally[2:])
         strategy.end_backward()
         return Accumulated(tally[0], tally[1], scale, wait_for_flags)
+
+    def _warn_of_long_sums(self, micro_batches: int) -> None:
+        """torch sums a parameter's gradients in its own type, where a small term is lost in a large sum."""
+        if micro_batches <= MOST_16_BIT_TERMS or self._has_checked_types:
+            return
+        self._has_checked_types = True
+        if any(
+            param.requires_grad and param.dtype in HALF_TYPES for param in self._strategy.model.parameters()
+        ):
+            self._context.note(
+                f"16-bit weights have their gradients summed in 16 bits over {micro_batches} micro-batches, "
+                "which loses part of them. Raise train.micro_batch_size, or keep the weights in fp32.",
+                warning=True,
+            )
 
     def _seed(self, micro_batch: MicroBatch) -> int:
         """Each phase has its own draws. The first has those of a run without phases."""

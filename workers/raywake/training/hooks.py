@@ -32,7 +32,7 @@ class Hooks:
             self._begin(SeedDomain.AFTER_STEP)
             with torch.no_grad(), self._guarded("after_step()"):
                 self._task.after_step(train_state.model)
-            train_state.teachers.weights_changed()
+            train_state.hook_has_run()
             train_state.logged.add(self._recorded.take_values(), 1)
             flags = self._recorded.stop_reason is not None, train_state.logged.has_unshared
             wants_stop, has_logged = self._ranks.start_any(*flags)()
@@ -59,7 +59,7 @@ class Hooks:
         ):
             train_state.call(partial(self._task.after_validation, model, dict(scores)))
         self._recorded.prefix = "train"
-        train_state.teachers.weights_changed()
+        train_state.hook_has_run()
         for name, value in self._recorded.take_values():
             logged.add(f"val/{name}", value, 1)
         return merge(self._ranks.all_gather_object(logged.on_host))

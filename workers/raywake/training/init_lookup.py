@@ -15,12 +15,12 @@ from raywake.storage.run_layout import EXPORT, EXPORT_FORMAT, EXPORT_VERSION, RE
 from raywake.training.optimization.update import is_optimizer, optimizer_components
 from raywake.training.warm_start import check_start
 
-# The names that transformers and diffusers give a model's weights, in the order in which they are looked for.
+# The names that transformers, diffusers and peft give a model's weights, in order of preference.
 _MODEL_FILES = [
     name + ending
     for name in ("model.safetensors", "diffusion_pytorch_model.safetensors", "pytorch_model.bin")
     for ending in ("", INDEX)
-]
+] + ["adapter_model.safetensors"]
 RunLookup = Callable[[str, str | int], Checkpoint]  # from a run's location, and "best", "last" or a step
 
 

@@ -41,6 +41,7 @@ from raywake.training.optimization.combined import CombinedOptimizer
 from raywake.training.optimization.groups import parameter_groups, task_groups
 from raywake.training.optimization.optimizer_state import OptimizerState
 from raywake.training.optimization.scheduler import TaskScheduler
+from raywake.training.optimization.unrounded import UnroundedWeights
 from raywake.training.optimization.update import Update
 from raywake.training.parallel.base import Strategy
 from raywake.training.parallel.buffers import Buffers
@@ -89,6 +90,7 @@ class TrainState:
         self._buffers.share()
         self.averages = self._new_averages()
         self.updates = self._new_updates(optimizer_classes)
+        self._unrounded = UnroundedWeights(self._model_state.module, self.updates)
         self.teachers = self._new_teachers()
         self.structure = Structure(self.model)
         self.local_state = LocalState(task, self.model, self._buffers.unshared)
@@ -288,6 +290,11 @@ class TrainState:
             for scheduler in self.schedulers:
                 scheduler.after_validation(score)
 
+    def hook_has_run(self) -> None:
+        """It may have written to the weights, or given them other memory."""
+        self._model_state.follow()
+        self.teachers.weights_changed()
+
     def metrics(self) -> dict[str, float]:
         """The loss, rate and gradient norm of the last step, or of each phase's last."""
         return {name: value for update in self.updates for name, value in update.metrics().items()}
@@ -331,8 +338,20 @@ class TrainState:
         average.load_state_dict({"version": STATE_VERSION, "step": average.step, "weights": weights})
         return average
 
-    def put_weights(self, state: Mapping[str, Any], source: str, strict: bool = True) -> None:
-        self._model_state.put(self._model_state.select_weights(state, source), source, strict)
+    def put_weights(self, state: Mapping[str, Any], source: str) -> None:
+        self._model_state.put(self._model_state.select_weights(state, source), source)
+
+    def start_from(self, state: Mapping[str, Any], source: str) -> None:
+        """Take some weights as those of step 0. The averages start as copies of them."""
+        weights = self._model_state.select_weights(state, source)
+        self._model_state.put(weights, source, strict=False)
+        self._put_unrounded(weights, {})
+        for average in self.averages.values():
+            average.reset()
+
+    def _put_unrounded(self, weights: Mapping[str, Any], components: Mapping[str, Any]) -> None:
+        if self._unrounded.put(weights, components):
+            self._model_state.all_gather_params()
 
     def contents(self) -> CheckpointState:
         model_state = self._model_state
@@ -377,6 +396,7 @@ class TrainState:
                 component.load_state_dict(states[name])
             elif isinstance(component, TaskScheduler):
                 component.load_state_dict({"steps": step})
+        self._put_unrounded(contents.weights["base"], states)
         self.teachers.weights_changed()
         self.step = step
         self.bad_steps.fill_(states.get(BAD_STEPS, 0))

@@ -75,9 +75,7 @@ def _weights_alone(init_source: InitSource, train_state: TrainState, strict: boo
     if not fitting or (strict and problems):
         what = "init.strict is true, and not every" if fitting else "init.weights: no"
         raise InputError("\n".join([f"{what} key of {init_source} fits the task's model.", *problems]))
-    train_state.put_weights(fitting, str(init_source), strict=False)
-    for average in train_state.averages.values():
-        average.reset()
+    train_state.start_from(fitting, str(init_source))
     if problems:
         lead = f"Starting from {len(fitting)} keys of {init_source}."
         rest = "The rest of the model starts as it was built."

@@ -2,6 +2,7 @@
 
 import copy
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -74,6 +75,23 @@ def save(model: Any, name: str, directory: Path) -> None:
         (directory / name).rmdir()
 
 
+def under_own_keys(model: nn.Module, state: Mapping[str, Any]) -> dict[str, Any] | None:
+    """An adapter as peft saves it, under the keys of a `PeftModel`. None for other models and weights."""
+    name = sole_adapter(model)
+    if name is None or not _is(model, "peft_model", "PeftModel"):
+        return None
+    marks = (f".modules_to_save.{name}.", f".{name}.")
+    own = {}
+    for key in model.state_dict():
+        if mark := next((mark for mark in marks if mark in f"{key}."), None):
+            own[f"{key}.".replace(mark, ".")[:-1].replace("magnitude_vector.weight", "magnitude_vector")] = (
+                key
+            )
+    if own.keys().isdisjoint(state):
+        return None
+    return {own.get(key, key): item for key, item in state.items()}
+
+
 def is_loaded(host: nn.Module, name: str, loaded: nn.Module) -> bool:
     """Whether `loaded` has all of the host's weights, with the adapter `name` as its default one."""
     others = set(getattr(host, "peft_config", ())) - {name}
@@ -105,5 +123,5 @@ def merge(model: nn.Module) -> None:
             base.weight = copy.deepcopy(base.weight)  # it may be tied to a layer that has no such adapter
         try:
             layer.merge()
-        except NotImplementedError as error:
+        except (NotImplementedError, RuntimeError) as error:
             raise InputError(f"Its adapter neither loads again nor merges ({error}).") from None

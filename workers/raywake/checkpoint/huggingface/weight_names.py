@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from raywake.checkpoint.huggingface import adapters
 from raywake.checkpoint.sharded import assembled
 from raywake.modules import saved_buffers, walk
 from raywake.storage.path import StoragePath
@@ -51,6 +52,8 @@ def is_diffusers(model: nn.Module) -> bool:
 def under_own_keys(model: nn.Module, state: Mapping[str, Any]) -> Mapping[str, Any]:
     """`state` under the model's own keys, for the many models whose keys `save_pretrained` renames."""
     bare = unwrapped(model)
+    if (adapter := adapters.under_own_keys(bare, state)) is not None:
+        return adapter
     if not is_transformers(bare):
         return state
     options = {"dtype": bare.dtype, "ignore_mismatched_sizes": True, "output_loading_info": True}

@@ -1,5 +1,6 @@
 """What the recipes share in loading from Hugging Face."""
 
+import copy
 import json
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -41,7 +42,7 @@ def load_model(
     """Load a model from safetensors only, and without running code from its repository."""
     with loading(f"{key}: the weights of {name} do not load"):
         if not pretrained:
-            return auto.from_config(config, dtype=dtype)
+            return auto.from_config(copy.deepcopy(config), dtype=dtype)  # peft may change the model's own
         options = {"ignore_mismatched_sizes": True, "use_safetensors": True, "trust_remote_code": False}
         # On a GPU the library would fetch kernels from the Hub, which a resumed run's model would not have.
         return auto.from_pretrained(name, config=config, dtype=dtype, use_kernels=False, **options)

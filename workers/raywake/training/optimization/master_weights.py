@@ -1,20 +1,13 @@
 """fp32 stand-ins for 16-bit weights, so that a torch optimizer does not drop their small updates."""
 
 from collections.abc import Iterable
-from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from raywake.optim import remainders
-from raywake.optim.kernels.formats import HALF_TYPES, joined, split_into
-from raywake.optim.state import can_be_compact
+from raywake.optim.kernels.formats import HALF_TYPES, StateFormat, joined, split_into
+from raywake.optim.state import REMAINDER, can_be_compact, fit_remainder
 from raywake.training.optimization.groups import Group
-
-
-class _Weight(NamedTuple):
-    param: Tensor  # the model's
-    remainder: Tensor
 
 
 class MasterWeights:
@@ -25,10 +18,12 @@ class MasterWeights:
 
     Attributes:
         groups: for the optimizer: the given ones, with a master in the place of each 16-bit parameter.
+        state: by the model's 16-bit parameters: each one's remainder, as a fused optimizer holds it.
     """
 
     def __init__(self, groups: Iterable[Group]) -> None:
-        self._weights: dict[Tensor, _Weight] = {}  # by master
+        self._params: dict[Tensor, Tensor] = {}  # by master
+        self.state: dict[Tensor, dict[str, Tensor]] = {}
         self.groups = [group | {"params": list(map(self._stand_in, group["params"]))} for group in groups]
 
     def _stand_in(self, param: Tensor) -> Tensor:
@@ -36,33 +31,30 @@ class MasterWeights:
             return param
         master = nn.Parameter(param.detach().float(), param.requires_grad)
         vars(master).update(vars(param))  # some optimizers read marks that a model leaves on its parameters
-        self._weights[master] = _Weight(param, torch.zeros_like(param, dtype=torch.int16))
-        remainders.publish(*self._weights[master])
+        self._params[master], self.state[param] = param, {}
+        self.fit_remainder(param)
         return master
 
     def param_of(self, master: Tensor) -> Tensor:
         """The model's parameter, for any tensor of `groups`."""
-        return self._weights[master].param if master in self._weights else master
+        return self._params.get(master, master)
 
-    def remainder_of(self, master: Tensor) -> Tensor | None:
-        return self._weights[master].remainder if master in self._weights else None
+    def fit_remainder(self, param: Tensor) -> Tensor | None:
+        return fit_remainder(self.state[param], param, StateFormat.FP32) if param in self.state else None
 
     def take_gradients(self) -> None:
-        for master, (param, _) in self._weights.items():
+        for master, param in self._params.items():
             if param.grad is not None:
                 master.grad, param.grad = param.grad.float(), None
 
     @torch.no_grad()
     def read(self) -> None:
         """Fill the masters from the model."""
-        for master, weight in self._weights.items():
-            master.copy_(joined(*weight))
+        for master, param in self._params.items():
+            master.copy_(joined(param, self.state[param][REMAINDER]))
 
     @torch.no_grad()
     def write(self) -> None:
         """Give the model the masters' values."""
-        for master, weight in self._weights.items():
-            split_into(*weight, master)
-
-    def remainders(self) -> list[Tensor]:
-        return [weight.remainder for weight in self._weights.values()]
+        for master, param in self._params.items():
+            split_into(param, self.state[param][REMAINDER], master)

@@ -36,9 +36,7 @@ class OptimizerState:
         self._model_params = {name: masters.param_of(param) for name, param in self._params.items()}
         # A fused optimizer has the remainders of 16-bit weights in its own state.
         self._remainders = {
-            name: {REMAINDER: remainder}
-            for name, param in self._params.items()
-            if (remainder := masters.remainder_of(param)) is not None
+            name: masters.state[param] for name, param in self._model_params.items() if param in masters.state
         }
 
     def state_dict(self) -> dict[str, Any]:

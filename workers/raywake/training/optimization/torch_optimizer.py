@@ -17,6 +17,7 @@ from raywake.ema import EMA
 from raywake.errors import InputError
 from raywake.optim.fused import CLIP_EPSILON
 from raywake.optim.kernels.table import Scalar
+from raywake.optim.state import REMAINDER
 from raywake.training.optimization.master_weights import MasterWeights
 from raywake.training.optimization.nested_optimizers import NestedOptimizers
 
@@ -109,7 +110,7 @@ class TorchOptimizer:
             yield
             return
         params = [self.masters.param_of(param) for group in self.param_groups for param in group["params"]]
-        params += self.masters.remainders()
+        params += [state[REMAINDER] for state in self.masters.state.values()]
         trained = [param.detach().clone() for param in params]
         self.masters.read()
         self.inner.eval()  # type: ignore[attr-defined]

@@ -52,6 +52,9 @@ class ReplicatedState:
         """Give the model weights from `select_weights`. A collective."""
         put_weights(self._model, state, source, strict)
 
+    def follow(self) -> None:
+        """Have `module` catch up with parameters that have been given other memory."""
+
     def take_gradients(self) -> None:
         """Move the gradients from the model to `module`."""
 
@@ -129,14 +132,14 @@ class ShardedState(ReplicatedState):
         put_weights(self._model, rest, source, strict=False)  # first, since it may add buffers
         if strict and (odd := sorted(state.keys() ^ plain_state(self._model).keys())):
             raise InputError(f"The weights in {source} do not fit the task's model: only one has {odd[0]}.")
-        self._follow()
+        self.follow()
         for key in state.keys() & self._named:
             self._named[key].local_shard.copy_(state[key])
         self._gather(self._buckets(list(self._layouts.values())))
 
     @torch.no_grad()
     def take_gradients(self) -> None:
-        self._follow()
+        self.follow()
         for param, own, _, span in self._layouts.values():
             if (grad := param.grad) is not None and grad.is_sparse:
                 raise InputError("workers.strategy: sparse gradients need ddp. Or use sparse=False.")
@@ -153,7 +156,7 @@ class ShardedState(ReplicatedState):
 
         For a name that `slices` lacks, the parameter's own slice is taken.
         """
-        self._follow()
+        self.follow()
         shards = []
         for name, whole in wholes.items():
             own = self._named[name]
@@ -171,9 +174,11 @@ class ShardedState(ReplicatedState):
         span = slice(min(rank * chunk, param.numel()), min((rank + 1) * chunk, param.numel()))
         return _ShardLayout(param, nn.Parameter(_part(param, span), param.requires_grad), chunk, span)
 
-    def _follow(self) -> None:
-        """FSDP, and cuDNN's recurrent layers, move parameters to other memory now and then."""
+    def follow(self) -> None:
+        """FSDP, cuDNN's recurrent layers and a task that assigns to `.data` move parameters."""
         for param, own, _, span in self._layouts.values():
+            if not (is_distributed(param) or param.is_contiguous()):
+                param.data = param.data.contiguous()
             own.data = _part(param, span)
 
     def _mirror(self, module: nn.Module) -> nn.Module:

@@ -99,14 +99,17 @@ def _chat(where: str, row: dict[str, Any], column: str) -> Chat:
     else:
         has = ", ".join(name for name, value in row.items() if value is not None) or "nothing"
         raise InputError(f"{where}: a chat needs {column}, or prompt and completion. This has {has:.200}.")
+    if row.get("system") and not any(message["role"] == "system" for message in (*given, *new)):
+        given = [*_side(where, "system", row["system"], "system"), *given]
     messages = [*given, *new]
-    weights = [message.pop("weight", 1) for message in messages]
+    weights = [message.pop("weight", message.pop("train", 1)) for message in messages]
     if any(weight not in (0, 1) for weight in weights):
         raise InputError(f"{where}: a message's weight must be 0 or 1.")
     answers = [
         at for at in range(len(given), len(messages)) if messages[at]["role"] == "assistant" and weights[at]
     ]
-    is_plain_pair = row.get(column) is None and not any(isinstance(it, list) for it in (prompt, completion))
+    has_messages = any(isinstance(side, list) for side in (prompt, completion)) or bool(row.get("system"))
+    is_plain_pair = row.get(column) is None and not has_messages
     return Chat(where, messages, answers, _options(where, row), is_plain_pair)
 
 

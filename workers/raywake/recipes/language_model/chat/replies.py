@@ -13,6 +13,7 @@ from raywake.files import read_lines
 from raywake.recipes.common.parsing import is_json_object
 from raywake.recipes.language_model.chat.answers import end_of_turn, prompt_tokens
 from raywake.recipes.language_model.chat.reading import Chat, is_table, read_chats
+from raywake.recipes.language_model.documents import suffix_of
 
 
 @dataclass(frozen=True)
@@ -66,6 +67,8 @@ def _questions(source: Path, column: str | None) -> Iterator[Chat]:
             is_answered = chat.messages[-1]["role"] == "assistant"
             yield chat._replace(messages=chat.messages[:-1]) if is_answered else chat
         return
+    if suffix_of(source) in (".csv", ".tsv"):
+        raise InputError(f"Each line of {source} would be read as one question. Save it as .jsonl or .txt.")
     for number, line in read_lines(source):
         where = f"{source}, line {number}"
         if number == 1 and is_json_object(line):
