@@ -127,8 +127,10 @@ def list_runs(
     from raywake_service.pages.views import summaries_under
 
     runs = summaries_under(folder)
+    for warning in (warning for run in runs for warning in run.warnings):
+        print(f"Warning: {warning}", file=sys.stderr)
     if as_json:
-        _print_json([run.model_dump(exclude={"job"}) for run in runs])
+        _print_json([run.model_dump(exclude={"job", "mode", "warnings"}) for run in runs])
     elif runs:
         print_runs(runs)
     else:

@@ -9,7 +9,12 @@ from typing import Any
 
 from raywake.storage.path import finite_json
 
-SCRIPTS = "elements.js", "plot.js", "views.js", "app.js"
+# They share one scope. Each uses only those before it.
+SCRIPTS = (
+    *("elements", "text", "messages", "api", "visit"),
+    *("axes", "lines", "drawing", "plot", "charts", "pictures", "downloads", "tables", "actions"),
+    *("list_page", "run_page", "compare_page", "app"),
+)
 
 
 def document(answers: dict[str, Any] | None = None) -> str:
@@ -18,9 +23,9 @@ def document(answers: dict[str, Any] | None = None) -> str:
     With `answers`, which are the API's responses by route, the page needs no server.
     """
     files = resources.files(__package__)
-    script = "\n".join((files / name).read_text("utf-8") for name in SCRIPTS)
+    script = "\n".join((files / "scripts" / f"{name}.js").read_text("utf-8") for name in SCRIPTS)
     style = (files / "style.css").read_text("utf-8")
-    policy = f"default-src 'none'; script-src {_hash(script)}; style-src {_hash(style)}; img-src data:"
+    policy = f"default-src 'none'; script-src {_hash(script)}; style-src {_hash(style)}; img-src data: blob:"
     policy += "; base-uri 'none'; form-action 'none'"
     if answers is None:
         policy += "; connect-src 'self'"

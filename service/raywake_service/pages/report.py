@@ -1,15 +1,21 @@
 """`raywake report`."""
 
+import base64
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, get_args
 
 from raywake.errors import InputError
 from raywake.storage.path import StoragePath
 from raywake_service.pages import views
 from raywake_service.pages.curves import read_metrics
 from raywake_service.pages.document import document
+from raywake_service.pages.ordering import Sort, names_in_order
+from raywake_service.pages.pictures import list_pictures, read_picture
 from raywake_service.runs.run import StoredRun
+
+PICTURE_STEPS = 20  # of each name
+PICTURE_BYTES = 20 * 10**6  # in one report
 
 
 def write_report(locations: Sequence[str], output: str) -> StoragePath:
@@ -21,12 +27,42 @@ def write_report(locations: Sequence[str], output: str) -> StoragePath:
     answers: dict[str, Any] = {}
     for run in runs:
         name = run.folder.name if uses[run.folder.name] == 1 else run.path
-        summaries.append(views.Summary.of(name, run).model_dump())
+        summaries.append(views.Summary.of(name, run))
         answers[name] = {
             "": views.details(name, run).model_dump(),
             "/metrics": read_metrics(run.folder).model_dump(),
             "/logs": [log.model_dump() for log in views.stored_logs(run.folder)],
+            **_picture_answers(run.folder, PICTURE_BYTES // len(runs)),
         }
-    page = document({"runs": summaries, "answers": list(answers.items())})
-    target.parent.write(target.name, page.encode())
+    content = {
+        "runs": [summary.model_dump() for summary in summaries],
+        "orders": {sort: names_in_order(summaries, sort) for sort in get_args(Sort)},
+        "answers": list(answers.items()),
+    }
+    target.parent.write(target.name, document(content).encode())
     return target
+
+
+def _picture_answers(run: StoragePath, most_bytes: int) -> dict[str, Any]:
+    """As many pictures as fit, by route. Each name has an equal share of the bytes."""
+    listed = list_pictures(run)
+    answers: dict[str, Any] = {"/images": []}
+    for pictures in listed:
+        kept, room = [], most_bytes // len(listed)
+        for step in _most_telling_first(pictures.steps)[:PICTURE_STEPS]:
+            content = read_picture(run, pictures.key, step) or b""
+            room -= len(content)
+            if room < 0:
+                break
+            kept.append(step)
+            text = base64.b64encode(content).decode()
+            answers[f"/images/{pictures.key}/{step}"] = f"data:image/png;base64,{text}"
+        left_out = len(pictures.steps) - len(kept)
+        answers["/images"].append(pictures.model_dump() | {"steps": sorted(kept), "left_out": left_out})
+    return answers
+
+
+def _most_telling_first(steps: list[int]) -> list[int]:
+    """The last, the first, the middle one, the quarters and so on: any start of this is evenly spread."""
+    inner = sorted(range(1, len(steps) - 1), key=lambda at: -(at & -at))
+    return list(dict.fromkeys(steps[at] for at in (-1, 0, *inner)))

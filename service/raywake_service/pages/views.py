@@ -5,11 +5,15 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel, Field
 
+from raywake.checkpoint import store
+from raywake.errors import DamageError
+from raywake.storage import metrics_log
 from raywake.storage.log_parts import logs_in, read_end
 from raywake.storage.path import StoragePath
 from raywake.storage.run_layout import LOGS
 from raywake_service.config.redaction import redact
 from raywake_service.jobs.info import JobInfo
+from raywake_service.pages.history_parts import read_part
 from raywake_service.runs.listing import find_runs
 from raywake_service.runs.posthoc_scores import Sweep, read_sweeps
 from raywake_service.runs.run import StoredRun
@@ -26,13 +30,16 @@ class Summary(BaseModel):
     task: str | None = None
     step: int = 0
     monitor: str | None = None
+    mode: Literal["min", "max"] | None = Field(default=None, description="Which end of `monitor` is best.")
     best_step: int | None = None
     best_score: float | None = None
     job: JobInfo | None = Field(default=None, description="Its latest job, if the cluster remembers one.")
+    warnings: list[str] = Field(default=[], description="Damage that leaves the rest of the run readable.")
 
     @classmethod
     def of(cls, name: str, run: StoredRun, **more: Any) -> Self:
         monitor = run.config.monitor
+        step, history_warnings = _step_reached(run)
         return cls(
             name=name,
             path=run.path,
@@ -40,12 +47,31 @@ class Summary(BaseModel):
             error=run.record.error,
             stop_reason=run.stop_reason,
             task=run.config.task.name,
-            step=run.step,
+            step=step,
             monitor=monitor,
+            mode=run.config.mode if monitor else None,
             best_step=run.best_step,
             best_score=run.checkpoint("best").score(monitor) if run.checkpoints else None,
+            warnings=[*_checkpoint_warnings(run), *history_warnings],
             **more,
         )
+
+
+def _step_reached(run: StoredRun) -> tuple[int, list[str]]:
+    """With a warning if the history's last file is damaged."""
+    try:
+        return run.step, []
+    except DamageError as error:
+        part = read_part(run.folder, 4, metrics_log.segments(run.folder)[-1])
+        steps = int(part.last_step), part.resumed_from or 0, *(item.step for item in run.checkpoints)
+        return max(steps), [part.damage or str(error)]
+
+
+def _checkpoint_warnings(run: StoredRun) -> list[str]:
+    problems = list(store.problems(run.folder, run.config))
+    if problems and run.status == "running":  # one that is being saved or pruned looks damaged for a moment
+        return [problem for problem in store.problems(run.folder, run.config) if problem in problems]
+    return problems
 
 
 # A checkpoint that the run has kept. The name is in the OpenAPI schema, and so is public.
@@ -96,10 +122,12 @@ def details(name: str, run: StoredRun) -> Details:
         )
         for item in run.checkpoints
     ]
-    record = run.record
-    return Details.of(
-        name, run, config=record.config, checkpoints=kept, test=record.test, sweeps=read_sweeps(run.folder)
+    sweeps, warnings = read_sweeps(run.folder, run.config)
+    found = Details.of(
+        name, run, config=run.record.config, checkpoints=kept, test=run.record.test, sweeps=sweeps
     )
+    found.warnings += warnings
+    return found
 
 
 def end_of_log(name: str, text: str) -> Log:

@@ -3,11 +3,19 @@
 import os
 import posixpath
 from collections.abc import Iterator
-from contextlib import suppress
+from typing import NamedTuple
+
+from pyarrow import fs
 
 from raywake.errors import InputError
 from raywake.storage.path import StoragePath
 from raywake.storage.run_layout import ABANDONED, FOLDERS, RECORD
+
+
+class Contents(NamedTuple):
+    identity: str
+    is_run: bool
+    folders: list[str]  # those that may hold runs
 
 
 def find_runs(root: StoragePath) -> Iterator[tuple[str, StoragePath]]:
@@ -17,16 +25,34 @@ def find_runs(root: StoragePath) -> Iterator[tuple[str, StoragePath]]:
     return _search(root, "", set())
 
 
+def identity_of(folder: StoragePath) -> str:
+    """The same by any link, since links may go in a circle."""
+    return os.path.realpath(folder.path) if folder.is_local else folder.path
+
+
+def contents_of(folder: StoragePath) -> Contents:
+    try:
+        entries = folder.entries()
+    except (PermissionError, NotADirectoryError, FileNotFoundError):  # someone else's, or gone just now
+        entries = {}
+    except UnicodeError:  # Arrow cannot list a folder that has a name which is not UTF-8
+        entries = {RECORD: (folder / RECORD).info()}
+    is_run = RECORD in entries and entries[RECORD].is_file
+    folders = [
+        name
+        for name, info in entries.items()
+        if info.type == fs.FileType.Directory
+        if not (name.startswith(".") or (is_run and name in (*FOLDERS, ABANDONED)))
+    ]
+    return Contents(identity_of(folder), is_run, folders)
+
+
 def _search(folder: StoragePath, path: str, seen: set[str]) -> Iterator[tuple[str, StoragePath]]:
-    if folder.is_local:  # links may go in a circle
-        real_path = os.path.realpath(folder.path)
-        if real_path in seen:
-            return
-        seen.add(real_path)
-    with suppress(PermissionError):  # someone else's
-        is_run = folder.has(RECORD)
-        if is_run:
-            yield path, folder
-        for inner in folder.folders():
-            if not (inner.name.startswith(".") or (is_run and inner.name in (*FOLDERS, ABANDONED))):
-                yield from _search(inner, posixpath.join(path, inner.name), seen)
+    contents = contents_of(folder)
+    if contents.identity in seen:
+        return
+    seen.add(contents.identity)
+    if contents.is_run:
+        yield path, folder
+    for name in contents.folders:
+        yield from _search(folder / name, posixpath.join(path, name), seen)

@@ -10,11 +10,12 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from raywake.config.schema import Config
 from raywake.errors import InputError
+from raywake.job import Job
 from raywake.storage.run_layout import RECORD
 from raywake.storage.uri import without_options
 from raywake_service.config.redaction import is_redacted
 from raywake_service.jobs.info import NAME
-from raywake_service.launch.resume import check_changes
+from raywake_service.launch.resume import check_changes, plan_resume
 from raywake_service.runs.lock import has_driver
 from raywake_service.server.errors import Conflict, Forbidden
 from raywake_service.server.policy import Policy
@@ -46,9 +47,16 @@ class Admission:
         config = read_config(order.config, order.overrides)
         is_given = "dir" in config.run.model_fields_set
         name = self._name(config.run.dir) if is_given else f"run-{secrets.token_hex(4)}"
-        return self._allowed(config, order.name or name)
+        return self._allowed(config, order.name or name).config
 
     def resumed(self, name: str, stored: dict[str, Any], overrides: Sequence[str]) -> Config:
+        return self._resuming(name, stored, overrides).config
+
+    def check_resume(self, name: str, stored: dict[str, Any]) -> None:
+        """Raises if a resume would be refused here, or by its job for the state of the run's files."""
+        plan_resume(self._resuming(name, stored, []))
+
+    def _resuming(self, name: str, stored: dict[str, Any], overrides: Sequence[str]) -> Job:
         """A stored config is trusted no more than a new one: the run may have come from anywhere."""
         config = read_config(stored | {"run": stored.get("run", {}) | {"resume": "auto"}}, overrides)
         for key, value in (config.task.model_extra or {}).items():
@@ -66,7 +74,7 @@ class Admission:
             f"run.dir: runs here are kept in {self.policy.store}, and {directory} is none there. {fix}."
         )
 
-    def _allowed(self, config: Config, name: str) -> Config:
+    def _allowed(self, config: Config, name: str) -> Job:
         config = config.model_copy(deep=True)
         folder = self.policy.store / name
         config.run.dir = folder.uri
@@ -77,4 +85,4 @@ class Admission:
             if has_driver(folder):
                 raise Conflict(f"{folder} is being trained. Stop it, or choose another run.dir.")
             check_changes(job)
-        return config
+        return job
