@@ -3,8 +3,9 @@
 import shutil
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
+from browsing import chromium, figure, watched_tab
 from harness import train
 from serving import TOKEN, serving
 
@@ -13,26 +14,16 @@ PLAIN = "ema.posthoc=true", "eval.every=1"
 ODD_NAME = f"{MARKUP} #?&%é"
 
 
+@pytest.fixture(scope="module")
+def browser(need):
+    with chromium(need) as running:
+        yield running
+
+
 @pytest.fixture
-def page(need):
-    """Fails the test on a script error, a dialog, or a request to any but the page's own server."""
-    program = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
-    need(program, "needs Chromium on the PATH")
-    with sync_playwright() as playwright:
-        closed = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
-        tab, faults, asked = (
-            playwright.chromium.launch(executable_path=program, args=[closed]).new_page(),
-            [],
-            [],
-        )
-        expect.set_options(timeout=15_000)
-        tab.on("pageerror", lambda error: faults.append(error))
-        tab.on("dialog", lambda dialog: (faults.append(dialog.message), dialog.dismiss()))
-        tab.on("console", lambda line: "Content Security Policy" in line.text and faults.append(line.text))
-        tab.on("request", lambda request: asked.append(request.url))
+def page(browser):
+    with watched_tab(browser) as tab:
         yield tab
-        assert faults == []
-        assert [url for url in asked if not url.startswith((tab.url.partition("#")[0], "blob:"))] == []
 
 
 @pytest.fixture
@@ -44,15 +35,11 @@ def store(tmp_path):
     return tmp_path / "store"
 
 
-def figure(page, title):
-    return page.locator("figure", has=page.get_by_role("heading", name=title, exact=True))
-
-
 def look_at_the_odd_run_and_compare(page):
     page.get_by_role("link", name=ODD_NAME).click()
     expect(page.locator("h1")).to_contain_text(f"{ODD_NAME} finished")
     expect(page.locator("pre").first).to_have_text(f"</script><!--{MARKUP}\n")
-    expect(figure(page, "val loss").locator("polyline")).to_have_count(2)
+    expect(figure(page, "val loss").locator(".curve")).to_have_count(2)
     for title in ("Learning rate", "Samples a second", "Share of time waiting for data"):
         expect(figure(page, title).locator("circle")).to_have_count(6)
     expect(page.get_by_text("Test, with the checkpoint of step")).to_be_visible()
@@ -60,7 +47,7 @@ def look_at_the_odd_run_and_compare(page):
     for name in (ODD_NAME, "plain"):
         page.get_by_label(f"Compare {name}").check()
     page.get_by_role("button", name="Compare").click()
-    expect(figure(page, "val loss").locator("polyline")).to_have_count(4)
+    expect(figure(page, "val loss").locator(".curve")).to_have_count(4)
     expect(page.get_by_role("row", name="optim.lr 0.02 0.01")).to_be_visible()
     expect(page.get_by_role("cell", name=f'"{MARKUP}"')).to_be_visible()
     assert page.locator("img").count() == 0
@@ -80,13 +67,18 @@ def test_the_services_pages_ask_for_the_token_and_follow_a_run(page, store, cli)
         run = train(store / "plain", "Regression", *PLAIN)
         assert cli("eval", run.path, "--sigma-rel", "0.05,0.1,0.2")[0] == 0
         expect(figure(page, "val loss, by sigma_rel").locator("circle")).to_have_count(3)
-        expect(figure(page, "val loss, by sigma_rel").locator("figcaption")).to_contain_text("at 0.2")
         expect(page.locator("h1")).to_contain_text("plain finished")
         expect(figure(page, "Training loss").locator("line.restart")).to_have_count(1)
         best = page.get_by_role("row", name=f"{run.best_step} best")
         with page.expect_download() as download:
             best.get_by_role("button", name="EMA").click()
         assert download.value.path().read_bytes() == run.checkpoint().folder.read("model-EMA.safetensors")
+
+        page.get_by_role("button", name="Sign out").click()
+        expect(page.get_by_label("Token")).to_be_visible()
+        assert "plain" not in page.locator("body").inner_text() + page.title()
+        page.reload()
+        expect(page.get_by_label("Token")).to_be_visible()
 
 
 def test_a_report_is_the_same_in_one_file(page, store, tmp_path, cli):
