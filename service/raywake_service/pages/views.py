@@ -10,7 +10,7 @@ from raywake.errors import DamageError
 from raywake.storage import metrics_log
 from raywake.storage.log_parts import logs_in, read_end
 from raywake.storage.path import StoragePath
-from raywake.storage.run_layout import LOGS
+from raywake.storage.run_layout import CHECKPOINTS, LOGS
 from raywake_service.config.redaction import redact
 from raywake_service.jobs.info import JobInfo
 from raywake_service.pages.history_parts import read_part
@@ -68,7 +68,10 @@ def _step_reached(run: StoredRun) -> tuple[int, list[str]]:
 
 
 def _checkpoint_warnings(run: StoredRun) -> list[str]:
-    problems = list(store.problems(run.folder, run.config))
+    try:
+        problems = list(store.problems(run.folder, run.config))
+    except LookupError:  # the scan relies on the form of a manifest's metric names
+        return [f"A manifest in {run.folder / CHECKPOINTS} is damaged."]
     if problems and run.status == "running":  # one that is being saved or pruned looks damaged for a moment
         return [problem for problem in store.problems(run.folder, run.config) if problem in problems]
     return problems

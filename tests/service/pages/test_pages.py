@@ -5,25 +5,13 @@ import shutil
 import pytest
 from playwright.sync_api import expect
 
-from browsing import chromium, figure, watched_tab
+from browsing import figure
 from harness import train
 from serving import TOKEN, serving
 
 MARKUP = "<img src=x onerror=alert(1)>"
 PLAIN = "ema.posthoc=true", "eval.every=1"
 ODD_NAME = f"{MARKUP} #?&%é"
-
-
-@pytest.fixture(scope="module")
-def browser(need):
-    with chromium(need) as running:
-        yield running
-
-
-@pytest.fixture
-def page(browser):
-    with watched_tab(browser) as tab:
-        yield tab
 
 
 @pytest.fixture

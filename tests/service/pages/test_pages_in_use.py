@@ -10,7 +10,7 @@ from urllib.parse import urlencode
 import pytest
 from playwright.sync_api import expect
 
-from browsing import chromium, figure, update, watched_tab
+from browsing import figure, update, watched_tab
 from harness import SUPPORT, train
 from listed_jobs import ListedJobs
 from page_tasks import ODD_TITLE, TITLE
@@ -50,18 +50,6 @@ def service(store, jobs):
     options = "--code", SUPPORT, "--allow-task", "tasks:Regression"
     with serving(store, *options, cluster=jobs, token=None) as running:
         yield running
-
-
-@pytest.fixture(scope="module")
-def browser(need):
-    with chromium(need) as running:
-        yield running
-
-
-@pytest.fixture
-def page(browser):
-    with watched_tab(browser) as tab:
-        yield tab
 
 
 @pytest.fixture(scope="module")
