@@ -12,7 +12,7 @@ from raywake.storage.path import finite_json
 # They share one scope. Each uses only those before it.
 SCRIPTS = (
     *("elements", "text", "messages", "api", "visit"),
-    *("axes", "lines", "drawing", "plot", "charts", "pictures", "downloads", "tables", "actions"),
+    *("axes", "lines", "drawing", "plot", "charts", "pictures", "downloads", "tables", "trials", "actions"),
     *("list_page", "run_page", "compare_page", "app"),
 )
 

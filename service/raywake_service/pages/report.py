@@ -2,17 +2,19 @@
 
 import base64
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, get_args
 
 from raywake.errors import InputError
 from raywake.storage.path import StoragePath
+from raywake.storage.run_layout import RECORD
 from raywake_service.pages import views
 from raywake_service.pages.curves import read_metrics
 from raywake_service.pages.document import document
 from raywake_service.pages.ordering import Sort, names_in_order
 from raywake_service.pages.pictures import list_pictures, read_picture
 from raywake_service.runs.run import StoredRun
+from raywake_service.runs.sweep_record import SWEEP, SweepRecord
 
 PICTURE_STEPS = 20  # of each name
 PICTURE_BYTES = 20 * 10**6  # in one report
@@ -22,7 +24,7 @@ def write_report(locations: Sequence[str], output: str) -> StoragePath:
     target = StoragePath.at(output)
     if not target.name.lower().endswith((".html", ".htm")):
         raise InputError(f"-o: {target} is not the name of a page. Give one such as report.html.")
-    runs = {run.path: run for run in map(StoredRun.at, locations)}.values()
+    runs = {run.path: run for run in _runs_at(locations)}.values()
     uses, summaries = Counter(run.folder.name for run in runs), []
     answers: dict[str, Any] = {}
     for run in runs:
@@ -41,6 +43,15 @@ def write_report(locations: Sequence[str], output: str) -> StoragePath:
     }
     target.parent.write(target.name, document(content).encode())
     return target
+
+
+def _runs_at(locations: Sequence[str]) -> Iterator[StoredRun]:
+    """A sweep's folder stands for its trials."""
+    for location in locations:
+        folder = StoragePath.at(location)
+        has_trials = not folder.info().is_file and folder.has(SWEEP)
+        trials = [folder / trial.name for trial in SweepRecord.read(folder).ranked()] if has_trials else []
+        yield from [StoredRun(trial) for trial in trials if trial.has(RECORD)] or [StoredRun.at(location)]
 
 
 def _picture_answers(run: StoragePath, most_bytes: int) -> dict[str, Any]:

@@ -10,10 +10,11 @@ from raywake.errors import DamageError
 from raywake.storage import metrics_log
 from raywake.storage.log_parts import logs_in, read_end
 from raywake.storage.path import StoragePath
-from raywake.storage.run_layout import CHECKPOINTS, LOGS
+from raywake.storage.run_layout import LOGS
 from raywake_service.config.redaction import redact
 from raywake_service.jobs.info import JobInfo
 from raywake_service.pages.history_parts import read_part
+from raywake_service.pages.trials import Trials, trials_beside
 from raywake_service.runs.listing import find_runs
 from raywake_service.runs.posthoc_scores import Sweep, read_sweeps
 from raywake_service.runs.run import StoredRun
@@ -68,10 +69,7 @@ def _step_reached(run: StoredRun) -> tuple[int, list[str]]:
 
 
 def _checkpoint_warnings(run: StoredRun) -> list[str]:
-    try:
-        problems = list(store.problems(run.folder, run.config))
-    except LookupError:  # the scan relies on the form of a manifest's metric names
-        return [f"A manifest in {run.folder / CHECKPOINTS} is damaged."]
+    problems = list(store.problems(run.folder, run.config))
     if problems and run.status == "running":  # one that is being saved or pruned looks damaged for a moment
         return [problem for problem in store.problems(run.folder, run.config) if problem in problems]
     return problems
@@ -91,6 +89,7 @@ class Details(Summary):
     checkpoints: list[Kept] = []
     test: dict[str, float | None] | None = Field(None, description="Of the best checkpoint, at the end.")
     sweeps: list[Sweep] = []
+    trial_of: Trials | None = Field(None, description="The hyperparameter sweep that it is a trial of.")
 
 
 class Log(BaseModel):
@@ -129,7 +128,8 @@ def details(name: str, run: StoredRun) -> Details:
     found = Details.of(
         name, run, config=run.record.config, checkpoints=kept, test=run.record.test, sweeps=sweeps
     )
-    found.warnings += warnings
+    found.trial_of, record_warnings = trials_beside(run.folder)
+    found.warnings += warnings + record_warnings
     return found
 
 

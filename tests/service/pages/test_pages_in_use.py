@@ -18,6 +18,7 @@ from raywake.storage.metrics_log import HistoryWriter
 from raywake.storage.path import StoragePath
 from raywake_service.pages import report
 from raywake_service.runs.lock import RunLock
+from raywake_service.runs.sweep_record import SweepRecord, Trial, Validation
 from serving import serving
 
 pytestmark = pytest.mark.slow
@@ -391,3 +392,34 @@ def test_a_download_and_an_outage_are_told_in_view(page, visit, copy_of_run):
     page.unroute("**/v1/**")
     update(page)
     expect(page.locator(".message.bad")).to_have_count(0)
+
+
+@pytest.mark.parametrize("kind", ["service", "report"])
+def test_a_trial_shows_its_sweep_with_settings_and_scores(page, visit, store, copy_of_run, tmp_path, kind):
+    folder, scores = store / f"sweep-{kind}", [("pruned", 0.9), ("finished", 0.7), ("finished", 0.8)]
+    trials = [
+        Trial(number, {"task.file": f"<b>{number}"}, status, [Validation(3, 6, score)], score)
+        for number, (status, score) in enumerate([*scores, ("running", None)])
+    ]
+    for trial in trials[:3]:
+        copy_of_run(f"{folder.name}/{trial.name}")
+    record = SweepRecord({"task.file": "choice(a,b)"}, "grid", {}, "val/ema/accuracy", "max", trials)
+    record.write(StoragePath.at(folder))
+    if kind == "service":
+        visit("run", name=f"{folder.name}/trial-000")
+    else:
+        report.write_report([str(folder)], str(tmp_path / "report.html"))
+        page.goto((tmp_path / "report.html").as_uri() + "#/run?name=trial-000")
+    rows = page.locator("section", has_text="Trials of this sweep").locator("tbody tr")
+    expect(rows).to_have_count(4)
+    assert [text.split() for text in rows.all_inner_texts()] == [
+        ["trial-002", "best", "finished", "0.8", "3", "<b>2"],
+        ["trial-001", "finished", "0.7", "3", "<b>1"],
+        ["trial-000", "pruned", "0.9", "3", "<b>0"],
+        ["trial-003", "stopped", "-", "3", "<b>3"],
+    ]
+    expect(rows.get_by_role("link")).to_have_text(["trial-002", "trial-001"])
+    rows.get_by_role("link").first.click()
+    expect(page.locator("h1")).to_contain_text("trial-002")
+    page.get_by_role("link", name="Compare their curves").click()
+    expect(figure(page, "Training loss").locator(".curve")).to_have_count(3)

@@ -6,10 +6,10 @@ function runPage(visit) {
   const [picturesHeading, pictures] = [slot((any) => any && heading("Pictures")), gallery(pictureFigure)];
   const [kept, test, config] = [slot(checkpointsTable), slot(testTable), slot(configTable)];
   const [widthsHead, widths] = [slot(posthocHead), gallery(plotFigure)];
-  const [restarts, logs] = [slot(restartsNote), logsPart()];
+  const [restarts, trials, logs] = [slot(restartsNote), slot(trialsPart), logsPart()];
   const folded = (title, part, open = false) => html("details", { open }, html("summary", {}, title), part);
   const body = html("div", { hidden: true },
-    plots.controls, plots.main, restarts, picturesHeading, pictures, kept, test, widthsHead, widths,
+    trials, plots.controls, plots.main, restarts, picturesHeading, pictures, kept, test, widthsHead, widths,
     heading("More"), folded("Other metrics", plots.other), folded("Config", config), folded("Logs", logs, true));
 
   async function refresh() {
@@ -23,6 +23,7 @@ function runPage(visit) {
     actions.show(run);
     body.hidden = !run;
     if (!run) return;
+    trials.show(run);
     plots.show([{ name, metrics }]);
     restarts.show(metrics?.restarts ?? []);
     picturesHeading.show(images.length > 0);
