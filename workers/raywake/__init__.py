@@ -8,6 +8,7 @@ from raywake.errors import BadSampleError, InputError, RaywakeError
 if TYPE_CHECKING:
     from raywake.config.input_path import InputPath, ModelName
     from raywake.ema import EMA
+    from raywake.sink import Sink
     from raywake.task import Context, Loss, Sum, Task
 
 __all__ = [
@@ -19,6 +20,7 @@ __all__ = [
     "Loss",
     "ModelName",
     "RaywakeError",
+    "Sink",
     "Sum",
     "Task",
 ]
@@ -28,6 +30,7 @@ _HOMES = {
     "EMA": "ema",
     "InputPath": "config.input_path",
     "ModelName": "config.input_path",
+    "Sink": "sink",
     "Context": "task",
     "Loss": "task",
     "Sum": "task",

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
+    BeforeValidator,
     ConfigDict,
     Field,
     NonNegativeFloat,
@@ -255,9 +256,19 @@ class CheckpointConfig(Section):
     final: Literal["best", "last"] | None = "best"
 
 
+def _sinks(names: list[str]) -> list[str]:
+    for name in names:
+        if name == "tensorboard":
+            raise ValueError("leave tensorboard out: log.tensorboard turns it on, and is true by default")
+        if name not in ("mlflow", "wandb") and ":" not in name:
+            raise ValueError(f"there is no sink {name}. Choose mlflow, wandb or your own my_module:MySink")
+    return list(dict.fromkeys(names))
+
+
 class LogConfig(Section):
     every: Interval = 10
     tensorboard: bool = True
+    sinks: Annotated[list[str], BeforeValidator(listed), AfterValidator(_sinks)] = []
     profile_step: PositiveInt | None = None
 
 

@@ -6,7 +6,7 @@ that the attempt resumed from; what earlier attempts logged after that step was 
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from operator import index
 from typing import Any, NamedTuple
@@ -85,11 +85,11 @@ class HistoryWriter:
                 count -= SEGMENT_ROWS
 
 
-def read_history(run: StoragePath) -> list[MetricsRow]:
-    """One row for each step that has metrics, in order."""
+def read_history(run: StoragePath, only: Sequence[Segment] | None = None) -> list[MetricsRow]:
+    """One row for each step that has metrics, in order; from all of the files, or `only` from some."""
     rows: dict[int, MetricsRow] = {}
     attempt = None
-    for segment in segments(run):
+    for segment in segments(run) if only is None else only:
         with opened(run, segment) as (resumed_from, lines):
             if segment.attempt != attempt:
                 attempt = segment.attempt

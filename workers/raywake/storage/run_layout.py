@@ -8,6 +8,7 @@ FINAL = "final"
 SNAPSHOTS = "snapshots"
 METRICS = "metrics"
 TENSORBOARD = "tensorboard"
+TRACKERS = "trackers"
 IMAGES = "images"
 ASSETS = "assets"
 ASSET_MANIFEST = "assets-manifest.json"
@@ -30,6 +31,7 @@ FOLDERS = (
     SNAPSHOTS,
     METRICS,
     TENSORBOARD,
+    TRACKERS,
     IMAGES,
     ASSETS,
     WORK,
@@ -44,6 +46,7 @@ FOLDERS = (
 FILE_PATTERNS = {
     METRICS: r"\d{6}-\d{6}\.jsonl",
     TENSORBOARD: r"events\.out\.tfevents\..+",
+    TRACKERS: r".+\.sink\.json",
     IMAGES: r"step-(?P<step>\d{8,})-.+\.png",
     PREDICTIONS: r"step-\d{8,}-.+",
     POSTHOC_SCORES: r"\d{8,}-.+\.json",

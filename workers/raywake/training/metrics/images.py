@@ -66,8 +66,12 @@ def pixels_of(name: str, image: Any) -> np.ndarray:
     return np.broadcast_to(pixels, (3, *pixels.shape[-2:]))
 
 
+def image_of(pixels: np.ndarray) -> Image.Image:
+    return Image.fromarray(pixels.transpose(1, 2, 0))
+
+
 def _png(name: str, pixels: np.ndarray) -> bytes:
     file, notes = io.BytesIO(), PngImagePlugin.PngInfo()
     notes.add_itxt("Title", name.encode(errors="backslashreplace"))
-    Image.fromarray(pixels.transpose(1, 2, 0)).save(file, "PNG", pnginfo=notes)
+    image_of(pixels).save(file, "PNG", pnginfo=notes)
     return file.getvalue()

@@ -10,8 +10,8 @@ from raywake.errors import RaywakeError
 from raywake.storage.metrics_log import HistoryWriter
 from raywake.storage.path import StoragePath
 from raywake.storage.run_layout import TENSORBOARD
-from raywake.training.metrics.images import ImageWriter, pixels_of
-from raywake.training.metrics.tensorboard import TensorBoardWriter
+from raywake.training.metrics.images import ImageWriter, image_of, pixels_of
+from raywake.training.metrics.tensorboard import TensorBoardSink
 
 FLUSH_SECONDS = 2.0
 
@@ -42,7 +42,7 @@ class MetricsLogger:
     def __init__(self, run: StoragePath, resumed_from: int, tensorboard: bool) -> None:
         self._history = HistoryWriter(run, resumed_from)
         self._images = ImageWriter(run, resumed_from)
-        self._tensorboard = TensorBoardWriter(run / TENSORBOARD, resumed_from) if tensorboard else None
+        self._tensorboard = TensorBoardSink(run / TENSORBOARD, resumed_from) if tensorboard else None
         self._flushing, self._closed = threading.Lock(), threading.Event()
         self._thread = threading.Thread(target=self._keep_flushing, daemon=True)
         self._thread.start()
@@ -54,15 +54,14 @@ class MetricsLogger:
 
     def plot(self, step: int, metrics: Mapping[str, float]) -> None:
         if self._tensorboard:
-            for name, value in metrics.items():
-                self._tensorboard.add_scalar(name, value, step)
+            self._tensorboard.log_metrics(step, metrics)
 
     def add_images(self, step: int, images: Mapping[str, Any]) -> None:
         for name, image in images.items():
             pixels = pixels_of(name, image)
             self._images.add(name, pixels, step)
             if self._tensorboard:
-                self._tensorboard.add_image(name, pixels, step)
+                self._tensorboard.log_image(step, name, image_of(pixels))
 
     def flush(self) -> None:
         """Returns once the history and the images so far are stored. Any thread may call it."""

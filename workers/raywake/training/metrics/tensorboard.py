@@ -4,16 +4,19 @@ import math
 import tempfile
 import time
 from collections import deque
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from PIL.Image import Image
 from tensorboardX import summary
 from tensorboardX.event_file_writer import EventsWriter
 from tensorboardX.proto.event_pb2 import Event, SessionLog
 
 from raywake.errors import RaywakeError
+from raywake.sink import Sink
 from raywake.storage.path import StoragePath
 
 # An object store cannot append, so each upload sends the present part again.
@@ -21,8 +24,11 @@ PART_BYTES = 2**18
 UPLOAD_SECONDS = 30.0
 
 
-class TensorBoardWriter:
-    """Adding touches no storage, and may run while another thread is in `flush`."""
+class TensorBoardSink(Sink):
+    """The one sink that rank 0 feeds itself, since its files are in the run and can hide lost steps.
+
+    Logging touches no storage, and may run while another thread is in `flush`.
+    """
 
     def __init__(self, folder: StoragePath, resumed_from: int) -> None:
         self._folder = folder
@@ -34,11 +40,12 @@ class TensorBoardWriter:
         # This hides what an earlier attempt logged after the checkpoint that this one starts from.
         self._add(resumed_from + 1, session_log=SessionLog(status=SessionLog.START))
 
-    def add_scalar(self, name: str, value: float, step: int) -> None:
-        self._add(step, summary=summary.scalar(name, value))
+    def log_metrics(self, step: int, metrics: Mapping[str, float]) -> None:
+        for name, value in metrics.items():
+            self._add(step, summary=summary.scalar(name, value))
 
-    def add_image(self, name: str, pixels: np.ndarray, step: int) -> None:
-        self._add(step, summary=summary.image(name, pixels))
+    def log_image(self, step: int, name: str, image: Image) -> None:
+        self._add(step, summary=summary.image(name, np.asarray(image), dataformats="HWC"))
 
     def flush(self) -> None:
         if self._events:
