@@ -117,6 +117,20 @@ def rollback(
     print(f"\nTo continue from step {stored.step}, run the same train or submit command again.")
 
 
+@app.command()
+def send(
+    run: RunArgument,
+    sinks: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[SINK]...", help="mlflow, wandb or MODULE:CLASS. By default, its log.sinks."),
+    ] = None,
+) -> None:
+    """Send a stored run to experiment trackers, or the part of it that they lack."""
+    from raywake_service.trackers.send import send_run
+
+    print(f"Up to date: {', '.join(send_run(run, sinks or []))}")
+
+
 @app.command("runs")
 def list_runs(
     folder: Annotated[str, typer.Argument(metavar="[DIR]", help="A directory or URI.")] = "runs",

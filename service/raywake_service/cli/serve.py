@@ -31,6 +31,9 @@ def serve(
     allow_model: Annotated[
         list[str] | None, typer.Option(metavar="PATTERN", help="Let recipes download it from Hugging Face.")
     ] = None,
+    allow_sink: Annotated[
+        list[str] | None, typer.Option(metavar="SINK", help="Let jobs log to mlflow, wandb or MODULE:CLASS.")
+    ] = None,
     code: Annotated[str | None, typer.Option(metavar="DIR", help="Send these files with each job.")] = None,
     max_workers: Annotated[int, typer.Option(min=1, metavar="N", help="For each job.")] = 8,
     pip: Pip = None,
@@ -54,16 +57,18 @@ def serve(
     from raywake_service.server.app import make_app, run_app
     from raywake_service.server.job_queue import JobQueue
     from raywake_service.server.policy import Policy
+    from raywake_service.trackers.sinks import check_classes
 
     folder = os.path.abspath(code or ".")
     for task in allow_task or ():
         import_object(task, "--allow-task", folder)
+    check_classes(allow_sink or [], folder, "--allow-sink")
     template = Submission.of(None, pip or [], variables("--env", env), variables("--secret", secret))
     if code is not None:  # read now, so that jobs run the code that the service has imported
         files = users_files(Path(folder), None).items()
         template = replace(template, files={name: Path(str(path)).read_bytes() for name, path in files})
     root = StoragePath.for_runs(store.removeprefix("file://"), "--store")
-    policy = Policy(root, roots, allow_task or [], allow_model or [], max_workers, folder)
+    policy = Policy(root, roots, allow_task or [], allow_model or [], max_workers, folder, allow_sink or [])
     policy.store.entries()  # so that storage which cannot be read is told now
     run_app(make_app(policy, JobQueue(dashboard_url(address), policy.store, template), token), host, port)
 

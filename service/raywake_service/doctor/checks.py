@@ -25,6 +25,7 @@ from raywake_service.doctor.rehearsal import rehearse
 from raywake_service.doctor.result import CheckResult, attempt
 from raywake_service.processes import local_gpus, usable_cores
 from raywake_service.ray_internals.versions import untested_warning
+from raywake_service.trackers.sinks import check_sinks
 
 NODE_SECONDS = 300  # a node may have packages to install
 
@@ -73,6 +74,7 @@ def _described(count: int) -> str:
 def _check_task(config: Config) -> str:
     with task_errors("while starting"):
         preflight.check_job(Job(config, PathContext(os.getcwd()), StoragePath.for_runs(config.run.dir)))
+    check_sinks(config.log.sinks, os.getcwd())
     return f"{config.task.name} takes its keys"
 
 

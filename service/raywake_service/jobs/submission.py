@@ -22,6 +22,7 @@ from raywake_service.cluster import job_payload
 from raywake_service.config.redaction import LISTED, is_secret_variable, redact, register_secret
 from raywake_service.jobs import bundle, probe
 from raywake_service.jobs.cluster_env import ClusterEnv
+from raywake_service.trackers.sinks import check_classes
 
 STOP_SECONDS = 900  # between Ray's SIGTERM and its SIGKILL, for the last checkpoint; by default there are 3
 INSTALL_SECONDS = 1800
@@ -97,6 +98,7 @@ def _check(config: Config, may_lack_packages: bool) -> None:
     with task_errors("while starting"):
         try:
             preflight.check_job(job)
+            check_classes(config.log.sinks, job.paths.directory)
         except MissingPackage as error:
             if not may_lack_packages:  # otherwise the cluster checks, once it has installed them
                 raise InputError(f"{error}\nIf only the cluster is to have it, name it with --pip.") from None

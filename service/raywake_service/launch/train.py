@@ -29,10 +29,12 @@ from raywake_service.launch.backend import Backend, Driver
 from raywake_service.launch.in_process import InProcess
 from raywake_service.launch.resume import ResumePlan, plan_resume, with_declared_mode, with_stored_settings
 from raywake_service.launch.run_log import logged
+from raywake_service.launch.tracking import tracked
 from raywake_service.runs.lock import RunLock
 from raywake_service.runs.overwrite import clear_run
 from raywake_service.runs.run import Run, RunRecord
 from raywake_service.runs.storage_errors import storage_errors
+from raywake_service.trackers.sinks import check_sinks
 
 START_ANEW = "To start it anew, use --overwrite, or overwrite=True in Python."
 
@@ -97,7 +99,8 @@ def launch(
                 return
             with logged(run, backend.in_process) as display, closing(backend):
                 driver = Driver(display, signals, lock, uuid.uuid4().hex)
-                _train_and_record(replace(job, init_source=plan.init_source), plan, backend, driver)
+                with tracked(job, plan, driver):  # a private Ray ends all that began while it was starting
+                    _train_and_record(replace(job, init_source=plan.init_source), plan, backend, driver)
 
 
 def _choose_backend(config: Config, address: str | None) -> Backend:
@@ -115,6 +118,7 @@ def _checked(job: Job, backend: Backend) -> Job:
         task_code.import_edits(job)
         preflight.check_job(job)
         job = with_declared_mode(job)
+    check_sinks(job.config.log.sinks, job.paths.directory)
     task_code.check_ray_data_is_current(job)
     backend.check(job)
     return job

@@ -42,6 +42,7 @@ class Policy:
     models: Sequence[str]  # patterns, beside the ready configs' models
     max_workers: int
     code: str  # the folder that the operator's tasks are imported from
+    sinks: Sequence[str] = ()
 
     def check(self, config: Config) -> Job:
         """Raises unless the job may run and is valid. Nothing that it names is imported or opened before."""
@@ -78,6 +79,10 @@ class Policy:
         tasks = [*RECIPES, *self.tasks]
         if config.task.name not in tasks:
             yield "task.name", f"{config.task.name} is not allowed here. Choose from: {', '.join(tasks)}"
+        for name in config.log.sinks:
+            if name not in self.sinks:
+                fix = f"Choose from: {', '.join(self.sinks)}" if self.sinks else "Leave it out"
+                yield "log.sinks", f"{name} is not allowed here (--allow-sink). {fix}"
         if workers.most > self.max_workers:
             yield "workers.count", f"a job here has at most {self.max_workers} workers"
         if config.data.loader_workers > MOST_LOADER_WORKERS:

@@ -1,0 +1,1 @@
+"""Sends a run's stored history to the sinks of `log.sinks`, each from a process of its own."""
