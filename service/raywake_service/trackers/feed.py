@@ -12,6 +12,7 @@ import threading
 import time
 from contextlib import suppress
 from dataclasses import asdict
+from textwrap import shorten
 from typing import IO
 
 from raywake.events import Emit, LogLine, Message
@@ -110,7 +111,8 @@ class Feed:
             for data in output:
                 line = data.decode(errors="replace").rstrip()
                 if line.startswith(PROBLEM):  # redacted first, since a secret that is cut is not recognised
-                    problems.append(redact(line.removeprefix(PROBLEM))[:PROBLEM_LENGTH].rstrip("."))
+                    text = redact(line.removeprefix(PROBLEM))
+                    problems.append(shorten(text, PROBLEM_LENGTH).rstrip("."))
                 elif line:
                     self._emit(LogLine(f"{self.sink}: {line}"))
 

@@ -25,8 +25,7 @@ def main() -> None:
         _send(order, endings)
     except Exception as error:
         traceback.print_exc()
-        text = str(error) if isinstance(error, RaywakeError) else f"{type(error).__name__}: {error}"
-        print(f"\n{PROBLEM}{' '.join(text.split())}", flush=True)
+        print(f"\n{PROBLEM}{' '.join(_summary(error).split())}", flush=True)
         os._exit(1)  # a tracker's exit handlers would wait for its server
 
 
@@ -42,6 +41,17 @@ def _send(order: Order, endings: SimpleQueue[Ending]) -> None:
         except Empty:
             continue
         return sender.finish(ending)
+
+
+def _summary(error: Exception) -> str:
+    """HTTP clients bury a failed connection under several errors of their own."""
+    if isinstance(error, RaywakeError):
+        return str(error)
+    first: BaseException = error
+    while earlier := first.__cause__ or first.__context__:
+        first = earlier
+    shown = first if isinstance(first, OSError) else error
+    return f"{type(shown).__name__}: {shown}"
 
 
 def _receive(endings: SimpleQueue[Ending]) -> None:

@@ -34,7 +34,7 @@ class WandbSink(Sink):
             resume=None if is_offline else "allow",
             config=dict(config),
             allow_val_change=True,
-            settings=wandb.Settings(**SETTINGS),
+            settings=wandb.Settings(quiet=True, **SETTINGS),
         )
         self._run.define_metric("*", step_metric=STEP)
         self._sent: dict[str, int] = json.loads(self._run.summary.get(POSITION, "{}"))

@@ -19,6 +19,9 @@ class Mine(raywake.Task):
         teachers: list[raywake.ModelName] = []
 
     build_model = dataset = loss = print
+
+class Board(raywake.Sink):
+    pass
 """
 
 
@@ -39,6 +42,7 @@ def place(tmp_path_factory):
 def service(place):
     options = "--data-root", place / "data", "--data-root", "s3://data/open", "--max-workers", 4
     options += "--code", place / "code", "--allow-task", "allowed:Mine", "--allow-model", "our-team/*"
+    options += "--allow-sink", "mlflow", "--allow-sink", "allowed:Board"
     with serving(place / "store", *options, env={"HIDDEN": SECRET}) as running:
         yield running
 
@@ -55,6 +59,7 @@ def check(service, place, config, *overrides):
         ["lm-tiny", "task.files=HERE/data/*.txt", "task.model=our-team/gpt", "run.dir=HERE/store/mine"],
         ["lm-tiny", "task.model=transformer"],
         ["digits", "task.model=convnet"],
+        ["digits", "log.sinks=[mlflow,'allowed:Board']"],
         [
             "lebert-weibo",
             "task.train=HERE/data/text.txt",
@@ -132,6 +137,11 @@ def test_what_stays_in_bounds_is_valid_and_goes_to_the_store(service, place, giv
         (["lm-tiny", "task.model=our-team/../../x"], "task.model"),
         (["lm-tiny", "task.tokenizer=strangers/gpt"], "task.tokenizer"),
         (["lm-tiny", "task.model=convnet"], "task.model"),
+        (["digits", "task.model=transformer"], "task.model"),
+        (["lm-tiny", "task.tokenizer=transformer"], "task.tokenizer"),
+        (["unimo-small", "task.data=HERE/data", "task.encoder=convnet"], "task.encoder"),
+        (["lm-tiny", "log.sinks=[mlflow,wandb]"], "log.sinks: wandb is not allowed"),
+        (["lm-tiny", "log.sinks=other:Sink"], "Choose from: mlflow, allowed:Board"),
         (["digits", "task.model=strangers/vit"], "task.model"),
         (["lebert-small", "task.train=HERE/data/text.txt", "task.encoder=bert"], "task.encoder"),
         (["unimo-small", "task.data=HERE/data", "task.encoder=strangers/bert"], "task.encoder"),
