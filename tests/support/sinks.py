@@ -33,8 +33,8 @@ class Journal(raywake.Sink):
         self.waiting.append(["image", self.run_id, name, step, image.getpixel((0, 0))])
 
     def flush(self):
-        with (self.folder / "calls.jsonl").open("a") as file:
-            file.writelines(json.dumps(call) + "\n" for call in self.waiting)
+        with (self.folder / "calls.jsonl").open("ab", buffering=0) as file:  # two sinks may share it
+            file.write("".join(json.dumps(call) + "\n" for call in self.waiting).encode())
         self.waiting = []
 
     def finish(self, status, summary):

@@ -51,8 +51,9 @@ class Server:
         )
 
     def pictures(self, run):
+        """By their previews. A kill between an image's two uploads leaves a PNG that has none."""
         files = self.ask("artifacts/list", run_id=run["info"]["run_id"], path="images")["files"]
-        parts = [file["path"].removeprefix("images/").split("+") for file in files if ".png" in file["path"]]
+        parts = [file["path"].removeprefix("images/").split("+") for file in files if ".webp" in file["path"]]
         return sorted((name.replace("~", "/"), int(step)) for name, _, step, *_ in parts)
 
     def has_step(self, step):
