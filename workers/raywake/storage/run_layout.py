@@ -9,6 +9,7 @@ FROZEN = "frozen"
 SNAPSHOTS = "snapshots"
 METRICS = "metrics"
 TENSORBOARD = "tensorboard"
+TRACKERS = "trackers"
 IMAGES = "images"
 ASSETS = "assets"
 ASSET_MANIFEST = "assets-manifest.json"
@@ -32,6 +33,7 @@ FOLDERS = (
     SNAPSHOTS,
     METRICS,
     TENSORBOARD,
+    TRACKERS,
     IMAGES,
     ASSETS,
     WORK,
@@ -46,6 +48,7 @@ FOLDERS = (
 FILE_PATTERNS = {
     METRICS: r"\d{6}-\d{6}\.jsonl",
     TENSORBOARD: r"events\.out\.tfevents\..+",
+    TRACKERS: r".+\.sink\.json",
     IMAGES: r"step-(?P<step>\d{8,})-.+\.png",
     PREDICTIONS: r"step-\d{8,}-.+",
     POSTHOC_SCORES: r"\d{8,}-.+\.json",
