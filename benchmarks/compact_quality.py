@@ -3,12 +3,17 @@
 python benchmarks/compact_quality.py
 
 `lm-tiny` is the ready config. `distilgpt2` fine-tunes all the weights of that model on the same text, at a
-rate at which most updates are below a bf16 weight's last place. The exit status is 1 if the mean over the
-seeds differs from fp32's by 0.5% or more.
+rate at which most updates are below a bf16 weight's last place.
+
+A forward pass in bf16 has an error of its own, whatever the training did. So such a run is scored twice: by
+itself, and with its weights loaded into an fp32 model. The exit status is 1 if the latter, as a mean over the
+seeds, differs from the fp32 run's by 0.5% or more.
 """
 
 import argparse
+import json
 import statistics
+import subprocess
 import sys
 import tempfile
 from typing import Any
@@ -28,9 +33,10 @@ JOBS: dict[str, dict[str, Any]] = {
 FORMATS = [("float32", "fp32"), ("bfloat16", "bf16"), ("bfloat16", "int8")]  # the first is the reference
 WEIGHTS = "base", "ema"
 LIMIT = 0.005
+Losses = dict[tuple[str, str], float]  # by the weights, and the type that they are scored in
 
 
-def final_losses(job: dict[str, Any], dtype: str, state: str, seed: int, threads: int) -> dict[str, float]:
+def final_losses(job: dict[str, Any], dtype: str, state: str, seed: int, threads: int) -> Losses:
     with tempfile.TemporaryDirectory() as folder:
         config = job | {
             "run": {"dir": f"{folder}/run", "seed": seed},
@@ -43,8 +49,12 @@ def final_losses(job: dict[str, Any], dtype: str, state: str, seed: int, threads
             "log": {"every": 100, "tensorboard": False},
         }
         raywake_service.train(config)
-        last = raywake_service.Run(f"{folder}/run").metrics[-1]
-    return {name: last[f"val/{name}/loss"] for name in WEIGHTS}
+        scores = {dtype: raywake_service.Run(f"{folder}/run").metrics[-1]}
+        if dtype != "float32":
+            command = "eval", f"{folder}/run", "task.dtype=float32", "--json"
+            output = subprocess.check_output([sys.executable, "-m", "raywake_service", *command])
+            scores["float32"] = json.loads(output)
+    return {(name, kind): row[f"val/{name}/loss"] for kind, row in scores.items() for name in WEIGHTS}
 
 
 def compare(name: str, seeds: int, threads: int) -> bool:
@@ -52,13 +62,15 @@ def compare(name: str, seeds: int, threads: int) -> bool:
     worst = 0.0
     for dtype, state in FORMATS:
         runs = [final_losses(JOBS[name], dtype, state, seed, threads) for seed in range(seeds)]
-        for weights in WEIGHTS:
-            losses = [run[weights] for run in runs]
+        for weights, scored_in in runs[0]:
+            losses = [run[weights, scored_in] for run in runs]
             mean = statistics.mean(losses)
             change = mean / reference.setdefault(weights, mean) - 1
-            worst = max(worst, abs(change))
+            if scored_in == "float32":
+                worst = max(worst, abs(change))
+            what = f"{name}, {dtype}, state {state}, {weights} scored in {scored_in}"
             each = ", ".join(f"{loss:.4f}" for loss in losses)
-            print(f"{name}, {dtype}, state {state}, {weights}: {mean:.4f} ({each}) {change:+.2%}", flush=True)
+            print(f"{what}: {mean:.4f} ({each}) {change:+.2%}", flush=True)
     return worst < LIMIT
 
 
