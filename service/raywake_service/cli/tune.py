@@ -83,4 +83,5 @@ def _print_best(plan: "SweepPlan", record: "SweepRecord") -> None:
     print(redact(f"\nThe best run, with {record.monitor} {best.score:.4f}"))
     print(redact(f"  {plan.address_of(best.name)}"))
     print("\nTo train it again")
-    print(f"  {plan.command_for([*best.overrides, *record.workers, 'run.dir=' + plan.address_of('best')])}")
+    again = plan.address_of(f"again/{best.name}")  # its own, since a longer sweep may find another best
+    print(f"  {plan.command_for([*best.overrides, *record.workers, f'run.dir={again}'])}")

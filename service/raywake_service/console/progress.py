@@ -14,7 +14,7 @@ from rich.spinner import Spinner
 from rich.table import Table
 from rich.text import Text
 
-from raywake.events import EvalProgress, Event, LogLine, Message, Progress
+from raywake.events import Emit, EvalProgress, Event, LogLine, Message, Progress
 from raywake_service.config.redaction import redact
 
 LINE_SECONDS = 10.0
@@ -50,6 +50,7 @@ class Display:
         self._metrics: dict[str, float] = {}
         self._marks: deque[tuple[float, int]] = deque(maxlen=200)  # recent (time, step), for the time left
         self._printed = 0.0
+        self.listener: Emit = lambda event: None  # hears each message and each step's metrics
 
     def __enter__(self) -> Self:
         if self._console.is_interactive:
@@ -96,8 +97,10 @@ class Display:
         self.log(message.text)
         text = redact(message.text)
         self._console.print(Text(f"Warning: {text}", "yellow") if message.warning else Text(text))
+        self.listener(message)
 
     def progress(self, event: Progress) -> None:
+        self.listener(event)
         now = time.monotonic()
         self._metrics |= event.metrics
         if not event.metrics:  # the workers have just started

@@ -53,6 +53,7 @@ class SweepRecord:
     monitor: str
     mode: Literal["min", "max"]
     trials: list[Trial] = field(default_factory=list)
+    code: dict[str, str] = field(default_factory=dict)  # digests of the task's code when the sweep began
     workers: list[str] = field(default_factory=list)  # the overrides that the latest trials were given
 
     @classmethod

@@ -6,10 +6,12 @@ from dataclasses import replace
 from raywake.errors import counted
 from raywake.events import Message
 from raywake.storage.path import StoragePath
+from raywake.storage.run_layout import RECORD
 from raywake_service.cluster.nodes import live_nodes
 from raywake_service.cluster.on_demand import ray_on_demand
 from raywake_service.cluster.session import Cluster
 from raywake_service.console.lost_output import output_expendable
+from raywake_service.console.progress import print_message
 from raywake_service.console.signals import Interrupted, StopSignals
 from raywake_service.launch.run_log import logged
 from raywake_service.runs.lock import RunLock
@@ -32,8 +34,16 @@ def run_sweep(plan: SweepPlan, address: str | None) -> SweepRecord:
         resumed(folder, new)  # a refusal leaves no trace
     with StopSignals() as signals, output_expendable(), storage_errors(folder), RunLock(folder) as lock:
         record = resumed(folder, new)
+        if changed := [name for name, digest in record.code.items() if new.code.get(name, digest) != digest]:
+            problem = f"The task's code has changed since this sweep began: {', '.join(changed)}"
+            fix = "Its earlier and later trials may not be comparable. For a new sweep, give another run.dir"
+            print_message(Message(f"{problem}. {fix}.", warning=True))
         if len(record.trials) < plan.trials or not all(trial.has_ended for trial in record.trials):
             _run_the_rest(plan, record, folder, address, signals, lock)
+    if record.best and not (folder / record.best.name).has(RECORD):
+        print_message(
+            Message(f"The run of {record.best.name}, the best trial, has been deleted.", warning=True)
+        )
     return record
 
 

@@ -63,7 +63,11 @@ class SweepPlan:
             folder = _extended(folder, "-sweep")
         keys = portable_keys(source, [*overrides, *first])
         plan = cls(source, list(arguments), keys, folder, search, trials, asha, concurrent)
-        plan.examples()
+        plan.examples()  # which also registers their secrets
+        if secret := next((key for key, item in space.items() if redact(str(item)) != str(item)), None):
+            raise InputError(
+                f"{secret} holds a secret, and a sweep stores the values that vary. Give it one value."
+            )
         return plan
 
     @cached_property
@@ -94,7 +98,7 @@ class SweepPlan:
         """The one that trains a run with these overrides beside the plain ones."""
         given = {item.partition("=")[0] for item in overrides}
         plain = [item for item in split_arguments(self.arguments)[1] if item.partition("=")[0] not in given]
-        return redact(shlex.join(["raywake", "train", self.source, *plain, *overrides]))
+        return shlex.join(map(redact, ["raywake", "train", self.source, *plain, *overrides]))
 
     def new_record(self, folder: StoragePath) -> SweepRecord:
         """Checks the task with each example of the space."""
@@ -102,11 +106,12 @@ class SweepPlan:
         with task_errors("while starting"):
             for config in self.examples():
                 preflight.check_job(replace(job, config=config))
-            config = with_declared_mode(job).config
+            config, code = with_declared_mode(job).config, job.source_code().digests()
         if config.monitor is None:
             raise InputError("checkpoint.monitor is null, and a sweep ranks its trials by it. Name a metric.")
         space = {key: str(item) for key, item in self.space.items()}
-        return SweepRecord(space, self.search, redacted_config(self.config), config.monitor, config.mode)
+        keys = redacted_config(self.config)
+        return SweepRecord(space, self.search, keys, config.monitor, config.mode, code=code)
 
 
 def resumed(folder: StoragePath, new: SweepRecord) -> SweepRecord:

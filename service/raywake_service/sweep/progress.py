@@ -24,6 +24,7 @@ class SweepProgress:
         self._plan, self.record, self._folder, self._emit = plan, record, folder, emit
         self._waiting = [trial for trial in record.trials if not trial.has_ended]
         self.to_run = len(self._waiting) + max(0, plan.trials - len(record.trials))
+        self._warnings: set[str] = set()
         self._asha = ASHAScheduler(
             "time", "score", record.mode, PARTS, reduction_factor=REDUCTION, stop_last_trials=False
         )
@@ -58,6 +59,12 @@ class SweepProgress:
             return False
         self.record.write(self._folder)
         return True
+
+    def warned(self, trial: Trial, text: str) -> None:
+        """A warning that several trials give is shown once."""
+        if text not in self._warnings:
+            self._warnings.add(text)
+            self._emit(Message(f"{trial.name}: {text}", warning=True))
 
     def finished(self, trial: Trial, score: float | None) -> None:
         trial.score = score

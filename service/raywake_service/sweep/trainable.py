@@ -5,15 +5,15 @@ import os
 import signal
 import threading
 from contextlib import AbstractContextManager, suppress
-from dataclasses import replace
+from functools import partial
 from queue import Empty, SimpleQueue
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 from ray import tune
 
 from raywake.config.schema import Config
 from raywake.errors import RaywakeError
-from raywake.events import Event, Outcome, Progress
+from raywake.events import Event, Message, Outcome, Progress
 from raywake.job import Job
 from raywake.tracebacks import as_raywake_error
 from raywake_service.config.redaction import redact
@@ -24,7 +24,7 @@ from raywake_service.runs.run import Run
 from raywake_service.runs.sweep_record import Trial, Validation
 from raywake_service.sweep.plan import SweepPlan
 
-NEWS = "news"  # in a result for Tune: a `Validation` or an `Ending`
+NEWS = "news"  # in a result for Tune: a `Validation`, a warning or an `Ending`
 ANSWER_SECONDS = 1.0  # Tune can stop a trial only between two calls of `step`
 
 
@@ -64,14 +64,14 @@ class _Watch:
     """Follows one run."""
 
     def __init__(self, plan: SweepPlan, trial: Trial, overrides: list[str]) -> None:
-        self._news: SimpleQueue[Validation | Ending] = SimpleQueue()
+        self._news: SimpleQueue[Validation | Message | Ending] = SimpleQueue()
         self._may_go_on, self._is_paused = threading.Semaphore(0), False
         self._driver: Driver | None = None
         self._is_stopping = False
         self._thread = threading.Thread(target=self._run, args=(plan, trial, overrides), daemon=True)
         self._thread.start()
 
-    def next(self) -> Validation | Ending | None:
+    def next(self) -> Validation | Message | Ending | None:
         if self._is_paused:
             self._may_go_on.release()
         news = None
@@ -95,9 +95,12 @@ class _Watch:
         if self._is_stopping and self._driver is not None:
             self._driver.signals.received = signal.SIGTERM
 
-    def validated(self, validation: Validation) -> None:
-        if not self._is_stopping:
-            self._news.put(validation)
+    def hear(self, monitor: str, event: Event) -> None:
+        if isinstance(event, Message) and event.warning:
+            self._news.put(event)
+        elif isinstance(event, Progress) and monitor in event.metrics and not self._is_stopping:
+            score = event.metrics[monitor]
+            self._news.put(Validation(event.step, event.steps, score if math.isfinite(score) else None))
             self._may_go_on.acquire()
 
     def _run(self, plan: SweepPlan, trial: Trial, overrides: list[str]) -> None:
@@ -121,7 +124,7 @@ def _ending(config: Config) -> Ending:
 
 
 class _Watched:
-    """A backend whose validations go to a `_Watch`."""
+    """A backend whose validations and warnings go to a `_Watch`."""
 
     def __init__(self, backend: Backend, watch: _Watch) -> None:
         self._backend, self._watch, self.in_process = backend, watch, backend.in_process
@@ -133,29 +136,12 @@ class _Watched:
         self._backend.check(job)
 
     def start(self, job: Job, display: Display) -> None:
+        display.listener = partial(self._watch.hear, job.config.monitor or "")
         self._backend.start(job, display)
 
     def fit(self, job: Job, driver: Driver) -> Outcome:
         self._watch.attach(driver)
-        display = cast(Display, _Listener(driver.display, job.config.monitor or "", self._watch))
-        return self._backend.fit(job, replace(driver, display=display))
+        return self._backend.fit(job, driver)
 
     def close(self) -> None:
         self._backend.close()
-
-
-class _Listener:
-    """Stands for a run's display, and hears the monitored scores."""
-
-    def __init__(self, display: Display, monitor: str, watch: _Watch) -> None:
-        self._display, self._monitor, self._watch = display, monitor, watch
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._display, name)
-
-    def emit(self, event: Event) -> None:
-        self._display.emit(event)
-        if isinstance(event, Progress) and (score := event.metrics.get(self._monitor)) is not None:
-            self._watch.validated(
-                Validation(event.step, event.steps, score if math.isfinite(score) else None)
-            )

@@ -10,6 +10,7 @@ from ray.tune.schedulers import FIFOScheduler
 from ray.tune.search import Searcher
 
 from raywake.environment import environment
+from raywake.events import Message
 from raywake_service.runs.sweep_record import Trial, Validation
 from raywake_service.sweep.placement import Placement
 from raywake_service.sweep.plan import SweepPlan
@@ -58,6 +59,8 @@ class _Pruner(FIFOScheduler):
 
     def on_trial_result(self, tune_controller: Any, trial: Any, result: dict[str, Any]) -> str:
         news, own = result.get(NEWS), self._trials.by_id[trial.trial_id]
+        if isinstance(news, Message):
+            self._progress.warned(own, news.text)
         is_pruned = isinstance(news, Validation) and not self._progress.validated(own, news)
         return self.STOP if is_pruned else self.CONTINUE
 

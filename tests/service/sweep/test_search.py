@@ -99,6 +99,7 @@ def test_optuna_closes_in_on_the_best_value(mode, sign):
         ("task.trian=choice(1,2)", "task.train"),
         ("task.train=choice(8,many)", "task.train"),
         ("train.batch_size=uniform(8,64)", "train.batch_size"),
+        ("task.api_key=choice(abcdefghijkl,mnopqrstuvwx)", "holds a secret"),
         ("workers.count=choice(1,2)", "same in all trials"),
     ],
 )

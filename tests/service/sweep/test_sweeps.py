@@ -2,6 +2,7 @@
 
 import os
 import shlex
+import shutil
 import signal
 import subprocess
 import sys
@@ -75,7 +76,15 @@ class TestOnOneRay:
         assert out.splitlines()[1].split() == ["trial-002", "finished", "9", f"{score:.4f}", "0.05"]
         assert cli("tune", job, *arguments, "checkpoint.monitor=val/base/loss") == (0, out, "")
         assert cli(*shlex.split(out.splitlines()[-1])[1:])[0] == 0
-        assert_same_weights(Run(folder / "best"), best)
+        assert_same_weights(Run(folder / "again/trial-002"), best)
+        assert err.count("ema is too slow") == 1  # which each trial says
+
+        record = SweepRecord.read(StoragePath.at(folder))
+        record.code = dict.fromkeys(record.code, "other")
+        record.write(StoragePath.at(folder))
+        shutil.rmtree(folder / "trial-002")
+        err = cli("tune", job, *arguments, "checkpoint.monitor=val/base/loss")[2]
+        assert ("code has changed" in err, "the best trial, has been deleted" in err) == (True, True), err
 
     def test_a_signal_saves_a_trial_of_two_workers(self, job, cli, tmp_path, monkeypatch):
         from raywake_service.sweep.progress import SweepProgress

@@ -156,6 +156,6 @@ def test_pruning_at_a_start_verifies_a_bounded_number_of_checkpoints(tmp_path, m
     settings = "checkpoint={every: 1, keep: null, monitor: null}", "eval.every=null", "train.max_steps=12"
     train(tmp_path, "Regression", *settings)
     job, verified = make_job(tmp_path, "Regression", *settings, "checkpoint.keep=11"), []
-    monkeypatch.setattr(Checkpoint, "verify", lambda self: verified.append(self.step))
+    monkeypatch.setattr(Checkpoint, "verify_own_files", lambda self: verified.append(self.step))
     assert [item.step for item in CheckpointScan(job.run, job.config).to_prune()] == [1]
     assert verified == list(range(12, 12 - VERIFIED_BEFORE_PRUNING, -1))
