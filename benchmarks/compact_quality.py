@@ -5,9 +5,9 @@ python benchmarks/compact_quality.py
 `lm-tiny` is the ready config. `distilgpt2` fine-tunes all the weights of that model on the same text, at a
 rate at which most updates are below a bf16 weight's last place.
 
-A forward pass in bf16 has an error of its own, whatever the training did. So such a run is scored twice: by
-itself, and with its weights loaded into an fp32 model. The exit status is 1 if the latter, as a mean over the
-seeds, differs from the fp32 run's by 0.5% or more.
+Rounding a model to bf16 costs some loss, however it was trained. So each run's weights are scored in both
+types, and compared with the fp32 run's in the same type. The exit status is 1 if a mean over the seeds
+differs by 0.5% or more.
 """
 
 import argparse
@@ -30,7 +30,8 @@ JOBS: dict[str, dict[str, Any]] = {
         "eval": {"batch_size": 4, "limit_batches": 8},
     },
 }
-FORMATS = [("float32", "fp32"), ("bfloat16", "bf16"), ("bfloat16", "int8")]  # the first is the reference
+# The weights' type and `optim.state`. The first is the reference.
+FORMATS = [("float32", "fp32"), ("float32", "int8"), ("bfloat16", "bf16"), ("bfloat16", "int8")]
 WEIGHTS = "base", "ema"
 LIMIT = 0.005
 Losses = dict[tuple[str, str], float]  # by the weights, and the type that they are scored in
@@ -50,24 +51,24 @@ def final_losses(job: dict[str, Any], dtype: str, state: str, seed: int, threads
         }
         raywake_service.train(config)
         scores = {dtype: raywake_service.Run(f"{folder}/run").metrics[-1]}
-        if dtype != "float32":
-            command = "eval", f"{folder}/run", "task.dtype=float32", "--json"
-            output = subprocess.check_output([sys.executable, "-m", "raywake_service", *command])
-            scores["float32"] = json.loads(output)
+        other = "bfloat16" if dtype == "float32" else "float32"
+        command = "eval", f"{folder}/run", f"task.dtype={other}", "--json"
+        scores[other] = json.loads(
+            subprocess.check_output([sys.executable, "-m", "raywake_service", *command])
+        )
     return {(name, kind): row[f"val/{name}/loss"] for kind, row in scores.items() for name in WEIGHTS}
 
 
 def compare(name: str, seeds: int, threads: int) -> bool:
-    reference: dict[str, float] = {}
+    reference: Losses = {}
     worst = 0.0
     for dtype, state in FORMATS:
         runs = [final_losses(JOBS[name], dtype, state, seed, threads) for seed in range(seeds)]
-        for weights, scored_in in runs[0]:
+        for weights, scored_in in sorted(runs[0]):
             losses = [run[weights, scored_in] for run in runs]
             mean = statistics.mean(losses)
-            change = mean / reference.setdefault(weights, mean) - 1
-            if scored_in == "float32":
-                worst = max(worst, abs(change))
+            change = mean / reference.setdefault((weights, scored_in), mean) - 1
+            worst = max(worst, abs(change))
             what = f"{name}, {dtype}, state {state}, {weights} scored in {scored_in}"
             each = ", ".join(f"{loss:.4f}" for loss in losses)
             print(f"{what}: {mean:.4f} ({each}) {change:+.2%}", flush=True)
