@@ -15,9 +15,7 @@ from raywake.errors import DamageError, InputError
 from raywake.job import Job
 from raywake.source_code import MAIN
 from raywake.storage.path import StoragePath
-from raywake.storage.run_layout import (
-    RECORD,
-)
+from raywake.storage.run_layout import RECORD
 from raywake.training.init_lookup import InitSource, find_init_source, inherited_skips, is_run
 from raywake.training.preflight import monitored_mode, steps_in_epoch
 from raywake_service.config.redaction import is_redacted, redacted_config
@@ -52,6 +50,10 @@ INCIDENTAL = (
     "ema.restart_if_missing",
 )
 KEEP = "checkpoint.keep"
+# These say how a step is taken. With no step left, a new value in the record would misdescribe the run.
+SHAPES_STEPS = re.compile(r"(optim|ema|train)\.(?!(max_steps|epochs|patience)$).*")
+# With another value of these, a run that has stopped early may go on.
+DECIDES_PATIENCE = {"train.patience", "checkpoint.monitor", "checkpoint.mode"}
 
 
 @dataclass
@@ -214,12 +216,17 @@ def _has_moved(before: str, now: str) -> bool:
 
 def _why_no_steps(config: Config, start: ResumePlan, latest: Checkpoint) -> str | None:
     steps = config.train.total_steps(steps_in_epoch(latest))
+    finished = start.previous is not None and start.previous.status == "finished"
+    stopped_early = start.previous is not None and start.previous.stop_reason is not None
+    is_over = finished and (
+        latest.step >= steps or (stopped_early and DECIDES_PATIENCE.isdisjoint(start.changes))
+    )
     if start.changes.keys() <= {KEEP}:
-        finished = start.previous is not None and start.previous.status == "finished"
-        is_over = latest.step >= steps or (start.previous and start.previous.stop_reason is not None)
-        return "has already finished" if finished and is_over else None
+        return "has already finished" if is_over else None
     if latest.step > steps:
         return f"is already at step {latest.step}, past this config's end at {steps}"
+    if is_over and (unused := [key for key in start.changes if SHAPES_STEPS.fullmatch(key)]):
+        return f"has already finished, so no step is left for the new {', '.join(unused)}"
     return None
 
 

@@ -89,6 +89,9 @@ def launch(
             plan = plan_resume(job, overwrite)  # a refusal, or a run with nothing to do, leaves no trace
         if plan.no_steps and not plan.lowers_keep:
             print_message(Message(f"{run} {plan.no_steps}: nothing to do."))
+            if plan.changes:
+                advice = f"The run keeps its config. For this one, choose another run.dir. {START_ANEW}"
+                print_message(Message(advice, warning=True))
             if plan.previous and (warning := task_code.change_warning(plan.previous.code, job, START_ANEW)):
                 print_message(warning)
             return

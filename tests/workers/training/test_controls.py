@@ -35,6 +35,19 @@ def test_patience_finishes_the_run_and_a_rerun_changes_nothing(tmp_path, cli):
     assert (longer.step, longer.stop_reason) == (12, None)
 
 
+@pytest.mark.parametrize("settings", [PATIENT, ("Regression",)], ids=["out of patience", "at its last step"])
+def test_a_finished_run_keeps_the_config_that_it_was_trained_with(tmp_path, capfd, settings):
+    train(tmp_path, *settings)
+    before = contents(tmp_path)
+    train(tmp_path, *settings, "optim.lr=0.123", "ema.decay=0.5", "log.every=7")
+    assert contents(tmp_path) == before
+    said = capfd.readouterr().err
+    assert "no step is left for the new optim.lr, ema.decay: nothing to do" in said
+    assert "choose another run.dir" in said
+    longer = train(tmp_path, *settings, "optim.lr=0.123", "train.max_steps=12", "train.patience=9")
+    assert (longer.step, column(longer, "train/lr")[12]) == (12, 0.123)
+
+
 # The loop asks once in each step and once in each validation.
 @pytest.mark.parametrize("stop_at", [7, 8, 11, 13, 14])
 def test_a_resumed_run_loses_its_patience_at_the_same_step(tmp_path, stop_at):
