@@ -12,6 +12,7 @@ import pyarrow as pa
 
 from raywake.errors import InputError
 from raywake.storage.path import StoragePath
+from raywake.storage.range_file import RangeFile
 
 Location = str | os.PathLike[str] | StoragePath
 CHUNK_BYTES = 2**20
@@ -37,7 +38,7 @@ def open_bytes(location: Location) -> Iterator[io.BufferedReader]:
     path = as_storage_path(location)
     try:
         # pyarrow cannot open a pipe, such as /dev/stdin.
-        raw = io.FileIO(path.path) if path.is_local else _RemoteFile(path)
+        raw = io.FileIO(path.path) if path.is_local else _open_remote(path)
         file: io.BufferedReader = io.BufferedReader(raw, CHUNK_BYTES)
         with file:
             yield file
@@ -52,33 +53,7 @@ def unpacked_chunks(file: io.BufferedReader) -> Iterator[bytes]:
     return iter(partial(stream.read, CHUNK_BYTES), b"")
 
 
-class _RemoteFile(io.RawIOBase):
-    """A file in an object store. Each read names its own offset, so a failed one is safe to repeat."""
-
-    def __init__(self, path: StoragePath) -> None:
-        self._attempt: Any = partial(path.retry.attempt, what=f"read {path}")
-        self._file = self._attempt(partial(path.filesystem.open_input_file, path.path))
-        self._position = 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        origins = {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: self._file.size()}
-        self._position = origins[whence] + offset
-        return self._position
-
-    def readinto(self, buffer: Any) -> int:
-        if self._position >= self._file.size():
-            return 0
-        data = self._attempt(partial(self._file.read_at, len(buffer), self._position))
-        buffer[: len(data)] = data
-        self._position += len(data)
-        return len(data)
-
-    def readall(self) -> bytes:
-        """Read the rest in large requests: the inherited method would make one for each 8 kB."""
-        return b"".join(iter(partial(self.read, 8 * CHUNK_BYTES), b""))
+def _open_remote(path: StoragePath) -> RangeFile:
+    attempt: Any = partial(path.retry.attempt, what=f"read {path}")
+    file = attempt(partial(path.filesystem.open_input_file, path.path))
+    return RangeFile(file.size(), lambda size, offset: attempt(partial(file.read_at, size, offset)))

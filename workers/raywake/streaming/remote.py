@@ -20,9 +20,9 @@ from pyarrow import fs
 from raywake.errors import InputError
 from raywake.files.streams import Location
 from raywake.storage.path import StoragePath
+from raywake.storage.range_file import ReadAt
 
 USER_AGENT = "raywake"  # Cloudflare, and so R2, refuses urllib's own
-ReadAt = Callable[[int, int], bytes]  # from a number of bytes and their offset in a file, to those bytes
 
 
 class Readable(Protocol):

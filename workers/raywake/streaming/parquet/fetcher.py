@@ -21,7 +21,7 @@ from raywake.streaming.cache.download import REQUEST_BYTES, Access, Fetcher, fil
 from raywake.streaming.cache.indexes import FileIndex, cached_index
 from raywake.streaming.interface import Catalog
 from raywake.streaming.parquet.decoding import MappedRowGroup, RowDecoder
-from raywake.streaming.parquet.footer import RangeFile, as_damage, read_footer, summarise
+from raywake.streaming.parquet.footer import as_damage, open_file, read_footer, summarise
 from raywake.streaming.parquet.schema import common_schema
 from raywake.streaming.values import Reading, errors_of
 
@@ -157,7 +157,7 @@ class ParquetFetcher(Fetcher[RowGroup]):
         rows = max(1, min(MOST_ROWS, BATCH_BYTES * shard.samples // max(1, shard.wanted_size)))
         with as_damage():
             file = pq.ParquetFile(
-                RangeFile(self.access, name),
+                open_file(self.access, name),
                 metadata=metadata,
                 buffer_size=buffer,
                 pre_buffer=False,  # which would hold the whole row group in memory
@@ -194,7 +194,7 @@ class ParquetFetcher(Fetcher[RowGroup]):
 
 
 def _footer(access: Access, name: str) -> pq.FileMetaData:
-    return read_footer(RangeFile(access, name))[0]
+    return read_footer(open_file(access, name))[0]
 
 
 def _gathered(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:

@@ -1,7 +1,5 @@
 """Opens a Parquet file on any remote, and sums up what its footer says."""
 
-import io
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -11,6 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import xxhash
 
+from raywake.storage.range_file import RangeFile
 from raywake.streaming.cache.download import Access
 
 MAGIC = b"PAR1"
@@ -19,36 +18,11 @@ TAIL_BYTES = 2**16  # most footers fit, so that one request is enough
 VALUE_BYTES = {"BOOLEAN": 1, "INT32": 4, "FLOAT": 4, "BYTE_ARRAY": 4}
 
 
-class RangeFile(io.RawIOBase):
+def open_file(access: Access, name: str) -> RangeFile:
     """A stored file for pyarrow to read. Requests are retried here, so pyarrow's own errors mean damage."""
-
-    def __init__(self, access: Access, name: str) -> None:
-        self._retried = partial(access.retried, name=name)
-        self.size, self._read_at = self._retried(partial(access.remote.open_ranges, name))
-        self._position = 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._position = (
-            offset + {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: self.size}[whence]
-        )
-        return self._position
-
-    def read(self, size: int = -1) -> bytes:
-        left = self.size - self._position
-        size = left if size < 0 else min(size, left)
-        data = self._retried(partial(self._read_at, size, self._position)) if size > 0 else b""
-        self._position += len(data)
-        return data
-
-    def tail(self, size: int) -> bytes:
-        self.seek(max(0, self.size - size))
-        return self.read()
+    retried = partial(access.retried, name=name)
+    length, read_at = retried(partial(access.remote.open_ranges, name))
+    return RangeFile(length, lambda size, offset: retried(partial(read_at, size, offset)))
 
 
 def read_footer(file: RangeFile) -> tuple[pq.FileMetaData, str]:
@@ -66,7 +40,7 @@ def read_footer(file: RangeFile) -> tuple[pq.FileMetaData, str]:
 
 def summarise(access: Access, name: str) -> dict[str, Any]:
     """The footer's hash, the Arrow schema, and for each row group its rows and each column's bytes."""
-    metadata, digest = read_footer(RangeFile(access, name))
+    metadata, digest = read_footer(open_file(access, name))
     with as_damage():
         schema = metadata.schema.to_arrow_schema()
         owners = [number for number, field in enumerate(schema) for _ in range(_leaf_count(field.type))]
