@@ -42,7 +42,9 @@ class TensorBoardSink(Sink):
 
     def log_metrics(self, step: int, metrics: Mapping[str, float]) -> None:
         for name, value in metrics.items():
-            self._add(step, summary=summary.scalar(name, value))
+            scalar = summary.scalar(name, 0)  # given a NaN, it would print a warning that names no metric
+            scalar.value[0].simple_value = value
+            self._add(step, summary=scalar)
 
     def log_image(self, step: int, name: str, image: Image) -> None:
         self._add(step, summary=summary.image(name, np.asarray(image), dataformats="HWC"))
