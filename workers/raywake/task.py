@@ -159,6 +159,8 @@ class Task:
 
     def __init_subclass__(cls, **keywords: Any) -> None:
         super().__init_subclass__(**keywords)
+        if isinstance(cls.metric_names, str):  # as ("accuracy") is, without its comma
+            cls.metric_names = (cls.metric_names,)
         stamp_imported_files()  # so that a later edit of the task's files is noticed
 
     def __init__(self, config: BaseModel | None = None, context: Context | None = None) -> None:

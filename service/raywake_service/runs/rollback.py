@@ -38,7 +38,7 @@ def rollback(run: str | os.PathLike[str], to: str | int | None = None, skip: str
     Raises:
         raywake.InputError: there is no such run or checkpoint, or the run is being trained.
     """
-    steps = Skips.of(map(_parse_steps, [skip] if isinstance(skip, str) else skip)).spans
+    steps = Skips.of(map(_parse_steps, [skip] if isinstance(skip, str | int) else skip)).spans
     if to is None and not steps:
         raise InputError(
             "Give the checkpoint to go back to with --to, the steps to skip with --skip, or both."
@@ -52,7 +52,9 @@ def rollback(run: str | os.PathLike[str], to: str | int | None = None, skip: str
 
 
 def _parse_steps(text: str) -> Span:
-    if found := _STEPS.fullmatch(str(text)):
+    if not isinstance(text, str):  # (22, 25) could be two steps or four
+        raise InputError(f'skip: give steps as text, such as "1200-1350" or ["12", "15"]; got {text!r}.')
+    if found := _STEPS.fullmatch(text):
         first, last = int(found[1]), int(found[2] or found[1])
         if 0 < first <= last:
             return first, last

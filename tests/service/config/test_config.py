@@ -73,6 +73,8 @@ def test_the_monitor_follows_what_is_scored(overrides, monitor, mode):
         ("task.widht=5", r"task\.widht: unknown key\. Did you mean task\.width\?"),
         ("train.batch_size=many", r"train\.batch_size: expected a valid integer; got 'many'"),
         ("train.batch_size=true", r"train\.batch_size: this is not a switch"),
+        ("ema=false", r"ema: this is not a switch.*set it to null"),
+        ("train={loss_scale.initial: 3}", "Only an override joins keys with dots"),
         ("train.batch_size=0", r"train\.batch_size: expected greater than 0"),
         ("train=3", r"train: expected a mapping"),
         ("workers.gpu=perhaps", r"workers\.gpu: expected 'auto' or a valid boolean"),

@@ -53,6 +53,8 @@ def plotted(folder):
 
 def test_rollbacks_give_the_run_of_a_plain_loop_that_drops_those_batches(tmp_path, monkeypatch, capfd):
     train(tmp_path, "Regression", *KEYS)
+    with pytest.raises(InputError, match="give steps as text"):
+        rollback(tmp_path, skip=(8, 10))
     assert rollback(tmp_path, skip="8-9").step == 6
     run = train(tmp_path, "Regression", *KEYS)
     assert "these batches are skipped: 8-9" in capfd.readouterr().err

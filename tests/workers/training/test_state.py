@@ -125,6 +125,8 @@ def test_a_run_warns_once_of_an_average_that_is_far_worse_than_the_base(tmp_path
     keys = "state_tasks:Flipping", "train.max_steps=40", "eval.every=10", "ema.decay=0.5"
     run = train(tmp_path / "a", *keys)
     assert run.notes.count("The average ema has a val loss of") == 1
+    # This one still has 1.5% of the starting weights at the end, where it is what an export would give.
+    assert train(tmp_path / "c", *keys, "ema.decay=0.9").notes.count("The average ema has a val loss of") == 1
     run = train(tmp_path / "b", *keys, "ema.copy_buffers=*.sign")
     assert "The average" not in run.notes
     assert column(run, "val/ema/loss")[40] == pytest.approx(column(run, "val/base/loss")[40], rel=0.2)

@@ -67,5 +67,6 @@ class Section(BaseModel):
     def _no_flag_for_a_number(cls, value: Any, info: ValidationInfo) -> Any:
         kind = cls.model_fields[info.field_name or ""].annotation
         if isinstance(value, bool) and bool not in (kind, *get_args(kind)):
-            raise ValueError(f"this is not a switch, so it cannot be {str(value).lower()}")
+            fix = ". To do without it, set it to null" if not value and type(None) in get_args(kind) else ""
+            raise ValueError(f"this is not a switch, so it cannot be {str(value).lower()}{fix}")
         return value

@@ -73,6 +73,8 @@ def _explain(model: type[BaseModel], details: ErrorDetails, prefix: str) -> tupl
 def _nearest(root: type[BaseModel], owner: type[BaseModel], parts: list[str], prefix: str) -> str:
     """A suggestion for an unknown key."""
     section = "".join(f"{part}." for part in parts[:-1])
+    if "." in parts[-1]:
+        return "Only an override joins keys with dots. In a file or a dict, nest them."
     if not prefix:  # the right key in the wrong section
         for name, field in root.model_fields.items():
             if any(parts[-1] in inner.model_fields for inner in _models_in(field.annotation)):

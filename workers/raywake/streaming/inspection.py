@@ -97,7 +97,7 @@ def verify(location: str, progress: Callable[[int, float], None]) -> Verificatio
 
 def _open(location: str) -> tuple[Remote, Index]:
     remote = open_remote(location, TIMEOUT)
-    return remote, read_index(remote, RetryPolicy())
+    return remote, read_index(remote, RetryPolicy(), "This command reads only MDS shards.")
 
 
 @contextmanager

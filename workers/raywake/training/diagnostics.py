@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Iterator, Mapping
 
 from raywake.config.metric_modes import direction_of
+from raywake.config.optimizers import section_of
 from raywake.config.schema import Config
 from raywake.data.sampling.order import SampleOrder
 from raywake.distributed import Ranks
@@ -60,12 +61,31 @@ def startup_report(
         yield Message(f"These parts stay in eval mode, with no dropout and fixed statistics: {parts}. {fix}.")
     if resumed:
         yield Message(f"Resuming from step {train_state.step}.")
+    yield from _schedule_notes(train_state, cadence)
     for name, average in config.averages.items():
         key = "ema" if name == "ema" else f"ema.averages.{name}"
         # The average may have started at another step than the run.
         span = train_state.averages[name].step + steps - train_state.step
         if steps > train_state.step and (warning := too_slow(key, cadence.decay(average), span)):
             yield Message(warning, warning=True)
+
+
+def _schedule_notes(train_state: TrainState, cadence: Cadence) -> Iterator[Message]:
+    for update in train_state.updates:
+        schedule, section = (
+            cadence.schedule(cadence.config.optim.updates[update.phase]),
+            section_of(update.phase),
+        )
+        has_idle_steps = (
+            max(schedule.steps, train_state.step) < cadence.steps and schedule(schedule.steps) == 0
+        )
+        if has_idle_steps and not update.schedulers:
+            problem = (
+                f"The learning rate is 0 after step {schedule.steps:,}, so the later steps train nothing"
+            )
+            yield Message(
+                f"{problem}. Raise {section}.schedule_steps or {section}.final_factor.", warning=True
+            )
 
 
 def _update_notes(train_state: TrainState, ranks: Ranks) -> Iterator[Message]:
@@ -123,24 +143,29 @@ def ranking_notes(cadence: Cadence, has_scores: bool) -> Iterator[Message]:
 
 
 class AverageQualityCheck:
-    """Warns, once for each, of an average whose loss is far above the base's after its warm-up."""
+    """Warns, once for each, of an average whose loss is far above the base's.
+
+    It waits until the average has forgotten the starting weights, or else until the last step.
+    """
 
     def __init__(self, cadence: Cadence, averages: Mapping[str, EMA]) -> None:
         self._cadence, self._config, self._averages = cadence, cadence.config, averages
         self._warned: set[str] = set()
         self._base_losses: deque[float] = deque(maxlen=2)  # an average lags, so the one before counts too
 
-    def notes(self, scores: Mapping[str, float]) -> Iterator[Message]:
+    def notes(self, step: int, scores: Mapping[str, float]) -> Iterator[Message]:
         split = next((name for name in self._config.eval.splits if f"{name}/base/loss" in scores), None)
         if split is None or not math.isfinite(base := scores[f"{split}/base/loss"]):
             return
         self._base_losses.append(base)
         reference = max(self._base_losses)
+        # With more left than this at the end, `too_slow` has warned already.
+        most_left = TOO_MUCH_LEFT if self._cadence.is_last(step) else WARMED_UP
         for name, settings in self._config.averages.items():
             loss = scores.get(f"{split}/{name}/loss", base)
             if name in self._warned or loss - reference <= FAR_WORSE * abs(reference):
                 continue
-            if self._cadence.decay(settings).start_left(self._averages[name].step) < WARMED_UP:
+            if self._cadence.decay(settings).start_left(self._averages[name].step) < most_left:
                 self._warned.add(name)
                 problem = f"The average {name} has a {split} loss of {loss:.4g}, beside the base's {base:.4g}"
                 fix = "If the model has buffers that must not be averaged, name them in ema.copy_buffers"

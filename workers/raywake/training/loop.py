@@ -38,6 +38,7 @@ from raywake.training.recovery.rescuer import Rescuer
 from raywake.training.rehearsal import write_attributes
 from raywake.training.runtime import Runtime
 from raywake.training.splits import Splits, check_sizes, ray_shards_folder, split_names
+from raywake.training.task_checks import untrained_parameter_notes, unused_hook_notes
 from raywake.training.train_state import TrainState
 from raywake.training.warm_start import check_start, warm_start
 
@@ -157,6 +158,8 @@ class Loop:
                         self.snapshot_writer.save()
                 if step == self.first_step + 1:
                     self.check_structure()
+                    for note in untrained_parameter_notes(self.task, train_state.model):
+                        self.runtime.emit(note)
                     checkpointer.preallocate()
                 if stop and self.check_finite():  # or at the next finite step, which can be saved
                     raise Stopped
@@ -203,7 +206,8 @@ class Loop:
         has_scores = any(map(self.splits.size, self.config.scored_splits))
         check_scores_are_there(self.config, self.train_state, has_scores)
         ranking = ranking_notes(self.cadence, has_scores)
-        for note in (*notes, *ranking, *lane_notes(self.order, len(self.ranks.nodes()))):
+        lanes = lane_notes(self.order, len(self.ranks.nodes()))
+        for note in (*notes, *ranking, *lanes, *unused_hook_notes(type(self.task))):
             self.runtime.emit(note)
         self.checkpointer.clock.start(has_scores)
         self.checkpointer.check_storable()
@@ -376,7 +380,7 @@ class Loop:
         self.replica.after_validation(finish)
         self.end_here_if_told()
         self.record(row)
-        for note in self.average_check.notes(scores):
+        for note in self.average_check.notes(self.train_state.step, scores):
             self.runtime.emit(note)
         return scores
 

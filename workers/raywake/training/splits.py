@@ -58,7 +58,22 @@ def make_dataset(task: Task, split: str, seed: int, ray_shards: StoragePath | No
             f"The task's dataset({split!r}) returned a {type(dataset).__name__}. It must return something "
             "with __len__ and __getitem__, an IterableDataset, a ray.data.Dataset, or None."
         )
+    if _is_columns(dataset):
+        raise InputError(
+            f"The task's dataset({split!r}) returned a {type(dataset).__name__} of columns or splits. "
+            "Return the samples of one split, as torch.utils.data's TensorDataset(x, y) and "
+            "StackDataset(x=x, y=y) hold them."
+        )
     return dataset
+
+
+def _is_columns(dataset: Any) -> bool:
+    """As `{"x": x, "y": y}` and `(x, y)` are, which would be taken for two samples."""
+    if isinstance(dataset, dict) and type(dataset).__getitem__ is dict.__getitem__:
+        return bool(dataset) and all(isinstance(key, str) for key in dataset)
+    if type(dataset) is not tuple or not all(getattr(item, "ndim", 0) for item in dataset):
+        return False
+    return len(set(map(len, dataset))) == 1 and len({item.ndim for item in dataset}) > 1
 
 
 def collate_of(task: Task) -> batches.Collate:

@@ -49,13 +49,20 @@ class Shard(NamedTuple):
         return self.raw.digest
 
 
+OTHER_FORMATS = (
+    "Nor is there a Parquet or tar file. Give the folder that holds the index or the files, or convert other "
+    "files with `raywake shard write`."
+)
+
+
 class Index(NamedTuple):
     name: str
     shards: list[Shard]
     metadata: dict[str, Any]
 
 
-def read_index(remote: Remote, retry: RetryPolicy) -> Index:
+def read_index(remote: Remote, retry: RetryPolicy, others: str = OTHER_FORMATS) -> Index:
+    """`others` is what the error for a missing index says about other formats."""
     refusal = None
     for name in INDEXES:
         try:
@@ -67,8 +74,8 @@ def read_index(remote: Remote, retry: RetryPolicy) -> Index:
         except (PermissionError, IsADirectoryError) as error:
             raise InputError(f"Cannot read {remote.where(name)}: {error.strerror or error}.") from None
     raise refusal or InputError(
-        f"There is no {remote.where(INDEX)}, no {V1_INDEX}, and no Parquet or tar file there. Give the "
-        "folder that holds the index or the files. If the writer of shards did not finish, write them again."
+        f"There is no {remote.where(INDEX)} and no {V1_INDEX}. {others} "
+        "If the writer of shards did not finish, write them again."
     )
 
 
