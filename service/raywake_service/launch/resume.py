@@ -20,6 +20,7 @@ from raywake.training.init_lookup import InitSource, find_init_source, inherited
 from raywake.training.preflight import monitored_mode, steps_in_epoch
 from raywake_service.config.redaction import is_redacted, redacted_config
 from raywake_service.runs.run import Rollback, RunRecord, StoredRun
+from raywake_service.runs.sweep_record import refuse_sweep_folder
 
 # A change to one of these would give a run that is neither the old one nor a new one.
 FIXED = (
@@ -116,6 +117,7 @@ def plan_resume(job: Job, overwrite: bool = False) -> ResumePlan:
     """Decide where the job starts. This changes nothing in storage."""
     run, config = job.run, job.config
     if not run.has(RECORD):
+        refuse_sweep_folder(run)
         if taken := store.reserved_names_in(run):
             raise InputError(f"run.dir: {run} is not a run, but holds {taken[0]}. Choose another directory.")
         return _first_start(job, None)

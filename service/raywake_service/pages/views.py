@@ -10,7 +10,7 @@ from raywake.errors import DamageError
 from raywake.storage import metrics_log
 from raywake.storage.log_parts import logs_in, read_end
 from raywake.storage.path import StoragePath
-from raywake.storage.run_layout import LOGS
+from raywake.storage.run_layout import LOGS, METRICS
 from raywake_service.config.redaction import redact
 from raywake_service.jobs.info import JobInfo
 from raywake_service.pages.history_parts import read_part
@@ -59,9 +59,13 @@ class Summary(BaseModel):
 
 
 def _step_reached(run: StoredRun) -> tuple[int, list[str]]:
-    """With a warning if the history's last file is damaged."""
+    """With a warning if the history's last file is damaged, or its end is missing."""
     try:
-        return run.step, []
+        # A run logs its last step. One that goes on from another run may have taken none.
+        has_trained = run.last_logged > 0 or not run.config.init.checkpoint
+        is_cut = run.status == "finished" and has_trained and run.last_logged < run.step
+        problem = f"The history in {run.folder / METRICS} lacks the steps after {run.last_logged}."
+        return run.step, [problem] if is_cut else []
     except DamageError as error:
         part = read_part(run.folder, 4, metrics_log.segments(run.folder)[-1])
         steps = int(part.last_step), part.resumed_from or 0, *(item.step for item in run.checkpoints)

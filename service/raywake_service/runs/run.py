@@ -19,6 +19,7 @@ from raywake.storage.metrics_log import MetricsRow, last_step, read_history
 from raywake.storage.path import StoragePath
 from raywake.storage.run_layout import EXPORT, RECORD
 from raywake_service.runs.lock import has_driver
+from raywake_service.runs.sweep_record import SWEEP
 
 FORMAT, VERSION = "raywake.run", 2
 WITHOUT_ROLLBACKS = 1  # the version of a record that has none, which older releases can read
@@ -194,6 +195,10 @@ class StoredRun(Run):
     def __init__(self, folder: StoragePath) -> None:
         self._read(folder)  # and so it shares the folder's connection
 
+    @property
+    def last_logged(self) -> int:
+        return self._last_logged
+
     @classmethod
     def at(cls, location: str | os.PathLike[str]) -> Self:
         return cls(StoragePath.at(location))
@@ -219,6 +224,8 @@ class StoredRun(Run):
 def _hint(folder: StoragePath) -> str:
     if folder.has(EXPORT):
         return "It is an exported folder, which eval and predict take."
+    if folder.has(SWEEP):
+        return f"It is a sweep. Give one of its trials, which `raywake runs {folder}` lists."
     if folder.has(MANIFEST):
         step = Checkpoint.read(folder).step
         run = folder.parent if folder.parent.has(RECORD) else folder.parent.parent

@@ -5,7 +5,7 @@ from typing import Any, Literal, NamedTuple
 
 from pydantic import TypeAdapter, ValidationError
 
-from raywake.errors import DamageError
+from raywake.errors import DamageError, InputError
 from raywake.storage.path import StoragePath
 
 SWEEP = "sweep.json"
@@ -88,3 +88,9 @@ class SweepRecord:
 
 
 _RECORD = TypeAdapter(SweepRecord)
+
+
+def refuse_sweep_folder(folder: StoragePath) -> None:
+    """For a new run, whose files would mix with the sweep's."""
+    if folder.has(SWEEP):
+        raise InputError(f"run.dir: {folder} holds a sweep, which `raywake tune` resumes. Choose another.")

@@ -10,6 +10,7 @@ from raywake.errors import RaywakeError
 from raywake_service.config.redaction import redact
 from raywake_service.jobs.info import JobInfo
 from raywake_service.runs.lock import has_driver
+from raywake_service.runs.sweep_record import SWEEP
 from raywake_service.server.admission import Admission
 from raywake_service.server.errors import Conflict
 from raywake_service.server.job_queue import JobQueue, run_name
@@ -59,6 +60,8 @@ class RunActions:
     def stored_config(self, name: str) -> dict[str, Any]:
         """What a resume starts from."""
         run = self.store.run(name)
+        if "/" in name and run.folder.parent.has(SWEEP):
+            raise Conflict(f"{name} is a sweep's trial. `raywake tune` resumes those that it has not pruned.")
         if "/" in name:
             raise Conflict(
                 f"The service trains only runs at the top of its store, and {name} is in a folder. "

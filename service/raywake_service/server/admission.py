@@ -17,6 +17,7 @@ from raywake_service.config.redaction import is_redacted
 from raywake_service.jobs.info import NAME
 from raywake_service.launch.resume import check_changes, plan_resume
 from raywake_service.runs.lock import has_driver
+from raywake_service.runs.sweep_record import refuse_sweep_folder
 from raywake_service.server.errors import Conflict, Forbidden
 from raywake_service.server.policy import Policy
 from raywake_service.server.safe_yaml import read_config
@@ -85,4 +86,6 @@ class Admission:
             if has_driver(folder):
                 raise Conflict(f"{folder} is being trained. Stop it, or choose another run.dir.")
             check_changes(job)
+        else:
+            refuse_sweep_folder(folder)
         return job

@@ -17,6 +17,7 @@ from raywake_service.pages import views
 from raywake_service.pages.ordering import Sort, names_in_order
 from raywake_service.pages.views import Details, Log, Summary
 from raywake_service.runs.run import StoredRun
+from raywake_service.runs.sweep_record import SWEEP
 from raywake_service.server.errors import Conflict, Unknown
 from raywake_service.server.job_queue import JobQueue, run_name
 from raywake_service.server.rolling_cache import RollingCache
@@ -54,7 +55,8 @@ class RunStore:
     def page(self, query: ListQuery) -> Page:
         """The runs on the page are read now. Which ones those are may follow from an earlier look."""
         stored, complete = self._index.at_any_depth() if query.nested else (self._index.at_the_top(), True)
-        every_name = {*stored, *self._jobs()}
+        unstarted = (name for name in self._jobs().keys() - stored if not (self.root / name).has(SWEEP))
+        every_name = {*stored, *unstarted}
         names = sorted(name for name in every_name if query.contains.lower() in name.lower())
         total = len(names)
         if query.sort == "-name":
@@ -104,9 +106,11 @@ class RunStore:
         return self._view(name, self._latest_jobs.get(name), Summary, Summary.of)
 
     def _existing(self, name: str, kind: type[View], of: Callable[[str, StoredRun], View]) -> View:
-        self.folder(name)
+        folder = self.folder(name)
         if found := self._view(name, self._jobs().get(name), kind, of):
             return found
+        if folder.has(SWEEP):
+            raise Unknown(f"{name} is a sweep. Its trials are in the list of runs, as {name}/trial-NNN.")
         raise _no_run(name)
 
     def _view(
@@ -114,7 +118,7 @@ class RunStore:
     ) -> View | None:
         folder = self.root / name
         if not (record := (folder / RECORD).info()).is_file:
-            if job is None:
+            if job is None or folder.has(SWEEP):
                 return None
             status = "pending" if job.exit_status is None else job.status
             return kind(name=name, path=folder.address, status=status, error=job.message, job=job)

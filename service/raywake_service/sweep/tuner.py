@@ -1,5 +1,6 @@
 """Runs a sweep's trials on Ray Tune."""
 
+import logging
 import os
 from collections.abc import Callable
 from tempfile import TemporaryDirectory
@@ -83,6 +84,8 @@ class _OnRequest(tune.Stopper):
 def run_trials(
     plan: SweepPlan, progress: SweepProgress, placement: Placement, stop_requested: Callable[[], bool]
 ) -> None:
+    # At its end Tune looks for the files of its own loggers, which are turned off, and would warn of each.
+    logging.getLogger("ray.tune.analysis.experiment_analysis").setLevel(logging.ERROR)
     trials = _Trials(progress)
     shared = {"plan": plan, "overrides": placement.overrides, "directory": os.getcwd()}
     trainable = tune.with_resources(

@@ -14,6 +14,7 @@ from browsing import figure, update, watched_tab
 from harness import SUPPORT, train
 from listed_jobs import ListedJobs
 from page_tasks import ODD_TITLE, TITLE
+from raywake import InputError
 from raywake.storage.metrics_log import HistoryWriter
 from raywake.storage.path import StoragePath
 from raywake_service.pages import report
@@ -360,6 +361,33 @@ def test_a_failed_job_is_told_only_until_the_run_has_gone_on(service, jobs, copy
         jobs.put("job-2", run, "FAILED", age)
         service.read("jobs")
         assert service.read("runs/retried")["warnings"] == warnings
+
+
+def test_a_sweep_with_a_job_is_no_run_and_none_is_trained_in_its_folder(service, store, jobs, cli):
+    folder = store / "has-trials"
+    SweepRecord({"optim.lr": "choice(1,2)"}, "grid", {}, "val/ema/loss", "min").write(StoragePath.at(folder))
+    jobs.put("tuning", folder, "SUCCEEDED")
+    assert "tuning" in [job["id"] for job in service.read("jobs")]
+    assert service.read("runs", contains="has-trials")["total"] == 0
+    assert "has-trials is a sweep" in service.request("GET", "runs/has-trials").text
+    order = {"config": "lm-tiny", "name": "has-trials"}
+    assert "holds a sweep" in service.request("POST", "validate", json=order).text
+    with pytest.raises(InputError, match="holds a sweep"):
+        train(folder, "Regression")
+    assert "It is a sweep" in cli("show", folder)[2]
+
+
+def test_a_history_that_ends_early_and_an_unreadable_record_are_not_taken_for_facts(page, visit, copy_of_run):
+    folder = copy_of_run("short")
+    change_record(folder, lambda record: record.update(status="finished"))
+    (history,) = folder.glob("metrics/*")
+    header, first, *_ = history.read_text().splitlines(keepends=True)
+    history.write_text(header + first)
+    visit("run", name="short")
+    expect(page.locator("p.warning")).to_contain_text("lacks the steps after 1")
+    (folder / "run.json").write_text("{")
+    expect(page.locator("h1")).to_contain_text("unreadable")
+    expect(page.locator("main")).not_to_contain_text(re.compile("step 0|no checkpoint|There is none"))
 
 
 def test_a_download_and_an_outage_are_told_in_view(page, visit, copy_of_run):

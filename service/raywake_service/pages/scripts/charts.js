@@ -90,7 +90,7 @@ function widthPlots(sweeps) {
         notFinite: points.filter((point) => point.value === null).map((point) => point.width),
       };
       const best = sweep.best && sweep.best.width in scores &&
-        { at: Number(sweep.best.width), why: sweep.best.metric === metric ? "the best" : "the best overall" };
+        { at: Number(sweep.best.width), why: sweep.best.metric === metric ? "the best" : `the best by ${sweep.best.metric}` };
       const title = `${sweep.split} ${metric}, by sigma_rel`;
       return points.length ? [[`${title} ${line.label}`, { title, lines: [line], view: {}, across: "width", best }]] : [];
     });

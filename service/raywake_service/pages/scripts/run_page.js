@@ -42,11 +42,12 @@ function runPage(visit) {
 
 function runHead(name, run, metrics, problems) {
   if (!run) return [html("h1", {}, name), warnings(problems), problems.length > 0 && listLink()];
-  const facts = [run.task, `step ${number(run.step)}`, run.path, run.job && `job ${run.job.id}`];
+  const isKnown = run.status !== "unreadable";
+  const facts = [run.task, isKnown && `step ${number(run.step)}`, run.path, run.job && `job ${run.job.id}`];
   return [
     html("h1", {}, name, " ", badge(run.status)),
     faint(facts.filter(Boolean).join(" · ")),
-    bestCheckpoint(run),
+    isKnown && bestCheckpoint(run),
     run.stop_reason && faint(`It ended early: ${run.stop_reason}`),
     run.error && html("p", { class: "error", "data-key": "error" }, run.error),
     warnings([...problems, ...run.warnings, ...(metrics?.warnings ?? [])])];

@@ -44,6 +44,7 @@ function jobsTable(jobs) {
 
 // The best comes first, since the table scrolls. The others follow, the newest first.
 function checkpointsTable(run) {
+  if (run.status === "unreadable") return null;
   if (!run.checkpoints.length) return [heading("Checkpoints"), faint("There is none.")];
   const { title } = metricParts(run.monitor ?? "val/base/loss");
   const scored = new Set(run.checkpoints.flatMap((item) => Object.keys(item.metrics)));
@@ -84,7 +85,9 @@ function differencesTable(runs) {
   if (runs.length < 2) return null;
   const configs = runs.map((run) => new Map(flatConfig(run.config)));
   const keys = [...new Set(configs.flatMap((config) => [...config.keys()]))].filter((key) => key !== "run.dir");
-  const rows = keys.map((key) => [key, ...configs.map((config) => config.get(key) ?? "-")]);
+  // A section that is null in one run has keys of its own in another.
+  const absent = (config, key) => ([...config.keys()].some((other) => other.startsWith(`${key}.`)) ? "{…}" : "not set");
+  const rows = keys.map((key) => [key, ...configs.map((config) => config.get(key) ?? absent(config, key))]);
   const differing = rows.filter((row) => new Set(row.slice(1)).size > 1);
   const headings = ["Key", ...runs.map((run) => wrappedIfLong(run.name))];
   return [heading("Where the configs differ"),

@@ -20,5 +20,5 @@ function trialsPart(run) {
     heading("Trials of this sweep"),
     faint(`By ${search} search, over ${keys.map((key) => `${key}=${space[key]}`).join(", ")}. `,
       compared.length > 1 && html("a", { href: link("compare", compared) }, "Compare their curves")),
-    table(["Trial", "Status", monitor, "Step", ...keys], rows, true)];
+    table(["Trial", "Status", monitor, "Validated at", ...keys], rows, true)];
 }
