@@ -102,6 +102,7 @@ def project(nodes, tmp_path, monkeypatch):
 @pytest.fixture
 def add(nodes):
     """Adds nodes that last for one test."""
+    nodes.await_deaths()
     added = []
     yield lambda *arguments, **options: added.append(nodes.add(*arguments, **options)) or added[-1]
     for node in added:

@@ -69,6 +69,10 @@ class ManyNodes:
     def kill(self, node):
         self._order("kill", node)
 
+    def await_deaths(self):
+        """Ray lists a killed node as alive for some seconds more."""
+        self._order("await_deaths")
+
     def give_notice(self, node):
         self._order("give_notice", node)
 

@@ -49,6 +49,13 @@ class Keeper:
             kill_family(psutil.Process(raylet.pid))
         self.cluster.worker_nodes.remove(self.nodes.pop(node))
 
+    def await_deaths(self):
+        from ray._raylet import GcsClient
+
+        gcs = GcsClient(address=self.cluster.address)
+        while sum(node.state == node.ALIVE for node in gcs.get_all_node_info().values()) > len(self.nodes):
+            time.sleep(0.2)
+
     def give_notice(self, node):
         from ray._raylet import GcsClient
         from ray.core.generated.autoscaler_pb2 import DRAIN_NODE_REASON_PREEMPTION
