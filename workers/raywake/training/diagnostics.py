@@ -61,7 +61,7 @@ def startup_report(
         yield Message(f"These parts stay in eval mode, with no dropout and fixed statistics: {parts}. {fix}.")
     if resumed:
         yield Message(f"Resuming from step {train_state.step}.")
-    yield from _schedule_notes(train_state, cadence)
+    yield from _schedule_notes(train_state, steps)
     for name, average in config.averages.items():
         key = "ema" if name == "ema" else f"ema.averages.{name}"
         # The average may have started at another step than the run.
@@ -70,22 +70,14 @@ def startup_report(
             yield Message(warning, warning=True)
 
 
-def _schedule_notes(train_state: TrainState, cadence: Cadence) -> Iterator[Message]:
+def _schedule_notes(train_state: TrainState, steps: int) -> Iterator[Message]:
     for update in train_state.updates:
-        schedule, section = (
-            cadence.schedule(cadence.config.optim.updates[update.phase]),
-            section_of(update.phase),
-        )
-        has_idle_steps = (
-            max(schedule.steps, train_state.step) < cadence.steps and schedule(schedule.steps) == 0
-        )
+        end, section = update.schedule.steps, section_of(update.phase)
+        has_idle_steps = max(end, train_state.step) < steps and update.schedule(end) == 0
         if has_idle_steps and not update.schedulers:
-            problem = (
-                f"The learning rate is 0 after step {schedule.steps:,}, so the later steps train nothing"
-            )
-            yield Message(
-                f"{problem}. Raise {section}.schedule_steps or {section}.final_factor.", warning=True
-            )
+            problem = f"The learning rate is 0 after step {end:,}, so the later steps train nothing"
+            fix = f"Raise {section}.schedule_steps or {section}.final_factor"
+            yield Message(f"{problem}. {fix}.", warning=True)
 
 
 def _update_notes(train_state: TrainState, ranks: Ranks) -> Iterator[Message]:

@@ -2,7 +2,7 @@
 
 import difflib
 import inspect
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import islice
 from types import CodeType
 from typing import Any
@@ -62,8 +62,10 @@ def untrained_parameter_notes(task: Task, model: nn.Module) -> Iterator[Message]
 
 
 def _tensors_in(value: Any) -> Iterator[Tensor]:
-    is_container = isinstance(value, list | tuple | dict)
-    items = (value.values() if isinstance(value, dict) else value) if is_container else [value]
+    if isinstance(value, dict):
+        items: Iterable[Any] = value.values()
+    else:
+        items = value if isinstance(value, list | tuple) else [value]
     for item in islice(items, ITEMS_SEARCHED):
         if isinstance(item, nn.Module):
             yield from item.parameters()

@@ -66,7 +66,7 @@ class Update:
         task: Task,
         cadence: Cadence,
     ) -> None:
-        self.phase, self.optimizer, self._schedule = phase, optimizer, cadence.schedule(config)
+        self.phase, self.optimizer, self.schedule = phase, optimizer, cadence.schedule(config)
         self._every = config.every if isinstance(config, PhaseConfig) else 1
         context, train = task.context, cadence.config.train
         self.scaler = None
@@ -113,7 +113,7 @@ class Update:
                 )
             for group, peak in zip(part.param_groups, peaks, strict=True):
                 if peak is not None:  # as with Adafactor, which can do without
-                    group["lr"] = peak * self._schedule(done)
+                    group["lr"] = peak * self.schedule(done)
             self._rates_set[key] = _rates(part)
 
     def apply(self, total: Tensor, count: Tensor, scale: Tensor | float, workers: int) -> Tensor:
